@@ -1,0 +1,1 @@
+"""Chest CT classification by a CNN fused with handcrafted descriptors."""
