@@ -1,0 +1,1 @@
+"""Lung masks, open-lung slices, the U-Net and lesion share."""

@@ -1,0 +1,76 @@
+"""Creating timm models, with errors that name the remedy."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from covnet.errors import CovnetError
+
+
+def create_timm(
+    name: str, *, pretrained: bool, weights: str | None = None, **timm_options: Any
+) -> nn.Module:
+    """Create a timm model. Weights that cannot be had are an error, never a random start.
+
+    Args:
+        name: An architecture such as ``resnet18``, which takes timm's default weights, or one
+            with a tag such as ``resnet18.a1_in1k``.
+        pretrained: Whether to load weights. If false, no file is read and nothing is downloaded.
+        weights: A local file that holds the weights, read in place of the download.
+        **timm_options: Passed to ``timm.create_model``.
+
+    Raises:
+        CovnetError: If timm does not know the name, or the weights cannot be loaded.
+    """
+    import timm  # Takes seconds, which commands that build no network should not wait for.
+
+    _check_name(name)
+    if not pretrained:
+        return timm.create_model(name, pretrained=False, **timm_options)
+
+    if weights is not None:
+        file = Path(weights).expanduser()
+        if not file.is_file():
+            raise CovnetError(f"The weights file for {name} does not exist: {file}")
+        # custom_load would expect the format of the original release, not a state dict.
+        overlay = {"file": str(file), "custom_load": file.suffix == ".npz"}
+        timm_options["pretrained_cfg_overlay"] = overlay
+        problem = f"Could not load {file} as weights for {name}"
+        remedy = "Give a state dict of that timm model, as .safetensors or .pth."
+    else:
+        config = timm.models.get_pretrained_cfg(name)
+        remedy = "Set `weights` to a local file, or `pretrained` to false to train from scratch."
+        if config is None or not config.has_weights:
+            raise CovnetError(f"timm has no pretrained weights for {name}. {remedy}")
+        problem = f"Could not download the pretrained weights of {name}"
+        remedy = f"Check the connection to huggingface.co. {remedy}"
+
+    try:
+        return timm.create_model(name, pretrained=True, **timm_options)
+    except Exception as error:  # The hub, urllib, torch and safetensors share no base class.
+        # Options that the architecture rejects fail here again, as themselves.
+        timm.create_model(name, pretrained=False, **timm_options)
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise CovnetError(f"{problem} ({cause}). {remedy}") from error
+
+
+def _check_name(name: str) -> None:
+    import timm
+
+    # Names also come from checkpoints, which must not choose what is downloaded or read.
+    if any(character in name for character in ":/\\"):
+        raise CovnetError(
+            f"Model names with a source or a path are not accepted: {name!r}. "
+            "Name a timm architecture, and set `weights` to use a local file."
+        )
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        close = get_close_matches(architecture.lower(), timm.list_models())
+        hint = f"Did you mean {', '.join(close)}?" if close else "See timm.list_models()."
+        raise CovnetError(f"timm has no model named {name!r}. {hint}")
+    tagged = timm.models.get_arch_pretrained_cfgs(architecture)
+    if tag and name not in tagged:
+        known = ", ".join(tagged) or architecture
+        raise CovnetError(f"timm has no weights named {name!r}. Choose from: {known}.")
