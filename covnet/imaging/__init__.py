@@ -1,0 +1,25 @@
+"""Pictures, NIfTI volumes and DICOM series in; masks on their own grids out."""
+
+from covnet.imaging.canvas import Canvas
+from covnet.imaging.finding import find_scans
+from covnet.imaging.names import is_litter, natural_key
+from covnet.imaging.reading import read_mask, read_scan
+from covnet.imaging.resizing import resize
+from covnet.imaging.scan import Scan
+from covnet.imaging.source import Found, Source
+from covnet.imaging.window import LUNG_WINDOW, lung_window
+
+__all__ = [
+    "LUNG_WINDOW",
+    "Canvas",
+    "Found",
+    "Scan",
+    "Source",
+    "find_scans",
+    "is_litter",
+    "lung_window",
+    "natural_key",
+    "read_mask",
+    "read_scan",
+    "resize",
+]

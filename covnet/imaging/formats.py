@@ -1,0 +1,65 @@
+"""What a file is, by its name or else by its first bytes."""
+
+from pathlib import Path
+
+from covnet.imaging.refusal import UnreadableError
+from covnet.imaging.source import Kind
+
+_PICTURES = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif"),
+    *(".pgm", ".ppm", ".jp2"),
+)
+_NIFTI = (".nii", ".nii.gz")
+_DICOM = (".dcm", ".dicom", ".ima")
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
+_OTHER_IMAGES = (
+    *(".heic", ".heif", ".avif", ".jxl", ".psd", ".svg", ".npy", ".npz", ".h5", ".mat"),
+    *(".mha", ".mhd", ".nrrd", ".nhdr", ".hdr", ".img", ".raw", ".mgz", ".mp4", ".avi"),
+)
+_NO_SCANS = (
+    *(".txt", ".md", ".csv", ".tsv", ".xls", ".xlsx", ".ods", ".json", ".xml", ".yaml", ".yml"),
+    *(".pdf", ".doc", ".docx", ".rtf", ".htm", ".html", ".log", ".py", ".ipynb", ".ckpt"),
+    # A hospital's disc carries its own viewer.
+    *(".exe", ".dll", ".jar", ".ini", ".inf", ".ico", ".chm", ".css", ".js", ".db"),
+)
+_PICTURE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")
+# DICOM without its preamble opens with a little-endian tag of group 2 or 8.
+_BARE_DICOM = (b"\x02\0", b"\x08\0")
+
+
+def kind_of(path: Path) -> Kind | None:
+    """The format of a file, or None if it is plainly no scan.
+
+    Raises:
+        UnreadableError: If it may hold slices that cannot be read.
+    """
+    name = path.name.lower()
+    if not path.is_file():
+        raise UnreadableError(path, "There is no such file or folder. Check the path or link.")
+    if name.endswith(_PICTURES):
+        return "picture"
+    if name.endswith(_NIFTI):
+        return "nifti"
+    if name.endswith(_DICOM):
+        return "dicom"
+    if name.endswith(_NO_SCANS):
+        return None
+    if name.endswith(_ARCHIVES):
+        if path.with_name(path.stem.removesuffix(".tar")).is_dir():
+            return None
+        raise UnreadableError(path, "It is an archive. Unpack it, or move it away.")
+    if not name.endswith(_OTHER_IMAGES):
+        with path.open("rb") as file:
+            head = file.read(132)
+        if head[128:] == b"DICM":
+            return "dicom"
+        if head.startswith(_PICTURE_MAGIC):
+            return "picture"
+        # Nothing but zeros is what a DICOM file looks like when it is cut within its preamble.
+        if head.startswith(_BARE_DICOM) or not any(head):
+            return "dicom"
+        if all(byte >= 32 or byte in b"\t\r\n" for byte in head):
+            return None
+    raise UnreadableError(
+        path, "Its format is not supported. Convert it to PNG, NIfTI or DICOM, or move it away."
+    )

@@ -1,0 +1,132 @@
+"""Single slices as PNG, JPEG, TIFF and the like."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
+
+from covnet.imaging.refusal import MAX_PIXELS, UnreadableError, check_size
+from covnet.imaging.scan import Scan
+from covnet.imaging.window import hu_offset, split_hu_
+
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
+_DEEP_MODES = ("I", "F")
+_BIT_DEPTHS = (8, 10, 12, 14, 16)
+# What takes an upright picture back to its stored layout, by EXIF orientation.
+_TO_STORED = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
+
+
+@dataclass(frozen=True)
+class PictureGrid:
+    """The layout of a picture with an EXIF orientation."""
+
+    orientation: int
+    suffix: str = ".png"
+
+    def save(self, mask: NDArray[np.uint8], path: Path) -> None:
+        """Store the mask as its picture is, so both agree whether or not a viewer heeds EXIF."""
+        image = Image.fromarray(mask[0] * 255)
+        if self.orientation in _TO_STORED:
+            exif = Image.Exif()
+            exif[ExifTags.Base.Orientation] = self.orientation
+            image.transpose(_TO_STORED[self.orientation]).save(path, exif=exif)
+        else:
+            image.save(path)
+
+
+def read_picture(path: Path) -> Scan:
+    """Read a picture of any mode and depth as one grey slice."""
+    with _decoded(path) as (image, grid):
+        deep = image.mode.startswith(_DEEP_MODES)
+        values = torch.from_numpy(np.array(image if deep else _grey(image), dtype=np.float32))
+    slices = values[None, None]
+    if not deep:
+        return Scan("picture", slices.div_(255), None, None, grid)
+    if not slices.isfinite().all():
+        raise UnreadableError(path, "Some pixels are NaN or infinite. Export the slice again.")
+    if (offset := hu_offset(slices)) is not None:
+        return Scan("picture", slices, split_hu_(slices.sub_(offset)), None, grid)
+    return Scan("picture", slices.div_(_white(slices, path)), None, None, grid)
+
+
+def read_picture_mask(path: Path) -> Tensor:
+    """Read (1, H, W) labels: a palette picture's indices, or any other picture's grey levels."""
+    with _decoded(path) as (image, _):
+        as_stored = image.mode.startswith((*_DEEP_MODES, "P"))
+        return torch.from_numpy(np.array(image if as_stored else _grey(image), np.int32))[None]
+
+
+@contextmanager
+def _decoded(path: Path) -> Iterator[tuple[Image.Image, PictureGrid]]:
+    """Decode a picture by its content, whatever its name, and turn it upright."""
+    try:
+        # Our own limit is lower than the one that Pillow warns of.
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(path, formats=_FORMATS)
+        with image:
+            check_size(path, 1, image.height, image.width)
+            # The further frames of a camera's JPEG (MPO) are previews.
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                raise UnreadableError(
+                    path, "It has several pages. Save one picture per slice, or a NIfTI volume."
+                )
+            deep_colour = image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[:1])
+            image.load()
+            grid = PictureGrid(image.getexif().get(ExifTags.Base.Orientation, 1))
+            yield _deep_grey(path) if deep_colour else ImageOps.exif_transpose(image), grid
+    except Image.DecompressionBombError:
+        raise UnreadableError(
+            path, f"It is past the limit of {MAX_PIXELS:,} pixels. Scale it down."
+        ) from None
+    except Image.UnidentifiedImageError:
+        raise UnreadableError(
+            path, "It is empty, damaged or not a picture. Export it again as PNG."
+        ) from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        cause = getattr(error, "strerror", None) or "The picture is truncated or damaged"
+        raise UnreadableError(path, f"{cause}. Copy or export it again.") from error
+
+
+def _grey(image: Image.Image) -> Image.Image:
+    """Luma, with what is transparent as black as air."""
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+    return image.convert("L")
+
+
+def _deep_grey(path: Path) -> Image.Image:
+    """Upright luma of 16-bit colour, of which Pillow keeps only the high bytes."""
+    import cv2
+
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH)
+    if pixels is None:
+        raise ValueError("OpenCV cannot decode it")
+    return Image.fromarray(pixels)
+
+
+def _white(values: Tensor, path: Path) -> int:
+    """The value of white in a deep picture: that of the smallest bit depth that holds it."""
+    low, high = map(float, values.aminmax())
+    for white in (1, *(2**bits - 1 for bits in _BIT_DEPTHS)):
+        if low >= 0 and high <= white:
+            return white
+    raise UnreadableError(
+        path,
+        f"Its values, {low:g} to {high:g}, are neither Hounsfield units nor grey levels. "
+        "Export it in HU, or as an 8-bit picture in a lung window.",
+    )

@@ -1,0 +1,35 @@
+"""Why a file cannot be read, and the sizes past which none is."""
+
+from pathlib import Path
+
+from covnet.errors import CovnetError
+
+MAX_PIXELS = 8192 * 8192
+MAX_VOXELS = 2048 * 512 * 512
+
+
+class UnreadableError(CovnetError):
+    """A path that gives no scan, with a reason that names the cause and the remedy."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        # Both go into `args`, so that the error survives the trip back from a worker process.
+        super().__init__(path, reason)
+        self.path = path
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"
+
+
+def check_size(path: Path, slices: int, height: int, width: int) -> None:
+    """Refuse a scan by the size that its header states, before any of it is decoded."""
+    if height * width > MAX_PIXELS:
+        raise UnreadableError(
+            path, f"{width} × {height} pixels are past the limit of {MAX_PIXELS:,}. Scale it down."
+        )
+    if slices * height * width > MAX_VOXELS:
+        raise UnreadableError(
+            path,
+            f"{slices} slices of {width} × {height} are past the limit of {MAX_VOXELS:,} voxels. "
+            "Crop the scan to the chest or export thicker slices.",
+        )

@@ -1,0 +1,66 @@
+"""A scan in memory, with the way back to the grid that it came from."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from covnet.errors import CovnetError
+from covnet.imaging.source import Kind
+from covnet.storage.atomic import atomic_path
+
+
+class Grid(Protocol):
+    """How an input stores its pixels."""
+
+    @property
+    def suffix(self) -> str:
+        """The ending of a mask's file name."""
+
+    def save(self, mask: NDArray[np.uint8], path: Path) -> None:
+        """Write an (N, H, W) mask of zeros and ones as the input is laid out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """Axial slices: head first, front up, the patient's right on the left.
+
+    Attributes:
+        kind: The format that it was read from.
+        slices: (N, 1, H, W) float32 in [0, 1], in the lung window.
+        hu: The same voxels as int16 Hounsfield units; None if the source was already windowed.
+        spacing: Millimetres between slices, rows and columns; None for a picture.
+        grid: The input's own layout.
+    """
+
+    kind: Kind
+    slices: Tensor = field(repr=False)
+    hu: Tensor | None = field(repr=False)
+    spacing: tuple[float, float, float] | None
+    grid: Grid = field(repr=False)
+
+    def write_mask(self, mask: Tensor | NDArray[np.bool_], stem: Path) -> Path:
+        """Write a mask atomically on the input's own grid, with none of its header's text.
+
+        Args:
+            mask: Booleans of shape (N, H, W), oriented like `slices`.
+            stem: The path to write, less `.png` for a picture or `.nii.gz` for a volume.
+
+        Returns:
+            The path written.
+        """
+        path = stem.with_name(stem.name + self.grid.suffix)
+        array = mask.numpy(force=True) if isinstance(mask, torch.Tensor) else mask
+        shape = tuple(self.slices[:, 0].shape)
+        if array.shape != shape or array.dtype != np.bool_:
+            raise CovnetError(
+                f"Cannot write {path}: the mask is {array.dtype} of shape {array.shape}. "
+                f"Pass booleans of the scan's shape, {shape}."
+            )
+        with atomic_path(path) as scratch:
+            self.grid.save(array.view(np.uint8), scratch)
+        return path
