@@ -1,0 +1,154 @@
+"""Histograms of oriented gradients (Dalal and Triggs 2005)."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from covnet.descriptors.checks import as_pair, check_counts, check_pictures
+from covnet.descriptors.chunks import in_chunks
+from covnet.descriptors.histogram import histogram
+from covnet.descriptors.precision import grey_planes
+from covnet.descriptors.surrogate import with_surrogate
+
+# scikit-image's constants for L2-Hys.
+_NORM_EPSILON = 1e-5
+_CLIP = 0.2
+# A quarter of a grey level under every smooth magnitude. Without it, normalising a flat block
+# would amplify gradients by up to 1e10.
+_FAINT = 1e-3
+
+
+def hog(
+    x: Tensor,
+    orientations: int = 9,
+    pixels_per_cell: int | Sequence[int] = (14, 14),
+    cells_per_block: int | Sequence[int] = (2, 2),
+    *,
+    smooth: bool = False,
+) -> Tensor:
+    """Compute HOG, as ``skimage.feature.hog`` does with its L2-Hys normalisation.
+
+    The gradient is that of the smooth form, where a pixel shares its vote among nearby bins.
+
+    Args:
+        x: Pictures ``(B, 1, H, W)`` in [0, 1].
+        orientations: Bins over 180°.
+        pixels_per_cell: A cell's rows and columns. Pixels past the last whole cell do not vote.
+        cells_per_block: A block's rows and columns.
+        smooth: Return the smooth form's values too.
+
+    Returns:
+        ``(B, D)``, ordered by block row, block column, cell row, cell column and orientation.
+
+    Example:
+        >>> hog(torch.rand(2, 1, 224, 224)).shape
+        torch.Size([2, 8100])
+    """
+    cell, block = _read_options(orientations, pixels_per_cell, cells_per_block)
+    check_pictures(x, "HOG", (cell[0] * block[0], cell[1] * block[1]))
+
+    def exact_form(planes: Tensor) -> Tensor:
+        return _normalise_blocks(_hard_cells(planes, orientations, cell), block)
+
+    def smooth_form(planes: Tensor) -> Tensor:
+        return _normalise_blocks(_soft_cells(planes, orientations, cell), block)
+
+    planes = grey_planes(x)
+    return smooth_form(planes) if smooth else with_surrogate(exact_form, smooth_form, planes)
+
+
+class HOG(nn.Module):
+    """Map ``(B, 1, H, W)`` to ``(B, D)`` with :func:`hog`.
+
+    Example:
+        >>> HOG(pixels_per_cell=(4, 4))(torch.rand(2, 1, 64, 64)).shape
+        torch.Size([2, 8100])
+    """
+
+    def __init__(
+        self,
+        orientations: int = 9,
+        pixels_per_cell: int | Sequence[int] = (14, 14),
+        cells_per_block: int | Sequence[int] = (2, 2),
+    ) -> None:
+        super().__init__()
+        self.orientations = orientations
+        self.pixels_per_cell, self.cells_per_block = _read_options(
+            orientations, pixels_per_cell, cells_per_block
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Describe each picture."""
+        return hog(x, self.orientations, self.pixels_per_cell, self.cells_per_block)
+
+
+def _read_options(
+    orientations: int, cell: int | Sequence[int], block: int | Sequence[int]
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    check_counts(orientations=orientations)
+    return as_pair(cell, "pixels_per_cell"), as_pair(block, "cells_per_block")
+
+
+def _slopes(planes: Tensor, cell: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Return central differences down and across, zero at the edge, over whole cells."""
+    height, width = planes.shape[1:]
+    down, across = torch.zeros_like(planes), torch.zeros_like(planes)
+    down[:, 1:-1] = planes[:, 2:] - planes[:, :-2]
+    across[:, :, 1:-1] = planes[:, :, 2:] - planes[:, :, :-2]
+    rows, columns = height - height % cell[0], width - width % cell[1]
+    return down[:, :rows, :columns], across[:, :rows, :columns]
+
+
+def _hard_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Tensor:
+    """Return ``(B, rows, columns, orientations)``, each pixel voting for one bin."""
+    rows, columns = planes.shape[1] // cell[0], planes.shape[2] // cell[1]
+    # One slot more than there are bins, for 180°, which is folded onto 0° below.
+    slots = orientations + 1
+    first_slot = torch.arange(rows * columns, dtype=torch.int32, device=planes.device) * slots
+    first_slot = first_slot.view(rows, 1, columns, 1).expand(-1, cell[0], -1, cell[1])
+    first_slot = first_slot.reshape(rows * cell[0], columns * cell[1])
+
+    def vote(chunk: Tensor) -> Tensor:
+        down, across = _slopes(chunk, cell)
+        # A float32 angle falls on the wrong side of a bin's edge in a few slices of a hundred.
+        angle = across.double().div_(down).nan_to_num_().atan_()
+        slot = angle.div_(-math.pi).add_(0.5).mul_(orientations).int().add_(first_slot)
+        magnitude = (down * down).addcmul_(across, across).sqrt_()
+        return histogram(slot, rows * columns * slots, magnitude)
+
+    sums = in_chunks(vote, planes).view(-1, rows, columns, slots)
+    sums[..., 0] += sums[..., -1]
+    return sums[..., :-1] / (cell[0] * cell[1])
+
+
+def _soft_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Tensor:
+    """Return ``(B, rows, columns, orientations)``, votes spread by a von Mises kernel."""
+    down, across = _slopes(planes, cell)
+    energy = down * down + across * across + _FAINT**2
+    # Doubled angles make opposite slopes alike, and need no arctangent.
+    cosine, sine = (across * across - down * down) / energy, 2 * across * down / energy
+    bins = torch.arange(orientations, dtype=planes.dtype, device=planes.device)
+    centres = ((bins + 0.5) * (2 * math.pi / orientations))[:, None, None]
+    # This concentration gives the kernel a standard deviation of half a bin.
+    kappa = (orientations / math.pi) ** 2
+    closeness = torch.addcmul(
+        cosine[:, None] * (kappa * centres.cos()), sine[:, None], kappa * centres.sin()
+    )
+    votes = closeness.softmax(1) * energy.sqrt()[:, None]
+    cells = votes.unflatten(2, (-1, cell[0])).sum(3).unflatten(3, (-1, cell[1])).sum(4)
+    return cells.permute(0, 2, 3, 1) / (cell[0] * cell[1])
+
+
+def _normalise_blocks(cells: Tensor, block: tuple[int, int]) -> Tensor:
+    """Gather cells into overlapping blocks, apply L2-Hys and flatten to ``(B, D)``."""
+    rows, columns = cells.shape[1] - block[0] + 1, cells.shape[2] - block[1] + 1
+    members = [
+        cells[:, i : i + rows, j : j + columns] for i in range(block[0]) for j in range(block[1])
+    ]
+    return _unit(_unit(torch.cat(members, dim=-1)).clamp_max(_CLIP)).flatten(1)
+
+
+def _unit(blocks: Tensor) -> Tensor:
+    return blocks * ((blocks * blocks).sum(-1, keepdim=True) + _NORM_EPSILON**2).rsqrt()

@@ -1,0 +1,113 @@
+"""Hu's seven moment invariants (Hu 1962)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from covnet.descriptors.checks import check_pictures
+from covnet.descriptors.chunks import in_chunks
+from covnet.descriptors.precision import grey_planes
+
+# Each invariant is a polynomial of this degree in the normalised moments. The signed log turns
+# linear where those moments fall below about 1e-4.
+_LOG_FLOORS = tuple(1e-4**degree for degree in (1, 2, 2, 2, 4, 3, 4))
+
+
+def hu_moments(x: Tensor, log: bool = False) -> Tensor:
+    """Compute Hu's invariants, as ``cv2.HuMoments(cv2.moments(picture))`` does.
+
+    The gradient is the true one. A black picture gives zeros, and a zero gradient.
+
+    Args:
+        x: Pictures ``(B, 1, H, W)`` in [0, 1].
+        log: Return ``asinh(h / floor) / ln 10``: a signed base-10 logarithm that is smooth
+            through zero. The floors are 1e-4, 1e-8, 1e-8, 1e-8, 1e-16, 1e-12 and 1e-16.
+
+    Returns:
+        ``(B, 7)``.
+
+    Example:
+        >>> square = torch.ones(1, 1, 100, 100)
+        >>> hu_moments(square)[0, :2].round(decimals=3)
+        tensor([0.1670, 0.0000])
+    """
+    check_pictures(x, "Hu moments")
+    planes = grey_planes(x)
+    invariants = _invariants(_normalise(_moments(planes)))
+    if log:
+        invariants = torch.asinh(invariants / invariants.new_tensor(_LOG_FLOORS)) / math.log(10)
+    return invariants.to(planes.dtype)
+
+
+class HuMoments(nn.Module):
+    """Map ``(B, 1, H, W)`` to ``(B, 7)`` with :func:`hu_moments`, by default as signed logs.
+
+    Example:
+        >>> HuMoments()(torch.rand(2, 1, 32, 32)).shape
+        torch.Size([2, 7])
+    """
+
+    def __init__(self, log: bool = True) -> None:
+        super().__init__()
+        self.log = log
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Describe each picture."""
+        return hu_moments(x, self.log)
+
+
+def _powers(values: Tensor) -> Tensor:
+    """Stack the powers 0 to 3 on a new last axis."""
+    squares = values * values
+    return torch.stack([torch.ones_like(values), values, squares, squares * values], dim=-1)
+
+
+def _moments(planes: Tensor) -> Tensor:
+    """Return ``(B, 4, 4)`` sums of ``y^i x^j`` times the grey, about the picture's middle."""
+    down, across = (
+        _powers(torch.arange(size, dtype=torch.float64, device=planes.device) - (size - 1) / 2)
+        for size in planes.shape[1:]
+    )
+    down = down.T.contiguous()
+    return in_chunks(lambda chunk: down @ chunk.double(), planes) @ across
+
+
+def _normalise(moments: Tensor) -> Tensor:
+    """Move ``(B, 4, 4)`` moments to the centroid and divide out the scale."""
+    mass = moments[:, :1, :1]
+    lit = mass.abs() > torch.finfo(torch.float64).eps
+    mass = torch.where(lit, mass, 1.0)
+    order = torch.arange(4, device=moments.device)
+    # The binomial theorem as a matrix: shift[i, k] = C(i, k) (-centre)^(i - k).
+    binomials = moments.new_tensor([[math.comb(i, k) for k in range(4)] for i in range(4)])
+    centre = torch.stack([moments[:, 1, 0], moments[:, 0, 1]]) / mass.flatten()
+    shift = binomials * _powers(-centre)[..., (order[:, None] - order).clamp_min(0)]
+    central = shift[0] @ moments @ shift[1].mT
+    scale = _powers(mass.abs().flatten().rsqrt())
+    return central * scale[:, :, None] * scale[:, None, :] * (lit / mass.abs())
+
+
+def _invariants(eta: Tensor) -> Tensor:
+    """Combine ``(B, 4, 4)`` normalised moments, indexed ``[y power, x power]``."""
+    (_, _, n20, n30), (_, n11, n21, _), (n02, n12, _, _), (n03, _, _, _) = (
+        row.unbind(1) for row in eta.unbind(1)
+    )
+    # Real and imaginary parts of the complex moments c20, c30 and c21, then of c21² and c21³.
+    a, b = n20 - n02, 2 * n11
+    c, d = n30 - 3 * n12, 3 * n21 - n03
+    e, f = n30 + n12, n21 + n03
+    e2, f2 = e * e - f * f, 2 * e * f
+    e3, f3 = e2 * e - f2 * f, e2 * f + f2 * e
+    return torch.stack(
+        [
+            n20 + n02,
+            a * a + b * b,
+            c * c + d * d,
+            e * e + f * f,
+            c * e3 + d * f3,
+            a * e2 + b * f2,
+            d * e3 - c * f3,
+        ],
+        dim=1,
+    )

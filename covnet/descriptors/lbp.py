@@ -1,0 +1,174 @@
+"""Local binary patterns (Ojala, Pietikäinen and Mäenpää 2002)."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from covnet.descriptors.checks import check_counts, check_pictures, check_positive
+from covnet.descriptors.chunks import in_chunks
+from covnet.descriptors.histogram import histogram
+from covnet.descriptors.precision import grey_planes
+from covnet.descriptors.surrogate import with_surrogate
+
+# A neighbour this close to the centre ties with it. The margin is above float32's rounding in
+# [0, 1], and below the least true gap (2e-6) between 8-bit greys at 8 points and radius 1.
+_TIE = 3e-7
+# The width of the smooth comparison: two grey levels.
+_SOFTNESS = 2 / 255
+# Patterns are summed in float32, which holds whole numbers of this many bits.
+_MOST_POINTS = 24
+# Up to here it is quicker to count every pattern than to classify every pixel.
+_MOST_POINTS_COUNTED = 12
+
+
+def lbp(x: Tensor, points: int = 8, radius: float = 1, *, smooth: bool = False) -> Tensor:
+    """Compute the share of each uniform local binary pattern.
+
+    This is the histogram of ``skimage.feature.local_binary_pattern(..., "nri_uniform")``, summing
+    to 1. The gradient is that of the smooth form, where each comparison is a sigmoid.
+
+    Args:
+        x: Pictures ``(B, 1, H, W)`` in [0, 1].
+        points: Neighbours on the circle, from 2 to 24.
+        radius: The circle's radius in pixels. Neighbours outside the picture are black.
+        smooth: Return the smooth form's values too.
+
+    Returns:
+        ``(B, points * (points - 1) + 3)``. The last share is that of all non-uniform patterns.
+
+    Example:
+        >>> shares = lbp(torch.zeros(1, 1, 8, 8))
+        >>> shares.shape, shares.argmax().item()  # every neighbour ties with its centre
+        (torch.Size([1, 59]), 57)
+    """
+    _check_options(points, radius)
+    side = 2 * math.ceil(radius) + 1
+    check_pictures(x, "LBP", (side, side))
+
+    def exact_form(planes: Tensor) -> Tensor:
+        return _hard_shares(planes, points, radius)
+
+    def smooth_form(planes: Tensor) -> Tensor:
+        return _soft_shares(planes, points, radius)
+
+    planes = grey_planes(x)
+    return smooth_form(planes) if smooth else with_surrogate(exact_form, smooth_form, planes)
+
+
+class LBP(nn.Module):
+    """Map ``(B, 1, H, W)`` to ``(B, points * (points - 1) + 3)`` with :func:`lbp`.
+
+    Example:
+        >>> LBP()(torch.rand(2, 1, 32, 32)).shape
+        torch.Size([2, 59])
+    """
+
+    def __init__(self, points: int = 8, radius: float = 1) -> None:
+        super().__init__()
+        _check_options(points, radius)
+        self.points = points
+        self.radius = radius
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Describe each picture."""
+        return lbp(x, self.points, self.radius)
+
+
+def _check_options(points: int, radius: float) -> None:
+    check_counts(points=points)
+    check_positive(radius=radius)
+    if not 2 <= points <= _MOST_POINTS:
+        raise ValueError(f"points must be from 2 to {_MOST_POINTS}, got {points}")
+
+
+def _neighbours(planes: Tensor, points: int, radius: float) -> Iterator[Tensor]:
+    """Yield each neighbour of every pixel, ``(B, H, W)``, anticlockwise from the right."""
+    margin = math.ceil(radius)
+    padded = pad(planes, (margin,) * 4)
+
+    def shifted(source: Tensor, dim: int, offset: float) -> Tensor:
+        whole = math.floor(offset)
+        near = source.narrow(dim, margin + whole, planes.shape[dim])
+        if offset == whole:
+            return near
+        return near.lerp(source.narrow(dim, margin + whole + 1, planes.shape[dim]), offset - whole)
+
+    # Neighbours above one another share the interpolation across.
+    columns: dict[float, Tensor] = {}
+    for point in range(points):
+        angle = 2 * math.pi * point / points
+        # scikit-image rounds the offsets to five places.
+        down, across = round(-radius * math.sin(angle), 5), round(radius * math.cos(angle), 5)
+        if across not in columns:
+            columns[across] = shifted(padded, 2, across)
+        yield shifted(columns[across], 1, down)
+
+
+def _uniform_patterns(points: int) -> list[int]:
+    """List the bit patterns with at most one run of ones, in scikit-image's order of codes."""
+    runs = [
+        sum(1 << (bit - turn) % points for bit in range(length))
+        for length in range(1, points)
+        for turn in range(points)
+    ]
+    return [0, *runs, (1 << points) - 1]
+
+
+def _patterns(planes: Tensor, points: int, radius: float) -> Tensor:
+    """Return each pixel's bit pattern, ``(B, H, W)`` int32."""
+    centre = planes - _TIE
+    # Comparing into a float tensor is vectorised on the CPU; comparing into a bool one is not.
+    pattern, bit = torch.zeros_like(planes), torch.empty_like(planes)
+    for point, neighbour in enumerate(_neighbours(planes, points, radius)):
+        pattern.add_(torch.ge(neighbour, centre, out=bit), alpha=1 << point)
+    return pattern.int()
+
+
+def _hard_shares(planes: Tensor, points: int, radius: float) -> Tensor:
+    uniform = torch.tensor(_uniform_patterns(points), dtype=torch.int32, device=planes.device)
+
+    def count(chunk: Tensor) -> Tensor:
+        patterns = _patterns(chunk, points, radius)
+        if points <= _MOST_POINTS_COUNTED:
+            return histogram(patterns, 1 << points).index_select(1, uniform)
+        ordered, order = uniform.sort()
+        rank = torch.searchsorted(ordered, patterns)
+        codes = torch.where(ordered[rank] == patterns, order[rank], len(uniform))
+        return histogram(codes.int(), len(uniform) + 1)[:, :-1]
+
+    return _shares(in_chunks(count, planes), planes)
+
+
+def _soft_shares(planes: Tensor, points: int, radius: float) -> Tensor:
+    """Return the expected shares when each bit is 1 with a sigmoid's probability."""
+    ones = [
+        torch.sigmoid((neighbour - planes) / _SOFTNESS).flatten(1)
+        for neighbour in _neighbours(planes, points, radius)
+    ]
+    one_runs, zero_runs = _runs(ones), _runs([1 - one for one in ones])
+    counts = [(zero_runs[0][-1] * (1 - ones[-1])).sum(1)]
+    for length in range(1, points):
+        for turn in range(points):
+            rest = zero_runs[(length - turn) % points][points - length - 1]
+            counts.append((one_runs[-turn][length - 1] * rest).sum(1))
+    counts.append((one_runs[0][-1] * ones[-1]).sum(1))
+    return _shares(torch.stack(counts, dim=1), planes)
+
+
+def _runs(chances: list[Tensor]) -> list[list[Tensor]]:
+    """Return products around the circle: ``[start][n]`` is that of ``n + 1`` from ``start``."""
+    runs = [[chance] for chance in chances]
+    for start, run in enumerate(runs):
+        for step in range(1, len(chances) - 1):
+            run.append(run[-1] * chances[(start + step) % len(chances)])
+    return runs
+
+
+def _shares(uniform_counts: Tensor, planes: Tensor) -> Tensor:
+    """Append the count of all other patterns, and divide by the number of pixels."""
+    pixels = planes.shape[1] * planes.shape[2]
+    others = pixels - uniform_counts.sum(1, keepdim=True)
+    return torch.cat([uniform_counts, others], dim=1).to(planes.dtype) / pixels
