@@ -1,0 +1,82 @@
+"""Lung masks that need no training: a fixed threshold, and fuzzy c-means."""
+
+from collections.abc import Callable
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from covnet.segmentation.clustering import cluster_centres, grey_levels, histogram
+from covnet.segmentation.morphology import SIDE, lungs_among
+
+Picture = NDArray[np.uint8]
+
+_THRESHOLD = 150
+_BLANK_RANGE = 4  # grey levels
+_SOFT_TISSUE = 0.62
+
+
+def threshold_lungs(slices: Tensor) -> Tensor:
+    """Mask the lungs as what is darker than grey level 150 within the body.
+
+    Args:
+        slices: ``(B, 1, H, W)`` in [0, 1], in a lung window.
+
+    Returns:
+        A bool mask of the same shape, on the same device.
+
+    Example:
+        >>> body = torch.full((1, 1, 64, 64), 0.8)
+        >>> body[..., 10:54, 8:26] = body[..., 10:54, 38:56] = 0.2
+        >>> threshold_lungs(body)[0, 0, 32, [16, 32, 48]]
+        tensor([ True, False,  True])
+    """
+    return _mask_each(slices, lambda _: _THRESHOLD)
+
+
+def fuzzy_lungs(slices: Tensor) -> Tensor:
+    """Mask the lungs as what lies outside the brightest of three fuzzy clusters of grey.
+
+    Unlike :func:`threshold_lungs`, whose shapes it shares, it adapts to each slice's window.
+    """
+    return _mask_each(slices, fuzzy_threshold)
+
+
+def fuzzy_threshold(picture: Picture) -> float:
+    """The grey level below which fuzzy c-means finds a pixel not to be soft tissue or bone."""
+    dark, middle, bright = cluster_centres(*histogram(picture), k=3)
+    # Bone or contrast can take the brightest cluster, which leaves soft tissue the middle one.
+    if middle - dark > _SOFT_TISSUE * (bright - dark):
+        return float(dark + middle) / 2
+    return float(middle + bright) / 2
+
+
+def working_picture(picture: Picture) -> tuple[Picture, tuple[slice, slice]]:
+    """A picture on morphology's grid without its blank margins, and the box it was cut from.
+
+    Black padding would join cropped lungs to the air, and a white frame would pass for a body.
+    """
+    box = _varied(picture), _varied(picture.T)
+    content = picture[box]
+    method = cv2.INTER_AREA if min(content.shape) > SIDE else cv2.INTER_LINEAR
+    return np.asarray(cv2.resize(content, (SIDE, SIDE), interpolation=method), np.uint8), box
+
+
+def _varied(picture: Picture) -> slice:
+    """The rows left once margins of pure black or white are trimmed."""
+    rows = np.flatnonzero((picture.max(1) > _BLANK_RANGE) & (picture.min(1) < 255 - _BLANK_RANGE))
+    return slice(rows[0], rows[-1] + 1) if len(rows) else slice(None)
+
+
+def _mask_each(slices: Tensor, threshold: Callable[[Picture], float]) -> Tensor:
+    masks = np.zeros(slices.shape, np.bool_)
+    # Splitting keeps a long series from being copied whole.
+    pictures = (picture for batch in slices.split(16) for picture in grey_levels(batch))
+    for mask, picture in zip(masks, pictures, strict=True):
+        small, box = working_picture(picture)
+        lungs = lungs_among(small < threshold(small))
+        height, width = picture[box].shape
+        mask[0][box] = cv2.resize(lungs * np.uint8(255), (width, height)) > 127
+    return torch.from_numpy(masks).to(slices.device)

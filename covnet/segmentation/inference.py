@@ -1,0 +1,110 @@
+"""Applying a U-Net to a scan."""
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+
+from covnet.imaging import Canvas
+from covnet.segmentation.classical import threshold_lungs
+from covnet.segmentation.open_lungs import spread
+from covnet.segmentation.unet import UNet
+
+Box = tuple[slice, slice]
+
+_BATCH = 4
+_SCOUTS = 12
+_SCOUT_MARGIN = 0.2
+_SHARE_OF_LARGEST = 0.05
+
+
+def lung_box(lungs: Tensor, margin: float = 0.04) -> Box:
+    """The rows and columns that hold every lung of ``(..., H, W)``; all, if there is none.
+
+    :func:`segment` shows the U-Net this box, so training slices should be cropped to it too.
+
+    Args:
+        lungs: A bool mask.
+        margin: Added on each side, as a share of the box's height or width.
+
+    Example:
+        >>> lungs = torch.zeros(100, 100, dtype=torch.bool)
+        >>> lungs[20:70, 0:50] = True
+        >>> lung_box(lungs)
+        (slice(18, 72, None), slice(0, 52, None))
+    """
+    shadow = lungs.reshape(-1, *lungs.shape[-2:]).any(0)
+
+    def span(occupied: Tensor) -> slice:
+        indices = occupied.nonzero()[:, 0].tolist() or [0, len(occupied) - 1]
+        start, stop = indices[0], indices[-1] + 1
+        extra = round(margin * (stop - start))
+        return slice(max(start - extra, 0), min(stop + extra, len(occupied)))
+
+    return span(shadow.any(1)), span(shadow.any(0))
+
+
+def segment(
+    unet: UNet, canvas: Canvas, slices: Tensor, *, crop: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Mark the lungs and lesions of one scan.
+
+    The U-Net sees the scan cropped to its lungs, and its answers for mirrored views are averaged.
+    Marks far smaller than the lungs and apart from them, such as bowel gas, are dropped, and
+    lesions count only within lungs.
+
+    Args:
+        unet: Run in eval mode on its own device, a few slices at a time.
+        canvas: The one that it was trained on.
+        slices: ``(N, 1, H, W)`` in [0, 1]: one picture, or a volume's slices in order.
+        crop: False for a U-Net trained on slices that were not cropped to :func:`lung_box`.
+
+    Returns:
+        Lungs and lesions, each bool ``(N, H, W)`` on the device of the slices.
+    """
+    was_training = unet.training
+    unet.eval()
+    try:
+        box = slice(None), slice(None)
+        if crop:
+            # A threshold misses dense lung, so it only tells the U-Net roughly where to look.
+            scouts = slices[spread(len(slices), _SCOUTS)]
+            rough = lung_box(threshold_lungs(scouts), _SCOUT_MARGIN)
+            box = lung_box(_mark(unet, canvas, scouts, rough, views=1)[0])
+        return _mark(unet, canvas, slices, box, views=len(_MIRRORS))
+    finally:
+        unet.train(was_training)
+
+
+_MIRRORS: tuple[tuple[int, ...], ...] = ((), (-1,), (-2,), (-2, -1))
+
+
+@torch.no_grad()
+def _mark(
+    unet: UNet, canvas: Canvas, slices: Tensor, box: Box, views: int
+) -> tuple[Tensor, Tensor]:
+    cropped = slices[..., box[0], box[1]]
+    height, width = cropped.shape[-2:]
+    maps = torch.cat([_probabilities(unet, canvas(b), views) for b in cropped.split(_BATCH)])
+    # On the canvas, labelling the parts takes a fraction of the memory of the scan's own grid.
+    maps[:, 0].masked_fill_(_strays(maps[:, 0] > 0.5), 0)
+    masks = slices.new_zeros((2, len(slices), *slices.shape[-2:]), dtype=torch.bool)
+    for start in range(0, len(slices), _BATCH):
+        batch = slice(start, start + _BATCH)
+        marked = canvas.restore(maps[batch].float(), (height, width)) > 0.5
+        masks[:, batch, box[0], box[1]] = marked.transpose(0, 1)
+    lungs, lesions = masks
+    return lungs, lesions.logical_and_(lungs)
+
+
+def _probabilities(unet: UNet, batch: Tensor, views: int) -> Tensor:
+    batch = batch.to(unet.mean)
+    maps = [unet(batch.flip(axes)).flip(axes).sigmoid() for axes in _MIRRORS[:views]]
+    return torch.stack(maps).mean(0).half().cpu()
+
+
+def _strays(lungs: Tensor) -> Tensor:
+    """The connected parts of a mask ``(N, H, W)`` that are small beside its largest."""
+    labels, _ = ndimage.label(lungs.numpy())
+    sizes = np.bincount(labels[lungs.numpy()], minlength=1)
+    return lungs & torch.from_numpy((sizes < _SHARE_OF_LARGEST * sizes.max())[labels])

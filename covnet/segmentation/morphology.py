@@ -1,0 +1,80 @@
+"""From a slice's dark pixels to its lungs."""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]
+
+SIDE = 224
+"""The side of the grid on which the radii and areas below are stated."""
+
+_TABLE_RADIUS = 3
+_ERODE_RADIUS = 2
+_CLOSE_RADIUS = 10
+_SMALLEST_PART = 100
+_LARGEST_HOLE = 600
+_SHARE_IN_BODY = 0.6
+_SHARE_OF_LARGEST = 0.06
+
+
+def boundary(mask: Mask) -> Mask:
+    """The pixels of a mask that share a side with one outside it. The picture's edge is none."""
+    cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
+    return mask & (cv2.erode(mask.astype(np.uint8), cross) == 0)
+
+
+def body_outline(dark: Mask) -> Mask:
+    """The convex hull of the bright parts, without thin or small ones such as the table."""
+    labels, areas = _parts(_morph(~dark, cv2.MORPH_OPEN, _TABLE_RADIUS))
+    hull = np.zeros(dark.shape, np.uint8)
+    if areas.any():
+        thick = (areas >= min(_SMALLEST_PART, areas.max()))[labels]
+        # A chest wall that the crop has shaved thin still hangs on to a thick part.
+        bright, bright_areas = _parts(~dark)
+        attached = np.bincount(bright[thick], minlength=len(bright_areas)) > 0
+        points = np.concatenate(_outlines(attached[bright]))
+        cv2.fillConvexPoly(hull, cv2.convexHull(points), 1)
+    return hull.view(np.bool_)
+
+
+def lungs_among(dark: Mask) -> Mask:
+    """Keep the dark parts that lie within the body, and smooth them into lungs.
+
+    Clearing whatever touches the border would delete the lungs of a cropped slice. The air around
+    a patient is told by lying mostly outside the body's outline instead.
+    """
+    body = body_outline(dark)
+    # Eroding first cuts the lungs loose from airways and from leaks through a thin chest wall.
+    labels, areas = _parts(_morph(dark, cv2.MORPH_OPEN, _ERODE_RADIUS))
+    inside = np.bincount(labels[body], minlength=len(areas))
+    areas = np.where(inside >= _SHARE_IN_BODY * areas, areas, 0)
+    lungs = np.zeros_like(dark)
+    for label in np.flatnonzero(areas >= max(_SMALLEST_PART, _SHARE_OF_LARGEST * areas.max())):
+        # One part at a time, so that closing does not bridge the mediastinum.
+        lungs |= _morph(labels == label, cv2.MORPH_CLOSE, _CLOSE_RADIUS)
+    # Larger holes are the heart or the dome of the diaphragm.
+    labels, areas = _parts(~lungs)
+    is_hole = areas <= _LARGEST_HOLE
+    is_hole[np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]])] = False
+    return lungs | is_hole[labels]
+
+
+def _parts(mask: Mask) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
+    """The labels of connected parts, and the area of each label; the background's is given as 0."""
+    count, labelled = cv2.connectedComponents(mask.view(np.uint8), connectivity=4)
+    labels = np.asarray(labelled, np.int32)
+    return labels, np.bincount(labels[mask], minlength=count)
+
+
+def _outlines(mask: Mask) -> list[cv2.typing.MatLike]:
+    return list(
+        cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+    )
+
+
+def _morph(mask: Mask, operation: int, radius: int) -> Mask:
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2)
+    # Without a margin, closing would join a lung to the nearby border.
+    result = cv2.morphologyEx(np.pad(mask, radius).view(np.uint8), operation, disc)
+    return np.asarray(result[radius:-radius, radius:-radius], np.bool_)

@@ -1,0 +1,133 @@
+"""Which slices show open lungs, and whether a scan shows lungs at all."""
+
+from collections.abc import Iterable
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from covnet.descriptors import hog
+from covnet.errors import CovnetError
+from covnet.imaging import resize
+from covnet.segmentation.classical import Picture, fuzzy_lungs, fuzzy_threshold, working_picture
+from covnet.segmentation.clustering import grey_levels
+from covnet.segmentation.morphology import body_outline, lungs_among
+
+_OPEN_SHARE = 0.5
+
+_PROBED_SLICES = 24
+_SHARE_OF_BODY = (0.04, 0.9)
+_LEAST_CONTRAST = 25  # grey levels
+
+_HOG_SIDE = 180
+_HOG_CELL = 4
+_HOG_LENGTH = (_HOG_SIDE // _HOG_CELL - 1) ** 2 * 2 * 2 * 9
+
+
+def lung_area(slices: Tensor) -> Tensor:
+    """The share ``(N,)`` of each slice ``(N, 1, H, W)`` that :func:`fuzzy_lungs` marks."""
+    return torch.cat([fuzzy_lungs(batch).float().mean((1, 2, 3)) for batch in slices.split(16)])
+
+
+def is_open(areas: Tensor) -> Tensor:
+    """Which of one scan's slices have at least half the lung area of its best slice.
+
+    The rule is relative, so it holds for any field of view and any size of patient.
+
+    Example:
+        >>> is_open(torch.tensor([0.0, 0.05, 0.2, 0.3, 0.1]))
+        tensor([False, False,  True,  True, False])
+    """
+    largest = areas.max() if len(areas) else 0.0
+    return (areas > 0) & (areas >= _OPEN_SHARE * largest)
+
+
+def has_lungs(slices: Tensor) -> bool:
+    """Whether one scan ``(N, 1, H, W)``, a picture or a volume, shows lungs.
+
+    It looks for a sizeable, clearly dark region within a body, in at most 24 evenly spread
+    slices, from the middle outwards. This catches the wrong file or body part; it is no proof
+    that a picture is a chest CT.
+    """
+    probes = sorted(spread(len(slices), _PROBED_SLICES), key=lambda i: abs(i - len(slices) / 2))
+    return any(_shows_lungs(grey_levels(slices[i : i + 1])[0]) for i in probes)
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most ``most`` indices below ``count``, each the middle of an equal stretch."""
+    taken = min(count, most)
+    return [(2 * i + 1) * count // (2 * taken) for i in range(taken)]
+
+
+def _shows_lungs(picture: Picture) -> bool:
+    # Noise averages out to a flat grey, and so fails the test of contrast.
+    small = np.asarray(cv2.blur(working_picture(picture)[0], (3, 3)), np.uint8)
+    dark = small < fuzzy_threshold(small)
+    lungs, body = lungs_among(dark), body_outline(dark)
+    least, most = _SHARE_OF_BODY
+    if not least * body.sum() < lungs.sum() < most * body.sum():
+        return False
+    return bool(np.median(small[body & ~lungs]) - small[lungs].mean() >= _LEAST_CONTRAST)
+
+
+class OpenLungSVM(nn.Module):
+    """Tells open lungs from closed ones by a linear SVM on HOG (180², cells of 4×4 pixels).
+
+    Its state is two buffers of fixed shape. Until it is fitted, every margin is 0.
+    """
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(_HOG_LENGTH))
+        self.register_buffer("bias", torch.zeros(()))
+
+    @torch.no_grad()
+    def fit(self, batches: Iterable[Tensor], is_open: Tensor) -> None:
+        """Fit the SVM. The features take 0.28 MB a slice.
+
+        Args:
+            batches: Slices ``(B, 1, H, W)``, whose size may differ from batch to batch.
+            is_open: A bool for each slice, in the order of the batches.
+        """
+        from sklearn.svm import SVC  # Slow to import, and not needed to apply the model.
+
+        labels = is_open.bool().cpu()
+        if labels.all() or not labels.any():
+            raise CovnetError(
+                "The open-lung SVM needs both open and closed slices to learn from. "
+                "Give it whole volumes, or select slices by lung area."
+            )
+        features = torch.empty(len(labels), _HOG_LENGTH)
+        seen = 0
+        for part in (part for batch in batches for part in self._describe(batch)):
+            if seen + len(part) <= len(labels):
+                features[seen : seen + len(part)] = part
+            seen += len(part)
+        if seen != len(labels):
+            raise ValueError(f"Got {seen} slices for {len(labels)} labels")
+        # There are far fewer slices than features, so the Gram matrix is the small form.
+        svm = SVC(kernel="precomputed", class_weight="balanced")
+        svm.fit((features @ features.T).numpy(), labels.numpy())
+        duals = torch.zeros(len(labels))
+        duals[svm.support_] = torch.tensor(svm.dual_coef_[0], dtype=duals.dtype)
+        self.weight.copy_(duals @ features)
+        self.bias.fill_(svm.intercept_[0])
+
+    def forward(self, slices: Tensor) -> Tensor:
+        """The margins ``(N,)`` of slices ``(N, 1, H, W)`` of any size, positive for open lungs."""
+        margins = [(part * self.weight).sum(1) + self.bias for part in self._describe(slices)]
+        return torch.cat(margins).to(slices.device)
+
+    def _describe(self, slices: Tensor) -> Iterable[Tensor]:
+        for batch in slices.split(16):
+            small = resize(batch.to(self.weight), (_HOG_SIDE, _HOG_SIDE))
+            yield hog(
+                small,
+                orientations=9,
+                pixels_per_cell=(_HOG_CELL, _HOG_CELL),
+                cells_per_block=(2, 2),
+            )
