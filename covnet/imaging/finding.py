@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tqdm import tqdm
-
 from covnet.imaging.formats import kind_of
 from covnet.imaging.names import is_litter, natural_key
 from covnet.imaging.refusal import UnreadableError
@@ -19,11 +17,37 @@ def find_scans(path: str | Path) -> Found:
     """
     path = Path(path)
     found = Found()
-    _sort_out(_walk(path, found, set(path.resolve().parents)), found)
+    if dicom := _sort_out(_walk(path, found, set(path.resolve().parents)), found):
+        from covnet.imaging.dicom import series
+
+        if dicom == [path]:
+            beside = _sort_out(_entries(path.parent), Found())
+            series.add_series_of(path, beside, found)
+        else:
+            series.add_studies(dicom, found)
     found.sources.sort(key=lambda source: _path_key(source.path))
     for notes in (found.left_out, found.failed):
         notes.sort(key=lambda note: _path_key(note[0]))
     return found
+
+
+def find_scan(path: Path) -> Source:
+    """The one scan that a path stands for: a folder's own DICOM series, or else its only scan."""
+    found = find_scans(path)
+    for source in found.sources:
+        if source.path == path:
+            return source
+    if found.failed:
+        raise UnreadableError(*found.failed[0])
+    if len(found.sources) == 1:
+        return found.sources[0]
+    if found.sources:
+        raise UnreadableError(
+            path,
+            f"It holds {len(found.sources)} scans. Name one of them, such as "
+            f"{found.sources[0].path}, or list them with `find_scans`.",
+        )
+    raise UnreadableError(path, "It holds no scan. Name a picture, a NIfTI file or a DICOM series.")
 
 
 def _walk(path: Path, found: Found, seen: set[Path]) -> Iterator[Path]:
@@ -49,7 +73,7 @@ def _entries(folder: Path) -> list[Path]:
 def _sort_out(files: Iterable[Path], found: Found) -> list[Path]:
     """Enter in `found` all but the DICOM files, and return those."""
     dicom = []
-    for file in tqdm(files, "Finding scans", unit=" files", delay=2, leave=False, disable=None):
+    for file in files:
         try:
             kind = kind_of(file)
         except UnreadableError as error:

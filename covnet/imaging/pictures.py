@@ -14,11 +14,11 @@ from torch import Tensor
 
 from covnet.imaging.refusal import MAX_PIXELS, UnreadableError, check_size
 from covnet.imaging.scan import Scan
-from covnet.imaging.window import hu_offset, split_hu_
+from covnet.imaging.window import window_unitless_
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
 _DEEP_MODES = ("I", "F")
-_BIT_DEPTHS = (8, 10, 12, 14, 16)
+_WHITES = tuple(2**bits - 1 for bits in (1, 8, 10, 12, 14, 16))
 # What takes an upright picture back to its stored layout, by EXIF orientation.
 _TO_STORED = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -55,13 +55,9 @@ def read_picture(path: Path) -> Scan:
         deep = image.mode.startswith(_DEEP_MODES)
         values = torch.from_numpy(np.array(image if deep else _grey(image), dtype=np.float32))
     slices = values[None, None]
-    if not deep:
-        return Scan("picture", slices.div_(255), None, None, grid)
-    if not slices.isfinite().all():
-        raise UnreadableError(path, "Some pixels are NaN or infinite. Export the slice again.")
-    if (offset := hu_offset(slices)) is not None:
-        return Scan("picture", slices, split_hu_(slices.sub_(offset)), None, grid)
-    return Scan("picture", slices.div_(_white(slices, path)), None, None, grid)
+    if deep:
+        return Scan("picture", slices, window_unitless_(slices, path, _WHITES), None, grid)
+    return Scan("picture", slices.div_(255), None, None, grid)
 
 
 def read_picture_mask(path: Path) -> Tensor:
@@ -117,16 +113,3 @@ def _deep_grey(path: Path) -> Image.Image:
     if pixels is None:
         raise ValueError("OpenCV cannot decode it")
     return Image.fromarray(pixels)
-
-
-def _white(values: Tensor, path: Path) -> int:
-    """The value of white in a deep picture: that of the smallest bit depth that holds it."""
-    low, high = map(float, values.aminmax())
-    for white in (1, *(2**bits - 1 for bits in _BIT_DEPTHS)):
-        if low >= 0 and high <= white:
-            return white
-    raise UnreadableError(
-        path,
-        f"Its values, {low:g} to {high:g}, are neither Hounsfield units nor grey levels. "
-        "Export it in HU, or as an 8-bit picture in a lung window.",
-    )

@@ -15,7 +15,7 @@ class Source:
         path: The file; for DICOM the series' folder, or its first file if the folder holds
             several studies. `read_scan(path)` gives the same scan as `read_scan(source)`.
         kind: The format.
-        files: Every file of the scan; for DICOM, head first.
+        files: Every file of the scan; for DICOM, in order of position.
         patient: A key that is equal for one person's DICOM studies, or None where the headers
             do not say who was scanned. It is a digest of guessable text: never write it out.
     """
@@ -30,7 +30,11 @@ class Source:
 
         It may identify a person: match by it, and keep it out of messages and files.
         """
-        return None
+        if self.kind != "dicom":
+            return None
+        from covnet.imaging.dicom.headers import read_tag
+
+        return read_tag(self.files[0], keyword)
 
 
 @dataclass

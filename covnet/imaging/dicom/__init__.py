@@ -1,0 +1,1 @@
+"""DICOM series. No text from a header leaves this package, except through `Source.tag`."""

@@ -1,0 +1,68 @@
+"""Decoding a series into Hounsfield units."""
+
+from pathlib import Path
+
+import numpy as np
+import pydicom
+import torch
+from numpy.typing import NDArray
+from pydicom import uid
+from pydicom.dataset import Dataset
+from pydicom.pixels import apply_modality_lut, pixel_array
+
+from covnet.imaging.dicom.headers import read_header
+from covnet.imaging.dicom.privacy import DAMAGED, unquoted
+from covnet.imaging.dicom.stack import stack_slices
+from covnet.imaging.refusal import UnreadableError
+from covnet.imaging.scan import Scan
+from covnet.imaging.source import Source
+from covnet.imaging.volume import VolumeGrid
+from covnet.imaging.window import AIR, window_hu_, window_unitless_
+
+_UNDECODABLE = (
+    "Its pixels are damaged, or compressed in a way that cannot be decoded. Export it again, "
+    "uncompressed."
+)
+
+
+def read_series(source: Source) -> Scan:
+    """Decode a series a slice at a time, straight into its final place."""
+    headers = []
+    for file in source.files:
+        if (header := read_header(file)) is None:
+            raise UnreadableError(file, DAMAGED)
+        headers.append(header)
+    stack = stack_slices(headers, source.path)
+    rows, columns = headers[0].shape
+    grid = VolumeGrid.at((columns, rows, len(stack.slices)), stack.affine)
+    values = np.empty(grid.shape, np.float32)
+    stored = grid.as_stored(values).T
+    for plane, header in zip(stored, stack.slices, strict=True):
+        data = _decode(header.path, plane)
+
+    slices = torch.from_numpy(values)[:, None]
+    # MONOCHROME1 only says how to display HU, but converters have been known to invert the values.
+    inverted = data.PhotometricInterpretation == "MONOCHROME1"
+    if "RescaleIntercept" in data and data.BitsAllocated > 8 and not inverted:
+        return Scan("dicom", slices, window_hu_(slices), grid.spacing, grid)
+    hu = window_unitless_(slices, source.path)
+    if hu is None and inverted:
+        slices.neg_().add_(1)
+    return Scan("dicom", slices, hu, grid.spacing, grid)
+
+
+def _decode(path: Path, plane: NDArray[np.float32]) -> Dataset:
+    """Fill `plane` with a file's rescaled values, and its padding with air."""
+    with unquoted(path, _UNDECODABLE):
+        data = pydicom.dcmread(path, force=True)
+        data.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian)
+        pixels = pixel_array(data)
+        plane[:] = apply_modality_lut(pixels, data)
+        if (padding := data.get("PixelPaddingValue")) is not None:
+            limits = np.array([padding, data.get("PixelPaddingRangeLimit", padding)])
+            # The cast mends a signed value that was written as unsigned.
+            low, high = np.sort(limits.astype(pixels.dtype))
+            padded = (pixels >= low) & (pixels <= high)
+            # Some headers name the value of water, which would punch holes into soft tissue.
+            plane[padded & (np.abs(plane) > -AIR)] = AIR
+    return data
