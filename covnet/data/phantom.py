@@ -19,7 +19,7 @@ MIN_SIZE = 32
 
 # Hounsfield units.
 _WINDOW_CENTRE, _WINDOW_WIDTH = -600.0, 1500.0
-_AIR, _FAT, _MUSCLE, _BLOOD, _BONE = -1000.0, -100.0, 30.0, 60.0, 400.0
+_AIR, _FAT, _MUSCLE, _BLOOD, _BONE = -1000.0, -110.0, 50.0, 60.0, 400.0
 _HAZE, _VESSEL = 300.0, 480.0  # Added to the lung's own density.
 
 
@@ -80,15 +80,13 @@ class _Chest:
         axis = (np.arange(size, dtype=np.float32) + 0.5) * (2 / size) - 1
         across, down = np.meshgrid(axis - uniform(-0.05, 0.05), axis - uniform(-0.1, 0.1))
         tilt = uniform(-0.12, 0.12)
-        x = (across + tilt * down) / uniform(0.76, 0.9)
-        y = (down - tilt * across) / uniform(0.56, 0.78)
-        angle = np.arctan2(y, x)
-        outline = 1 + sum(
-            uniform(0, 0.025) * np.cos(lobes * angle + uniform(0, 2 * np.pi)) for lobes in (3, 4, 5)
-        )
-        self.x, self.y = x / outline, y / outline
+        # A smooth warp bends every outline in a way that is this patient's alone.
+        warp = np.clip(rng.standard_normal((2, 7, 7), dtype=np.float32), -1.5, 1.5)
+        self.x = (across + tilt * down) / uniform(0.74, 0.86) + 0.035 * self._enlarge(warp[0])
+        self.y = (down - tilt * across) / uniform(0.56, 0.76) + 0.045 * self._enlarge(warp[1])
         self.radius = np.hypot(self.x, self.y)
-        self.ribs = angle * uniform(9, 13) + uniform(0, 2 * np.pi)
+        self.ribs = np.arctan2(self.y, self.x) * uniform(9, 13) + uniform(0, 2 * np.pi)
+        self.marbling = self._texture(32) > 0.2
 
         self.wall = uniform(0.76, 0.85)
         self.fat = uniform(0.03, 0.1)
@@ -152,7 +150,7 @@ class _Chest:
     def _tissues(self, level: float) -> Field:
         density = np.full(self.x.shape, _AIR, dtype=np.float32)
         density[self.radius < 1] = _FAT
-        density[self.radius < 1 - self.fat] = _MUSCLE
+        density[(self.radius < 1 - self.fat) & ~self.marbling] = _MUSCLE
         cage = np.abs(self.radius - self.wall - 0.045) < 0.025
         density[cage & (np.cos(self.ribs + 9 * level) > 0.3)] = _BONE
         density[self._heart(level)] = _BLOOD
