@@ -6,10 +6,38 @@ Each is a pure function and a stateless module from grey pictures ``(B, 1, H, W)
 
 from torch import nn
 
+from covnet.descriptors.daisy import DAISY, daisy
 from covnet.descriptors.hog import HOG, hog
 from covnet.descriptors.hu import HuMoments, hu_moments
 from covnet.descriptors.lbp import LBP, lbp
+from covnet.descriptors.nhr import NHr, nhr
+from covnet.descriptors.sfta import SFTA, sfta
+from covnet.descriptors.surf import SURF, surf
 
-DESCRIPTORS: dict[str, type[nn.Module]] = {"hu": HuMoments, "hog": HOG, "lbp": LBP}
+DESCRIPTORS: dict[str, type[nn.Module]] = {
+    "hu": HuMoments,
+    "hog": HOG,
+    "lbp": LBP,
+    "daisy": DAISY,
+    "sfta": SFTA,
+    "surf": SURF,
+    "nhr": NHr,
+}
 
-__all__ = ["DESCRIPTORS", "HOG", "LBP", "HuMoments", "hog", "hu_moments", "lbp"]
+__all__ = [
+    "DAISY",
+    "DESCRIPTORS",
+    "HOG",
+    "LBP",
+    "SFTA",
+    "SURF",
+    "HuMoments",
+    "NHr",
+    "daisy",
+    "hog",
+    "hu_moments",
+    "lbp",
+    "nhr",
+    "sfta",
+    "surf",
+]
