@@ -1,5 +1,6 @@
 """Finding every scan in a file or a tree, without reading pixels."""
 
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -17,7 +18,8 @@ def find_scans(path: str | Path) -> Found:
     """
     path = Path(path)
     found = Found()
-    if dicom := _sort_out(_walk(path, found, set(path.resolve().parents)), found):
+    # Counting the folders above as entered keeps a link from leading the search up and out.
+    if dicom := _sort_out(_walk(path, found, set(Path(os.path.realpath(path)).parents)), found):
         from covnet.imaging.dicom import series
 
         if dicom == [path]:

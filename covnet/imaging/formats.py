@@ -56,7 +56,7 @@ def kind_of(path: Path) -> Kind | None:
         if head.startswith(_PICTURE_MAGIC):
             return "picture"
         # Nothing but zeros is what a DICOM file looks like when it is cut within its preamble.
-        if head.startswith(_BARE_DICOM) or not any(head):
+        if head.startswith(_BARE_DICOM) or (len(head) < 132 and not any(head[:128])):
             return "dicom"
         if all(byte >= 32 or byte in b"\t\r\n" for byte in head):
             return None

@@ -3,10 +3,12 @@
 import math
 import zlib
 from pathlib import Path
+from typing import cast
 
 import nibabel as nib
 import numpy as np
 import torch
+from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
 from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
@@ -44,8 +46,9 @@ def _read(path: Path) -> tuple[Tensor, VolumeGrid]:
         grid = _grid(image.header, path)
         values = np.empty(grid.shape, np.float32)
         stored = grid.as_stored(values)
-        with ImageOpener(path) as file:
-            voxels = type(image).from_stream(file.fobj).dataobj.reshape(stored.shape)
+        with ImageOpener(str(path)) as file:
+            proxy = cast(ArrayProxy, type(image).from_stream(file.fobj).dataobj)
+            voxels = proxy.reshape(stored.shape)
             for index in range(stored.shape[2]):
                 stored[..., index] = voxels[..., index]
             # Gzip checks its checksum only at the end of the stream.

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from covnet.imaging.refusal import MAX_PIXELS, UnreadableError, check_size
@@ -89,7 +89,7 @@ def _decoded(path: Path) -> Iterator[tuple[Image.Image, PictureGrid]]:
         raise UnreadableError(
             path, f"It is past the limit of {MAX_PIXELS:,} pixels. Scale it down."
         ) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UnreadableError(
             path, "It is empty, damaged or not a picture. Export it again as PNG."
         ) from None

@@ -71,7 +71,8 @@ class VolumeGrid:
     def save(self, mask: NDArray[np.uint8], path: Path) -> None:
         """Write a mask with the grid's axes, shape and affine."""
         voxels = self.as_stored(mask).reshape(self.header.get_data_shape())
-        kind = nib.Nifti2Image if isinstance(self.header, nib.Nifti2Header) else nib.Nifti1Image
+        second = isinstance(self.header, nib.Nifti2Header)
+        kind: type[nib.Nifti1Image] = nib.Nifti2Image if second else nib.Nifti1Image
         kind(voxels, None, self.header, dtype=np.uint8).to_filename(path)
 
     @property

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covnet.imaging.refusal import UnreadableError
 
-# Level -500 and width 1500, as in the ready-windowed volumes of COVID-19-CT-Seg (Ma et al. 2020).
+# Level -500 and width 1500. Trained models depend on it, so it is not a setting.
 LUNG_WINDOW = (-1250, 250)
 # The foot of the CT scale. Anything lower is a scanner's padding around its field of view.
 AIR = -1024

@@ -51,7 +51,7 @@ class Plane:
     @property
     def normal(self) -> tuple[float, ...]:
         """The unit vector across the slice that points towards the feet."""
-        normal = np.cross(*self.axes)
+        normal = np.cross(self.axes[0], self.axes[1])
         return tuple(normal / math.copysign(float(np.linalg.norm(normal)), -normal[2]))
 
 
@@ -126,6 +126,11 @@ def read_tag(path: Path, keyword: str) -> str | None:
         return _text(pydicom.dcmread(path, stop_before_pixels=True, force=True), keyword) or None
 
 
+def transfer_syntax(data: Dataset) -> uid.UID:
+    """How a file is encoded; DICOM's default for one that lacks the preamble and does not say."""
+    return uid.UID(data.file_meta.get("TransferSyntaxUID", uid.ImplicitVRLittleEndian))
+
+
 def _text(data: Dataset, keyword: str) -> str:
     value = data.get(keyword)
     if isinstance(value, MultiValue):
@@ -172,7 +177,7 @@ def _unfit(data: Dataset, image_type: set[str], plane: Plane | None, frames: int
 
 def _whole(data: Dataset, frames: int, file: BinaryIO) -> bool:
     """Whether the pixels, which `file` stands just before, are all there."""
-    syntax = data.file_meta.get("TransferSyntaxUID", uid.ImplicitVRLittleEndian)
+    syntax = transfer_syntax(data)
     if syntax == uid.DeflatedExplicitVRLittleEndian:
         return True  # The whole file was inflated to reach the header.
     start, end = file.tell(), file.seek(0, os.SEEK_END)

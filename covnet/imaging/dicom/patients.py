@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _PLACEHOLDER = re.compile(
     r"(anon|anonym(ous|i[sz]ed)?|de-?identified|unknown|removed|redacted|none|null|n/?a|no|not"
-    r"|patient|test|dummy|name|id|[\W_0x])*"
+    r"|patient|test|dummy|name|id|[\W_])*|[\W_0x]+"
 )
 _PLACEHOLDER_DATES = {"00010101", "18000101", "19000101", "19010101", "19700101"}
 # A person can be under a second name or a mistyped date, but hardly under a third.
@@ -46,7 +46,7 @@ def patient_keys(identities: Iterable[Identity]) -> dict[Identity, str | None]:
             if patient_id and not shared:
                 keys[one] = patient_id
             else:
-                keys[one] = _digest(one.name + one.born) or None
+                keys[one] = one.name + one.born if one.name else None
     return keys
 
 

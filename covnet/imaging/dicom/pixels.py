@@ -6,11 +6,11 @@ import numpy as np
 import pydicom
 import torch
 from numpy.typing import NDArray
-from pydicom import uid
 from pydicom.dataset import Dataset
-from pydicom.pixels import apply_modality_lut, pixel_array
+from pydicom.pixels.processing import apply_modality_lut
+from pydicom.pixels.utils import pixel_array
 
-from covnet.imaging.dicom.headers import read_header
+from covnet.imaging.dicom.headers import read_header, transfer_syntax
 from covnet.imaging.dicom.privacy import DAMAGED, unquoted
 from covnet.imaging.dicom.stack import stack_slices
 from covnet.imaging.refusal import UnreadableError
@@ -41,7 +41,7 @@ def read_series(source: Source) -> Scan:
         data = _decode(header.path, plane)
 
     slices = torch.from_numpy(values)[:, None]
-    # MONOCHROME1 only says how to display HU, but converters have been known to invert the values.
+    # MONOCHROME1 only says how to display HU, but a converter may have inverted the values too.
     inverted = data.PhotometricInterpretation == "MONOCHROME1"
     if "RescaleIntercept" in data and data.BitsAllocated > 8 and not inverted:
         return Scan("dicom", slices, window_hu_(slices), grid.spacing, grid)
@@ -55,7 +55,7 @@ def _decode(path: Path, plane: NDArray[np.float32]) -> Dataset:
     """Fill `plane` with a file's rescaled values, and its padding with air."""
     with unquoted(path, _UNDECODABLE):
         data = pydicom.dcmread(path, force=True)
-        data.file_meta.setdefault("TransferSyntaxUID", uid.ImplicitVRLittleEndian)
+        data.file_meta.TransferSyntaxUID = transfer_syntax(data)
         pixels = pixel_array(data)
         plane[:] = apply_modality_lut(pixels, data)
         if (padding := data.get("PixelPaddingValue")) is not None:
@@ -63,6 +63,6 @@ def _decode(path: Path, plane: NDArray[np.float32]) -> Dataset:
             # The cast mends a signed value that was written as unsigned.
             low, high = np.sort(limits.astype(pixels.dtype))
             padded = (pixels >= low) & (pixels <= high)
-            # Some headers name the value of water, which would punch holes into soft tissue.
+            # A padding value that tissue can have too would punch holes into the body.
             plane[padded & (np.abs(plane) > -AIR)] = AIR
     return data

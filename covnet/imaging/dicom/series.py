@@ -18,41 +18,47 @@ Series = list[Header]
 
 def add_studies(files: Sequence[Path], found: Found) -> None:
     """Enter in `found` the main series of each study, and what became of every other file."""
-    export = _Export(files, found)
+    export = _Export(*_read_headers(files, found), found)
     for study in _groups(export.headers, _study):
         export.add_study(study)
 
 
 def add_series_of(file: Path, beside: Sequence[Path], found: Found) -> None:
     """Enter in `found` the series of one file, out of the files `beside` it in its folder."""
-    if own := _Export([file], found).headers:
-        export = _Export([file, *(other for other in beside if other != file)], Found())
-        export.found = found
-        series = [header for header in export.headers if _series(header) == _series(own[0])]
+    for own in _read_headers([file], found)[0]:
+        others, damaged = _read_headers([other for other in beside if other != file], Found())
+        export = _Export([own, *others], damaged, found)
+        series = [header for header in export.headers if _series(header) == _series(own)]
         export.add_study(series, by_file=True)
 
 
-class _Export:
-    """The headers of some files, and the `Found` that their studies are entered in."""
+def _read_headers(files: Sequence[Path], found: Found) -> tuple[list[Header], list[Path]]:
+    """The headers of the images, and the files too damaged to tell which series they are of."""
+    headers, damaged = [], []
+    for file in tqdm(files, "Reading DICOM headers", delay=2, leave=False, disable=None):
+        try:
+            header = read_header(file)
+        except UnreadableError as error:
+            found.failed.append((file, error.reason))
+            damaged.append(file)
+            continue
+        if header is None:
+            found.left_out.append((file, "It is a DICOM report or index, not an image."))
+        else:
+            headers.append(header)
+    return headers, damaged
 
-    def __init__(self, files: Sequence[Path], found: Found) -> None:
+
+class _Export:
+    """Files that came together, and the `Found` that their studies are entered in."""
+
+    def __init__(self, headers: list[Header], damaged: list[Path], found: Found) -> None:
+        self.headers = headers
+        self.damaged = {file.parent: file for file in damaged}
         self.found = found
-        self.headers: list[Header] = []
-        self.damaged: dict[Path, Path] = {}
-        for file in tqdm(files, "Reading DICOM headers", delay=2, leave=False, disable=None):
-            try:
-                header = read_header(file)
-            except UnreadableError as error:
-                found.failed.append((file, error.reason))
-                self.damaged[file.parent] = file
-                continue
-            if header is None:
-                found.left_out.append((file, "It is a DICOM report or index, not an image."))
-            else:
-                self.headers.append(header)
         self.patients = patient_keys(header.identity for header in self.headers)
-        self.studies_in = Counter(folder for folder, _ in self._folders_and(_study))
-        self.series_in = Counter(folder for folder, _ in self._folders_and(_series))
+        self.studies_in = _per_folder(headers, _study)
+        self.series_in = _per_folder(headers, _series)
 
     def add_study(self, study: list[Header], by_file: bool = False) -> None:
         """Enter a study's main series; `by_file` names it by its first file, not its folder."""
@@ -102,9 +108,6 @@ class _Export:
         self.found.left_out.append((_name(series, self.series_in), reason))
         self.found.failed += [(header.path, DAMAGED) for header in series if not header.whole]
 
-    def _folders_and(self, key: Callable[[Header], Hashable]) -> set[tuple[Path, Hashable]]:
-        return {(header.path.parent, key(header)) for header in self.headers}
-
 
 def _study(header: Header) -> Hashable:
     # Anonymisers may blank a study's UID, or give everybody the same one.
@@ -138,3 +141,7 @@ def _groups(headers: Iterable[Header], key: Callable[[Header], Hashable]) -> lis
     for header in headers:
         groups[key(header)].append(header)
     return list(groups.values())
+
+
+def _per_folder(headers: Iterable[Header], key: Callable[[Header], Hashable]) -> Counter[Path]:
+    return Counter(folder for folder, _ in {(one.path.parent, key(one)) for one in headers})
