@@ -17,6 +17,8 @@ def check_pictures(x: Tensor, name: str, smallest: tuple[int, int] = (1, 1)) -> 
         )
     if x.ndim != 4 or x.shape[1] != 1:
         raise ValueError(f"{name} expects shape (B, 1, H, W), got {tuple(x.shape)}")
+    if x.shape[0] == 0:
+        raise ValueError(f"{name} expects at least one picture, got an empty batch")
     if x.shape[2] < smallest[0] or x.shape[3] < smallest[1]:
         raise ValueError(
             f"{name} with these options expects pictures of at least "

@@ -5,17 +5,20 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-_PIXELS_PER_THREAD = 110_000
+_PIXELS_PER_THREAD = 210_000
 
 
-def split(x: Tensor) -> Sequence[Tensor]:
-    """Cut ``(B, ..., H, W)`` along the batch; a GPU or a compiler does best with it whole."""
+def split(x: Tensor, maps: int = 1) -> Sequence[Tensor]:
+    """Cut ``(B, ..., H, W)`` along the batch; a GPU or a compiler does best with it whole.
+
+    ``maps`` says how many planes the work makes of each picture at once.
+    """
     if x.device.type != "cpu" or torch.compiler.is_compiling():
         return (x,)
     budget = _PIXELS_PER_THREAD * torch.get_num_threads()
-    return x.split(max(1, budget // (x.shape[-2] * x.shape[-1])))
+    return torch.split(x, max(1, budget // (maps * x.shape[-2] * x.shape[-1])))
 
 
-def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor, maps: int = 1) -> Tensor:
     """Return ``function(x)`` for a function that treats each picture on its own."""
-    return torch.cat([function(chunk) for chunk in split(x)])
+    return torch.cat([function(chunk) for chunk in split(x, maps)])

@@ -67,14 +67,21 @@ def daisy(
     blur_across = _blur_matrix(
         [(column + across, sigma) for _, across, sigma in petals for column in xs], width, x.device
     ).view(len(petals), len(xs), width)
+    tall, wide = _span(ys, radius), _span(xs, radius)
+    blur_down, blur_across = blur_down[:, tall].contiguous(), blur_across[..., wide].contiguous()
 
     def describe(chunk: Tensor) -> Tensor:
         blurred = blur_down @ _orientation_maps(chunk, orientations).double()
-        lines = blurred.movedim(2, 0).index_select(0, rows).view(len(petals), -1, width)
+        lines = (
+            blurred.movedim(2, 0)
+            .index_select(0, rows)
+            .unflatten(0, (len(petals), -1))
+            .flatten(1, 3)
+        )
         values = (lines @ blur_across.mT).view(len(petals), len(ys), -1, orientations, len(xs))
         return values.permute(2, 1, 4, 0, 3).to(planes.dtype)
 
-    return _normalise(in_chunks(describe, planes), normalization).flatten(1)
+    return _normalise(in_chunks(describe, planes[:, tall, wide], maps=2), normalization).flatten(1)
 
 
 class DAISY(nn.Module):
@@ -137,6 +144,12 @@ def _centres(size: int, radius: int, step: int, tiles: int | None) -> list[int]:
     return [min(max(middle, radius), size - radius - 1) for middle in middles]
 
 
+def _span(centres: list[int], radius: int) -> slice:
+    """Return the pixels along one axis that the points' outermost blurs and their slopes read."""
+    reach = radius + math.ceil(_TRUNCATE * radius / 2)
+    return slice(max(centres[0] - reach, 0), centres[-1] + reach + 2)
+
+
 def _petals(radius: int, rings: int, histograms: int) -> list[tuple[int, int, float]]:
     """List each histogram's offset down and across from its point, and its blur."""
     petals = [(0, 0, radius / (2 * rings))]
@@ -169,11 +182,12 @@ def _orientation_maps(planes: Tensor, orientations: int) -> Tensor:
     # Dividing the energy by this length gives a flat pixel no weight and no gradient.
     length = energy.clamp_min(1e-30).sqrt()
     angles = [2 * math.pi * o / orientations - math.pi for o in range(orientations)]
-    kappa = orientations / math.pi
+    # The concentration is in base 2, whose exponential is the quicker.
+    kappa = orientations / math.pi / math.log(2)
     axes = planes.new_tensor([[kappa * math.cos(a), kappa * math.sin(a)] for a in angles])
     cosines, sines = axes.T[..., None, None]
     closeness = (across / length * cosines).addcmul_(down / length, sines)
-    return closeness.exp_() * (energy / length)
+    return closeness.exp2_() * (energy / length)
 
 
 def _normalise(values: Tensor, normalization: str) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from covnet.descriptors.checks import as_pair, check_counts, check_pictures
 from covnet.descriptors.chunks import in_chunks
@@ -18,6 +19,9 @@ _CLIP = 0.2
 # A quarter of a grey level under every smooth magnitude. Without it, normalising a flat block
 # would amplify gradients by up to 1e10.
 _FAINT = 1e-3
+# Slopes at exactly 45°, 90° or 135° can lie on a bin's edge. Turning them by this angle puts them
+# in the bin above, as scikit-image does.
+_TILT = 1e-12
 
 
 def hog(
@@ -102,25 +106,37 @@ def _slopes(planes: Tensor, cell: tuple[int, int]) -> tuple[Tensor, Tensor]:
 
 
 def _hard_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Tensor:
-    """Return ``(B, rows, columns, orientations)``, each pixel voting for one bin."""
+    """Return ``(B, rows, columns, orientations)``, each pixel voting for one bin.
+
+    Comparing tangents is several times quicker than taking arctangents. The bins' edges mirror
+    about 90°, so slots are counted from 0° up for a positive tangent and from 180° down for a
+    negative one, which halves the comparisons.
+    """
     rows, columns = planes.shape[1] // cell[0], planes.shape[2] // cell[1]
-    # One slot more than there are bins, for 180°, which is folded onto 0° below.
-    slots = orientations + 1
-    first_slot = torch.arange(rows * columns, dtype=torch.int32, device=planes.device) * slots
+    half = (orientations + 1) // 2
+    edges = [math.tan(math.pi * edge / orientations) for edge in range(1, half)]
+    first_slot = torch.arange(rows * columns, dtype=torch.float64, device=planes.device) * 2 * half
     first_slot = first_slot.view(rows, 1, columns, 1).expand(-1, cell[0], -1, cell[1])
     first_slot = first_slot.reshape(rows * cell[0], columns * cell[1])
 
     def vote(chunk: Tensor) -> Tensor:
         down, across = _slopes(chunk, cell)
-        # A float32 angle falls on the wrong side of a bin's edge in a few slices of a hundred.
-        angle = across.double().div_(down).nan_to_num_().atan_()
-        slot = angle.div_(-math.pi).add_(0.5).mul_(orientations).int().add_(first_slot)
         magnitude = (down * down).addcmul_(across, across).sqrt_()
-        return histogram(slot, rows * columns * slots, magnitude)
+        # A float32 tangent falls on the wrong side of an edge in the odd slice.
+        down, across = down.double(), across.double()
+        if orientations % 2 == 0:
+            across.sub_(down, alpha=_TILT)
+        tangent, passed = down.div_(across), across
+        slot = first_slot.add(torch.lt(tangent, 0, out=passed), alpha=half)
+        tangent.abs_()
+        for edge in edges:
+            slot.add_(torch.ge(tangent, edge, out=passed))
+        return histogram(slot.int(), rows * columns * 2 * half, magnitude)
 
-    sums = in_chunks(vote, planes).view(-1, rows, columns, slots)
-    sums[..., 0] += sums[..., -1]
-    return sums[..., :-1] / (cell[0] * cell[1])
+    acute, obtuse = in_chunks(vote, planes).view(-1, rows, columns, 2, half).unbind(3)
+    # With an odd number of bins, the two halves overlap in the one that holds 90°.
+    rest = orientations - half
+    return (pad(acute, (0, rest)) + pad(obtuse.flip(3), (rest, 0))) / (cell[0] * cell[1])
 
 
 def _soft_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from covnet.descriptors.checks import check_pictures
-from covnet.descriptors.chunks import in_chunks
+from covnet.descriptors.chunks import split
 from covnet.descriptors.precision import grey_planes
 
 # Each invariant is a polynomial of this degree in the normalised moments. The signed log turns
@@ -70,7 +70,12 @@ def _moments(planes: Tensor) -> Tensor:
         for size in planes.shape[1:]
     )
     down = down.T.contiguous()
-    return in_chunks(lambda chunk: down @ chunk.double(), planes) @ across
+    chunks = split(planes)
+    # One buffer serves every chunk, and so stays in the cache. Detached, it starts each afresh
+    # for autograd, which has no need of its values.
+    buffer = torch.empty_like(chunks[0], dtype=torch.float64)
+    sums = [down @ buffer.detach()[: len(chunk)].copy_(chunk) for chunk in chunks]
+    return torch.cat(sums) @ across
 
 
 def _normalise(moments: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def nhr(x: Tensor, size: int = 128) -> Tensor:
     down, across = (_taps(length, size, x.device) for length in planes.shape[1:])
 
     def describe(chunk: Tensor) -> Tensor:
-        rows = _resample(_resample(chunk, 1, *down), 2, *across)
+        rows = _resample(_resample(chunk, *down), *across)
         return _ratios(rows - rows.mean(2, keepdim=True))
 
     return in_chunks(describe, planes).to(planes.dtype)
@@ -76,17 +76,20 @@ def _taps(length: int, size: int, device: torch.device) -> tuple[Tensor, Tensor,
     return position.floor().long(), position.ceil().long(), position.frac()
 
 
-def _resample(planes: Tensor, dim: int, before: Tensor, after: Tensor, weight: Tensor) -> Tensor:
-    first, second = (planes.index_select(dim, pixels).double() for pixels in (before, after))
-    return first.lerp(second, weight[:, None] if dim == 1 else weight)
+def _resample(planes: Tensor, before: Tensor, after: Tensor, weight: Tensor) -> Tensor:
+    """Resample down the rows in float64, and return the transpose."""
+    first, second = (planes.index_select(1, pixels).double() for pixels in (before, after))
+    return first.lerp(second, weight[:, None]).mT.contiguous()
 
 
 def _ratios(rows: Tensor) -> Tensor:
+    """Return the ratio of each zero-mean row."""
     size = rows.shape[-1]
     spectrum = torch.fft.rfft(rows, 2 * size)
     lags = torch.fft.irfft(spectrum * spectrum.conj(), 2 * size)[..., :size]
     energy = lags[..., 0]
+    # The highest lag past the first fall is the highest of those that are reached by rising.
     rising = lags.detach().diff().sign_().clamp_min_(0)
     peak = (lags[..., 1:] * rising).amax(-1) / energy.clamp_min(size * _LEAST_VARIANCE)
-    ratio = 1 / peak.clamp_min(_LOWEST_PEAK) - 1
+    ratio = peak.clamp_min(_LOWEST_PEAK).reciprocal() - 1
     return ratio * (energy > size * _LEAST_VARIANCE)

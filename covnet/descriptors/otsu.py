@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from covnet.descriptors.chunks import split
+from covnet.descriptors.chunks import in_chunks
 
 
 def otsu_thresholds(counts: Tensor, thresholds: int) -> Tensor:
@@ -22,14 +22,17 @@ def otsu_thresholds(counts: Tensor, thresholds: int) -> Tensor:
         tensor([[1, 4]])
     """
     levels = torch.arange(counts.shape[1], device=counts.device)
-    sizes, sums = counts.cumsum(1).double(), (counts * levels).cumsum(1).double()
-    backwards = torch.zeros(len(levels), len(levels), dtype=torch.float64, device=counts.device)
-    backwards.masked_fill_(levels[:, None] < levels, -torch.inf)
-    found = []
-    for chunk in split(torch.stack([sizes, sums], 1)[..., None].expand(-1, -1, -1, len(levels))):
-        size, total = chunk[..., 0].unbind(1)
+    running = torch.stack([counts, counts * levels], dim=1).cumsum(2).double()
+    # Rules out classes that would end before they start.
+    penalty = running.new_zeros(len(levels), len(levels))
+    penalty.masked_fill_(levels[:, None] < levels, -torch.inf)
+
+    def solve(chunk: Tensor) -> Tensor:
+        size, total = chunk.unbind(1)
+        # gain[:, j, i] is that of the class of levels i + 1 to j.
         gain = _gain(size[:, :, None] - size[:, None], total[:, :, None] - total[:, None])
-        gain += backwards
+        gain += penalty
+        # best[k][:, j] is the most that k + 1 classes gain from levels 0 to j.
         best = [_gain(size.clone(), total.clone())]
         for _ in range(thresholds - 1):
             best.append((gain + best[-1][:, None]).amax(2))
@@ -37,9 +40,12 @@ def otsu_thresholds(counts: Tensor, thresholds: int) -> Tensor:
         ends = [torch.full_like(pictures, len(levels) - 1)]
         for below in reversed(best):
             ends.append((gain[pictures, ends[-1]] + below).argmax(1))
-        found.append(torch.stack(ends[:0:-1], dim=1))
-    return torch.cat(found)
+        return torch.stack(ends[:0:-1], dim=1)
+
+    # The table of gains is levels / 2 times the size of the running sums.
+    return in_chunks(solve, running, maps=(len(levels) + 1) // 2)
 
 
 def _gain(size: Tensor, total: Tensor) -> Tensor:
+    """Return a class's size times its squared mean, overwriting both arguments."""
     return total.mul_(total).div_(size.clamp_min_(1))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -89,7 +90,7 @@ def _threshold(planes: Tensor, thresholds: int) -> tuple[Tensor, Tensor, Tensor]
 
 def _regions(above: list[Tensor]) -> list[Tensor]:
     """Add to the memberships above each threshold those between it and the next."""
-    return above + [low - high for low, high in zip(above, above[1:], strict=False)]
+    return above + [low - high for low, high in pairwise(above)]
 
 
 def _hard_features(planes: Tensor, thresholds: int) -> Tensor:

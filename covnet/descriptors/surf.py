@@ -11,7 +11,7 @@ from covnet.descriptors.fast_hessian import SMALLEST_SIDE, integrate, strongest_
 from covnet.descriptors.precision import grey_planes
 from covnet.descriptors.surrogate import with_surrogate
 
-# In units of a point's scale: where wavelets are sampled, their half side, and their weights' sigma.
+# In units of a point's scale: where wavelets are sampled, their half side, their weights' sigma.
 _SAMPLES = [(i, j) for i in range(-5, 6) for j in range(-5, 6) if i * i + j * j < 36]
 _HALF_WAVELET = 2
 _SIGMA = 2
