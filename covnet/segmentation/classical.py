@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from covnet.segmentation.clustering import cluster_centres, grey_levels, histogram
-from covnet.segmentation.morphology import SIDE, lungs_among
+from covnet.segmentation.morphology import SIDE, Mask, lungs_among
 
 Picture = NDArray[np.uint8]
 
 _THRESHOLD = 150
 _BLANK_RANGE = 4  # grey levels
 _SOFT_TISSUE = 0.62
+_AMPLE_LUNG = 0.04  # of the picture
+_FRAME = 2  # pixels
 
 
 def threshold_lungs(slices: Tensor) -> Tensor:
@@ -33,7 +35,7 @@ def threshold_lungs(slices: Tensor) -> Tensor:
         >>> threshold_lungs(body)[0, 0, 32, [16, 32, 48]]
         tensor([ True, False,  True])
     """
-    return _mask_each(slices, lambda _: _THRESHOLD)
+    return _mask_each(slices, lambda picture: lungs_among(picture < _THRESHOLD))
 
 
 def fuzzy_lungs(slices: Tensor) -> Tensor:
@@ -41,16 +43,26 @@ def fuzzy_lungs(slices: Tensor) -> Tensor:
 
     Unlike :func:`threshold_lungs`, whose shapes it shares, it adapts to each slice's window.
     """
-    return _mask_each(slices, fuzzy_threshold)
+    return _mask_each(slices, lambda picture: fuzzy_regions(picture)[1])
 
 
-def fuzzy_threshold(picture: Picture) -> float:
-    """The grey level below which fuzzy c-means finds a pixel not to be soft tissue or bone."""
-    dark, middle, bright = cluster_centres(*histogram(picture), k=3)
-    # Bone or contrast can take the brightest cluster, which leaves soft tissue the middle one.
-    if middle - dark > _SOFT_TISSUE * (bright - dark):
-        return float(dark + middle) / 2
-    return float(middle + bright) / 2
+def fuzzy_regions(picture: Picture) -> tuple[Mask, Mask]:
+    """The pixels of a working picture that cluster apart from the body, and the lungs in them."""
+    low, middle, high = cluster_centres(*histogram(picture), k=3)
+
+    def below(grey: float) -> tuple[Mask, Mask]:
+        dark = picture < grey
+        return dark, lungs_among(dark)
+
+    # The middle cluster is usually air or diseased lung. Where bone or contrast takes the
+    # brightest, it is soft tissue: it then lies near the brightest, or leaves no body around lungs.
+    if middle - low > _SOFT_TISSUE * (high - low):
+        return below((low + middle) / 2)
+    usual = below((middle + high) / 2)
+    if usual[1].mean() > _AMPLE_LUNG:
+        return usual
+    other = below((low + middle) / 2)
+    return other if other[1].mean() > max(2 * usual[1].mean(), _AMPLE_LUNG) else usual
 
 
 def working_picture(picture: Picture) -> tuple[Picture, tuple[slice, slice]]:
@@ -61,7 +73,9 @@ def working_picture(picture: Picture) -> tuple[Picture, tuple[slice, slice]]:
     box = _varied(picture), _varied(picture.T)
     content = picture[box]
     method = cv2.INTER_AREA if min(content.shape) > SIDE else cv2.INTER_LINEAR
-    return np.asarray(cv2.resize(content, (SIDE, SIDE), interpolation=method), np.uint8), box
+    small = np.asarray(cv2.resize(content, (SIDE, SIDE), interpolation=method), np.uint8)
+    # Figures cut from papers often keep a hairline frame.
+    return np.pad(small[_FRAME:-_FRAME, _FRAME:-_FRAME], _FRAME, mode="edge"), box
 
 
 def _varied(picture: Picture) -> slice:
@@ -70,13 +84,12 @@ def _varied(picture: Picture) -> slice:
     return slice(rows[0], rows[-1] + 1) if len(rows) else slice(None)
 
 
-def _mask_each(slices: Tensor, threshold: Callable[[Picture], float]) -> Tensor:
+def _mask_each(slices: Tensor, find: Callable[[Picture], Mask]) -> Tensor:
     masks = np.zeros(slices.shape, np.bool_)
     # Splitting keeps a long series from being copied whole.
     pictures = (picture for batch in slices.split(16) for picture in grey_levels(batch))
     for mask, picture in zip(masks, pictures, strict=True):
         small, box = working_picture(picture)
-        lungs = lungs_among(small < threshold(small))
         height, width = picture[box].shape
-        mask[0][box] = cv2.resize(lungs * np.uint8(255), (width, height)) > 127
+        mask[0][box] = cv2.resize(find(small) * np.uint8(255), (width, height)) > 127
     return torch.from_numpy(masks).to(slices.device)

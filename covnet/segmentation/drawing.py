@@ -57,8 +57,8 @@ def _tile(
     grey: NDArray[np.uint8], lungs: NDArray[np.bool_], lesions: NDArray[np.bool_]
 ) -> NDArray[np.uint8]:
     factor = math.ceil(_LEAST_SIDE / max(grey.shape))
-    grey, lungs, lesions = (a.repeat(factor, 0).repeat(factor, 1) for a in (grey, lungs, lesions))
-    tile = np.dstack([grey] * 3)
+    lungs, lesions = (mask.repeat(factor, 0).repeat(factor, 1) for mask in (lungs, lesions))
+    tile = np.dstack([grey.repeat(factor, 0).repeat(factor, 1)] * 3)
     tile[lesions] = (1 - _TINT) * tile[lesions] + _TINT * np.array(_LESION_COLOUR)
     tile[boundary(lesions)] = _LESION_COLOUR
     tile[boundary(lungs)] = _LUNG_COLOUR

@@ -40,10 +40,11 @@ def involvement(lungs: Tensor, lesions: Tensor) -> Involvement:
 
     Example:
         >>> import torch
-        >>> lungs = torch.tensor([[[1, 1, 0, 1, 1]] * 2]).bool()
-        >>> lesions = torch.tensor([[[1, 1, 0, 0, 0], [0, 0, 0, 0, 0]]]).bool()
+        >>> lungs = torch.tensor([[[1, 1, 0, 1, 1]] * 5]).bool()
+        >>> lesions = torch.zeros_like(lungs)
+        >>> lesions[0, :4, 0] = True
         >>> involvement(lungs, lesions)
-        Involvement(lesion_share=0.25, right_share=0.5, left_share=0.0, grade='CT-2')
+        Involvement(lesion_share=0.2, right_share=0.4, left_share=0.0, grade='CT-2')
     """
     if lungs.shape != lesions.shape:
         raise ValueError(f"Masks differ in shape: {tuple(lungs.shape)}, {tuple(lesions.shape)}")

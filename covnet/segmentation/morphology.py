@@ -11,9 +11,12 @@ SIDE = 224
 
 _TABLE_RADIUS = 3
 _ERODE_RADIUS = 2
+_REGAIN_RADIUS = 6
 _CLOSE_RADIUS = 10
 _SMALLEST_PART = 100
 _LARGEST_HOLE = 600
+_CORNER_INSET = 6
+_CROPPED_FILL = 0.85
 _SHARE_IN_BODY = 0.6
 _SHARE_OF_LARGEST = 0.06
 
@@ -21,21 +24,22 @@ _SHARE_OF_LARGEST = 0.06
 def boundary(mask: Mask) -> Mask:
     """The pixels of a mask that share a side with one outside it. The picture's edge is none."""
     cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
-    return mask & (cv2.erode(mask.astype(np.uint8), cross) == 0)
+    return mask & ~np.asarray(cv2.erode(mask.astype(np.uint8), cross), np.bool_)
 
 
 def body_outline(dark: Mask) -> Mask:
-    """The convex hull of the bright parts, without thin or small ones such as the table."""
-    labels, areas = _parts(_morph(~dark, cv2.MORPH_OPEN, _TABLE_RADIUS))
-    hull = np.zeros(dark.shape, np.uint8)
-    if areas.any():
-        thick = (areas >= min(_SMALLEST_PART, areas.max()))[labels]
-        # A chest wall that the crop has shaved thin still hangs on to a thick part.
-        bright, bright_areas = _parts(~dark)
-        attached = np.bincount(bright[thick], minlength=len(bright_areas)) > 0
-        points = np.concatenate(_outlines(attached[bright]))
-        cv2.fillConvexPoly(hull, cv2.convexHull(points), 1)
-    return hull.view(np.bool_)
+    """The convex hull of the patient: of the bright parts, without the table or lettering."""
+    thick = _morph(~dark, cv2.MORPH_OPEN, _TABLE_RADIUS)
+    if not thick.any():
+        return thick
+    labels, areas = _parts(~dark)
+    bulk = np.bincount(labels[thick], minlength=len(areas))
+    # A crop cuts the chest wall into pieces and shaves them thin, so all of them count.
+    everything = _hull((bulk >= min(_SMALLEST_PART, bulk.max()))[labels])
+    # With air all around, the patient is one piece, and the others are the table.
+    patient = _hull(thick & (labels == bulk.argmax()))
+    uncropped = everything.mean() < _CROPPED_FILL and 2 * patient.sum() > everything.sum()
+    return patient if uncropped else everything
 
 
 def lungs_among(dark: Mask) -> Mask:
@@ -49,10 +53,15 @@ def lungs_among(dark: Mask) -> Mask:
     labels, areas = _parts(_morph(dark, cv2.MORPH_OPEN, _ERODE_RADIUS))
     inside = np.bincount(labels[body], minlength=len(areas))
     areas = np.where(inside >= _SHARE_IN_BODY * areas, areas, 0)
+    # A lung may reach one corner of a crop. Only air reaches two, even inside a drawn frame.
+    corners = labels[np.ix_(*[[_CORNER_INSET, -1 - _CORNER_INSET]] * 2)]
+    areas[np.bincount(corners.ravel(), minlength=len(areas)) > 1] = 0
     lungs = np.zeros_like(dark)
     for label in np.flatnonzero(areas >= max(_SMALLEST_PART, _SHARE_OF_LARGEST * areas.max())):
+        # Mottled disease does not survive the erosion, so take back what is dark nearby.
+        part = dark & _morph(labels == label, cv2.MORPH_DILATE, _REGAIN_RADIUS)
         # One part at a time, so that closing does not bridge the mediastinum.
-        lungs |= _morph(labels == label, cv2.MORPH_CLOSE, _CLOSE_RADIUS)
+        lungs |= _morph(part, cv2.MORPH_CLOSE, _CLOSE_RADIUS)
     # Larger holes are the heart or the dome of the diaphragm.
     labels, areas = _parts(~lungs)
     is_hole = areas <= _LARGEST_HOLE
@@ -67,10 +76,11 @@ def _parts(mask: Mask) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
     return labels, np.bincount(labels[mask], minlength=count)
 
 
-def _outlines(mask: Mask) -> list[cv2.typing.MatLike]:
-    return list(
-        cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
-    )
+def _hull(mask: Mask) -> Mask:
+    outlines, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    hull = np.zeros(mask.shape, np.uint8)
+    cv2.fillConvexPoly(hull, cv2.convexHull(np.concatenate(outlines)), 1)
+    return hull.view(np.bool_)
 
 
 def _morph(mask: Mask, operation: int, radius: int) -> Mask:

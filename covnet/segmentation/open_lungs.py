@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -10,14 +9,19 @@ from torch import Tensor, nn
 from covnet.descriptors import hog
 from covnet.errors import CovnetError
 from covnet.imaging import resize
-from covnet.segmentation.classical import Picture, fuzzy_lungs, fuzzy_threshold, working_picture
+from covnet.segmentation.classical import Picture, fuzzy_lungs, fuzzy_regions, working_picture
 from covnet.segmentation.clustering import grey_levels
-from covnet.segmentation.morphology import body_outline, lungs_among
+from covnet.segmentation.morphology import body_outline
 
 _OPEN_SHARE = 0.5
 
 _PROBED_SLICES = 24
-_SHARE_OF_BODY = (0.04, 0.9)
+_VOLUME_SLICES = 8
+# Shares of the body. A lone picture may show only the lungs' tips; a volume must show more
+# than bowel gas would.
+_LEAST_IN_PICTURE = 0.03
+_LEAST_IN_VOLUME = 0.1
+_MOST = 0.92
 _LEAST_CONTRAST = 25  # grey levels
 
 _HOG_SIDE = 180
@@ -51,7 +55,8 @@ def has_lungs(slices: Tensor) -> bool:
     that a picture is a chest CT.
     """
     probes = sorted(spread(len(slices), _PROBED_SLICES), key=lambda i: abs(i - len(slices) / 2))
-    return any(_shows_lungs(grey_levels(slices[i : i + 1])[0]) for i in probes)
+    least = _LEAST_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _LEAST_IN_PICTURE
+    return any(least < _share_of_body(grey_levels(slices[i : i + 1])[0]) < _MOST for i in probes)
 
 
 def spread(count: int, most: int) -> list[int]:
@@ -60,15 +65,18 @@ def spread(count: int, most: int) -> list[int]:
     return [(2 * i + 1) * count // (2 * taken) for i in range(taken)]
 
 
-def _shows_lungs(picture: Picture) -> bool:
-    # Noise averages out to a flat grey, and so fails the test of contrast.
-    small = np.asarray(cv2.blur(working_picture(picture)[0], (3, 3)), np.uint8)
-    dark = small < fuzzy_threshold(small)
-    lungs, body = lungs_among(dark), body_outline(dark)
-    least, most = _SHARE_OF_BODY
-    if not least * body.sum() < lungs.sum() < most * body.sum():
-        return False
-    return bool(np.median(small[body & ~lungs]) - small[lungs].mean() >= _LEAST_CONTRAST)
+def _share_of_body(picture: Picture) -> float:
+    """The lungs' share of the body, or 0 if they are not clearly darker than the rest of it."""
+    # In noise, neighbours differ as much as any two pixels do; in anatomy, far less.
+    greys = picture.astype(np.float32)
+    if min(greys.shape) < 2 or np.diff(greys).var() >= greys.var():
+        return 0.0
+    small = working_picture(picture)[0]
+    dark, lungs = fuzzy_regions(small)
+    if not lungs.any() or np.median(small[~dark]) - small[lungs].mean() < _LEAST_CONTRAST:
+        return 0.0
+    body = body_outline(dark)
+    return float((lungs & body).sum() / body.sum())
 
 
 class OpenLungSVM(nn.Module):

@@ -48,6 +48,9 @@ def create_timm(
         remedy = f"Check the connection to huggingface.co. {remedy}"
 
     try:
+        if weights is not None and timm_options.get("features_only"):
+            # timm loads a feature extractor leniently, so any state dict would seem to fit.
+            timm.create_model(name, pretrained=True, pretrained_cfg_overlay=dict(overlay))
         return timm.create_model(name, pretrained=True, **timm_options)
     except Exception as error:  # The hub, urllib, torch and safetensors share no base class.
         # Options that the architecture rejects fail here again, as themselves.

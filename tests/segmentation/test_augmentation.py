@@ -1,0 +1,46 @@
+import torch
+
+from covnet.segmentation import MaskAugmentation
+
+
+def test_masks_move_with_their_slices(ellipse, dice):
+    lungs = ellipse(0.4, 0.35, 0.25, 0.15)
+    lesions = ellipse(0.3, 0.35, 0.1, 0.08)
+    picture = 0.9 - 0.8 * lungs + 0.4 * lesions
+    masks = torch.stack([lungs, lesions]).float().expand(8, -1, -1, -1)
+    augment = MaskAugmentation(zoom=(1.0, 1.2), window=0, noise=0, blur=0)
+    slices, moved = augment(picture.expand(8, 1, -1, -1), masks)
+
+    torch.testing.assert_close(
+        (0.9 - 0.8 * moved[:, 0] + 0.4 * moved[:, 1])[:, 30:-30, 30:-30],
+        slices[:, 0, 30:-30, 30:-30],
+    )
+    assert all(dice(moved[i, 0] > 0.5, moved[i + 1, 0] > 0.5) < 0.95 for i in range(7))
+
+
+def test_room_left_by_a_zoom_is_chest_wall_and_air_without_masks(chest):
+    picture = chest()[0][..., 35:110, 28:103].expand(4, -1, -1, -1)
+    augment = MaskAugmentation(zoom=(0.4, 0.4), window=0, noise=0, blur=0)
+    slices, masks = augment(picture, torch.ones(4, 2, 75, 75))
+    assert 0.1 < masks.mean() < 0.2
+    outside = slices[masks[:, :1] == 0]
+    assert (outside > 0.75).float().mean() > 0.05
+    assert (outside < 0.3).float().mean() > 0.05
+
+
+def test_follows_the_global_seed_and_keeps_its_input():
+    slices, masks = torch.rand(4, 1, 32, 32), torch.rand(4, 2, 32, 32).round()
+    copies = slices.clone(), masks.clone()
+    results = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        results.append(torch.cat(MaskAugmentation()(slices, masks), 1))
+    assert torch.equal(results[0], results[1])
+    assert not torch.equal(results[0], results[2])
+    assert 0 <= results[0].min() <= results[0].max() <= 1
+    torch.testing.assert_close((slices, masks), copies, atol=0, rtol=0)
+
+
+def test_does_nothing_in_eval_mode():
+    batch = torch.rand(1, 1, 8, 8), torch.ones(1, 2, 8, 8)
+    torch.testing.assert_close(MaskAugmentation().eval()(*batch), batch)
