@@ -1,28 +1,213 @@
-"""Infer which slices belong to one patient, from file order and picture likeness."""
+"""Infer which slices belong to one patient, from file order and picture likeness.
 
-from collections.abc import Sequence
+Splitting one person across groups leaks, which is worse than merging two. Thresholds are set
+against pairs of presumed strangers from the same dataset, since how alike strangers look depends
+on the scanner and the cropping. ``docs/patients.md`` has the method and its measured accuracy.
+"""
 
-import cv2
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, product
+
 import numpy as np
 from numpy.typing import NDArray
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.stats import median_abs_deviation
 
-_SIDE = 64
-SIGNATURE_BYTES = _SIDE * _SIDE + 8
+from covnet.data.likeness import SIGNATURE_BYTES, Likeness, Lookalikes, compare, is_blank, signature
 
+__all__ = ["SIGNATURE_BYTES", "infer_patients", "signature"]
 
-def signature(picture: NDArray[np.float32]) -> NDArray[np.uint8]:
-    """Reduce an ``(H, W)`` picture in [0, 1] to ``SIGNATURE_BYTES`` bytes."""
-    small = cv2.resize(picture, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
-    grey = np.rint(255 * np.clip(small, 0, 1)).astype(np.uint8)
-    return np.concatenate([grey.ravel(), np.array(picture.shape, "<u4").view(np.uint8)])
+Pair = tuple[int, int]
+
+_MAX_COPIES = 5  # A picture repeated more often is a placeholder, which would chain its neighbours.
+_STRANGER_PAIRS = 1000
+
+# Runs of files.
+_MIN_RUN_SERIES = 4.0  # Below this, neighbouring files are never taken for one series.
+_SPLIT_COST = 2.0  # Of cutting a patient's run, where joining two patients costs 1.
+_BRIDGE_REACH = 3
+_BRIDGE_MARGIN = 1.25  # The best of several pairs scores higher than one, by chance alone.
+_SCRAP_SHARE = 0.2  # Of the typical run's length.
+
+# Look-alikes.
+_CANDIDATES = 2
+_ROUNDS = 4
+_STRANGER_RANK = 64  # A look-alike this far down the list is presumed to be someone else.
+_DEVIATIONS = 3.0
+_MIN_DEVIATION = Likeness(anatomy=0.07, series=0.8)  # A few strangers understate their spread.
+_MIN_MATCH = Likeness(anatomy=0.55, series=7.0)
+_DUPLICATE_ANATOMY = 0.9
+_SIZE_PENALTY = 0.6  # Per log slice: larger groups have more chances to match by luck.
 
 
 def infer_patients(signatures: NDArray[np.uint8], folders: Sequence[str]) -> NDArray[np.int64]:
-    """Return a group for each slice, numbered by first appearance."""
-    groups = np.zeros(len(signatures), dtype=np.int64)
-    for row in range(1, len(signatures)):
-        pair = signatures[row - 1 : row + 1, :-8].astype(np.float32)
-        pair -= pair.mean(axis=1, keepdims=True)
-        alike = pair[0] @ pair[1] > 0.8 * np.linalg.norm(pair, axis=1).prod()
-        groups[row] = groups[row - 1] + (not (alike and folders[row] == folders[row - 1]))
-    return groups
+    """Group slices by the person they seem to show.
+
+    Args:
+        signatures: ``(N, SIGNATURE_BYTES)``, from :func:`signature`, in natural file order.
+        folders: Each file's folder. Order means something only within one folder.
+
+    Returns:
+        ``(N,)`` groups, numbered from 0 by first appearance.
+
+    Raises:
+        ValueError: If there is not one signature for each entry of ``folders``.
+    """
+    if signatures.shape != (len(folders), SIGNATURE_BYTES):
+        raise ValueError(
+            f"Expected signatures of shape {(len(folders), SIGNATURE_BYTES)}, one for each file, "
+            f"not {signatures.shape}."
+        )
+    groups = _Groups(signatures)
+    copies = _join_copies(groups)
+    informative = ~is_blank(signatures)
+    for rows in copies:
+        if len(rows) > _MAX_COPIES:
+            informative[rows[1:]] = False
+
+    by_folder = defaultdict(list)
+    for row in np.flatnonzero(informative).tolist():
+        by_folder[folders[row]].append(row)
+    _join_runs(groups, list(by_folder.values()))
+    _join_lookalikes(groups, [rows[0] for rows in copies if informative[rows[0]]])
+    return groups.numbers()
+
+
+class _Groups:
+    """Slices, the groups they form so far, and every comparison made between them."""
+
+    def __init__(self, signatures: NDArray[np.uint8]) -> None:
+        self.signatures = signatures
+        self.sets = DisjointSet(range(len(signatures)))
+        self._compared: dict[Pair, Likeness] = {}
+
+    def likeness(self, first: int, second: int) -> Likeness:
+        pair = min(first, second), max(first, second)
+        if pair not in self._compared:
+            self._compared[pair] = compare(self.signatures[pair[0]], self.signatures[pair[1]])
+        return self._compared[pair]
+
+    def series(self, pairs: Iterable[Pair]) -> NDArray[np.float64]:
+        return np.array([self.likeness(*pair).series for pair in pairs])
+
+    def join(self, pairs: Iterable[Pair]) -> None:
+        for pair in pairs:
+            self.sets.merge(*pair)
+
+    def numbers(self) -> NDArray[np.int64]:
+        seen: dict[int, int] = {}
+        roots = (self.sets[row] for row in range(len(self.signatures)))
+        return np.array([seen.setdefault(root, len(seen)) for root in roots], dtype=np.int64)
+
+
+def _join_copies(groups: _Groups) -> list[list[int]]:
+    """Join identical pictures, and return the rows of each distinct one."""
+    copies = defaultdict(list)
+    for row, content in enumerate(groups.signatures):
+        copies[hashlib.sha256(content.tobytes()).digest()].append(row)
+    for rows in copies.values():
+        groups.join(pairwise(rows))
+    return list(copies.values())
+
+
+def _join_runs(groups: _Groups, folders: list[list[int]]) -> None:
+    """Join files that follow one another in a folder and look like one series."""
+    neighbours = [pair for rows in folders for pair in pairwise(rows)]
+    if not neighbours:
+        return
+    threshold = _run_threshold(groups.series(neighbours), groups.series(_random_pairs(folders)))
+    runs_by_folder = [_cut_into_runs(groups, rows, threshold) for rows in folders]
+    lengths = [len(run) for runs in runs_by_folder for run in runs]
+    typical = np.median(np.repeat(lengths, lengths))  # The run that the median slice is in.
+
+    for runs in runs_by_folder:
+        seams = [(before[-1], after[0]) for before, after in pairwise(runs)]
+        for index, run in enumerate(runs):
+            groups.join(pairwise(run))
+            # The tip or base of a lung resembles little else, and is left over at a scan's end.
+            sides = seams[max(index - 1, 0) : index + 1]
+            if sides and len(run) <= _SCRAP_SHARE * typical:
+                groups.join([sides[groups.series(sides).argmax()]])
+        # One odd or misplaced slice must not cut a scan in two.
+        for before, after in pairwise(runs):
+            bridges = product(before[-_BRIDGE_REACH:], after[:_BRIDGE_REACH])
+            if groups.series(bridges).max() >= threshold + _BRIDGE_MARGIN:
+                groups.join([(before[-1], after[0])])
+
+
+def _cut_into_runs(groups: _Groups, rows: list[int], threshold: float) -> list[list[int]]:
+    cuts = np.flatnonzero(groups.series(pairwise(rows)) < threshold) + 1
+    return [rows[start:stop] for start, stop in pairwise([0, *cuts, len(rows)])]
+
+
+def _random_pairs(folders: list[list[int]]) -> list[Pair]:
+    """Draw the pairs that would be neighbours if file names meant nothing.
+
+    A large folder is a class, whose slices may be alike for sharing a scanner, so its strangers
+    come from within. A small one may be a single patient, so its strangers come from anywhere.
+    """
+    rng = np.random.default_rng(0)
+    everyone = [row for rows in folders for row in rows]
+    sizes = np.array([len(rows) for rows in folders])
+    pairs = []
+    for index in rng.choice(len(folders), _STRANGER_PAIRS, p=sizes / len(everyone)):
+        rows = folders[index]
+        pool = rows if len(rows) > len(everyone) / 8 else everyone
+        pairs.append((rows[rng.integers(len(rows))], pool[rng.integers(len(pool))]))
+    return [(first, second) for first, second in pairs if first != second]
+
+
+def _run_threshold(neighbours: NDArray[np.float64], strangers: NDArray[np.float64]) -> float:
+    """Find the score above which neighbouring files are more likely one patient than two.
+
+    Neighbours are a mixture of pairs within a patient and pairs across two, and the latter score
+    as strangers do. Their share is estimated from the low scores, as for a false discovery rate.
+    In shuffled files it is all of them, and next to nothing is joined.
+    """
+    across = min(1.0, 2 * float(np.mean(neighbours <= np.median(strangers))))
+    thresholds = np.sort(neighbours)
+    joined = 1 - np.arange(len(thresholds)) / len(thresholds)
+    wrong = across * (1 - np.searchsorted(np.sort(strangers), thresholds) / len(strangers))
+    gain = _SPLIT_COST * (joined - wrong) - wrong
+    return max(_MIN_RUN_SERIES, float(thresholds[gain.argmax()])) if gain.max() > 0 else np.inf
+
+
+def _join_lookalikes(groups: _Groups, rows: list[int]) -> None:
+    """Join groups, wherever they lie, in which two slices are too alike to be strangers."""
+    numbers = groups.numbers()[rows]
+    if len(np.unique(numbers)) < 2:
+        return
+    searches = [Lookalikes(groups.signatures, rows, same_tones=same) for same in (False, True)]
+    rank = min(_STRANGER_RANK, len(rows) // 3)
+    pending = np.arange(len(rows))
+    sample = pending[:: 1 + len(rows) // _STRANGER_PAIRS]
+    strangers = searches[0].nearest(sample, numbers, range(rank, rank + 1))
+    match = _match_threshold([groups.likeness(*pair) for pair in strangers])
+    largest = max(100, len(rows) // 10)
+
+    for _ in range(_ROUNDS):
+        pairs = [
+            pair
+            for search in searches
+            for pair in search.nearest(pending, numbers, range(_CANDIDATES))
+        ]
+        for pair in sorted(pairs, key=lambda pair: -groups.likeness(*pair).series):
+            anatomy, series = groups.likeness(*pair)
+            sizes = [groups.sets.subset_size(row) for row in pair]
+            series -= _SIZE_PENALTY * np.log(min(sizes))
+            matches = anatomy >= match.anatomy or series >= match.series
+            if anatomy >= _DUPLICATE_ANATOMY or (matches and sum(sizes) <= largest):
+                groups.join([pair])
+        # Slices whose group has grown have new nearest neighbours outside it.
+        before, numbers = numbers, groups.numbers()[rows]
+        pending = np.flatnonzero(np.bincount(numbers)[numbers] > np.bincount(before)[before])
+
+
+def _match_threshold(strangers: list[Likeness]) -> Likeness:
+    """Find the likeness that look-alike strangers seldom reach."""
+    if not strangers:
+        return _MIN_MATCH
+    deviation = np.maximum(median_abs_deviation(strangers, scale="normal"), _MIN_DEVIATION)
+    return Likeness(*np.maximum(np.median(strangers, axis=0) + _DEVIATIONS * deviation, _MIN_MATCH))

@@ -145,7 +145,8 @@ class _Chest:
             lungs |= lung & (side * self.x > gap)
         x, y, radius = self.spine
         lungs &= ~self._heart(level) & ~self._ellipse(x, y, 1.5 * radius, 2 * radius)
-        return lungs & (self.radius < self.wall)
+        lungs &= self.radius < self.wall
+        return lungs
 
     def _tissues(self, level: float) -> Field:
         density = np.full(self.x.shape, _AIR, dtype=np.float32)

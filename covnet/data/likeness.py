@@ -1,0 +1,183 @@
+"""How alike two slices are, judged from a small signature of each."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+_SIDE = 64
+_TONE_BINS = 128
+_THUMBNAIL = slice(0, _SIDE * _SIDE)
+_TONE = slice(_THUMBNAIL.stop, _THUMBNAIL.stop + _TONE_BINS)
+_SIZE = slice(_TONE.stop, _TONE.stop + 8)
+SIGNATURE_BYTES: int = _SIZE.stop
+
+_OUTLINE_SIDE = 12
+_TONE_WEIGHT = 5.0
+_SEARCH_BLOCK = 2_000_000  # Pairs held at once, which bounds the search's memory.
+_ALIGNMENT_STOP = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 12, 2e-3)
+
+
+def signature(picture: Floats) -> NDArray[np.uint8]:
+    """Reduce a picture to ``SIGNATURE_BYTES`` bytes: a thumbnail, a histogram and its size.
+
+    Args:
+        picture: ``(H, W)`` in [0, 1], at its native size.
+
+    Example:
+        >>> signature(np.zeros((300, 400), np.float32)).shape == (SIGNATURE_BYTES,)
+        True
+    """
+    if picture.ndim != 2 or picture.size == 0:
+        raise ValueError(f"Expected a picture of shape (H, W), not {picture.shape}.")
+    grey = _to_bytes(picture)
+    thumbnail = cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
+    counts = np.bincount(grey.ravel(), minlength=256).reshape(_TONE_BINS, -1).sum(axis=1)
+    # Square roots make the Euclidean distance of two histograms their Hellinger distance.
+    tone = _to_bytes(np.sqrt(counts / grey.size, dtype=np.float32))
+    size = np.array(picture.shape, dtype="<u4").view(np.uint8)
+    return np.concatenate([thumbnail.ravel(), tone, size], dtype=np.uint8)
+
+
+def is_blank(signatures: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Tell which pictures are too flat to show any anatomy."""
+    return np.asarray(np.ptp(signatures[:, _THUMBNAIL], axis=1) <= 2)
+
+
+class Likeness(NamedTuple):
+    """What two slices have in common.
+
+    Attributes:
+        anatomy: Correlation of their fine structure, such as vessels and edges, once aligned.
+            It survives a change of crop, scale, window or compression.
+        series: Evidence that they come from one series: anatomy, and also framing, grey tones
+            and picture size. Strangers score about 3 and neighbouring slices about 10.
+    """
+
+    anatomy: float
+    series: float
+
+
+def compare(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> Likeness:
+    """Compare two signatures."""
+    fixed, moving = _thumbnail(first), _thumbnail(second)
+    coarse = _shrink(fixed, _SIDE // 2), _shrink(moving, _SIDE // 2)
+    framing = _correlation(*coarse)
+    shape, warp = _align(*coarse)
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    aligned = cv2.warpAffine(_fine_structure(moving), warp, (_SIDE, _SIDE), flags=flags)
+    anatomy = _correlation(_fine_structure(fixed), np.asarray(aligned))
+
+    tone = np.linalg.norm(first[_TONE] / 255 - second[_TONE] / 255)
+    size = np.linalg.norm(np.log(_size(first) / _size(second)))
+    # Each distance counts by its logarithm, with an offset so that none decides alone.
+    series = (
+        3 * anatomy
+        - 0.5 * np.log(1.02 - framing)
+        - 0.5 * np.log(1.01 - shape)
+        - 2 * np.log(0.02 + tone)
+        - 0.7 * np.log(0.05 + size)
+    )
+    return Likeness(anatomy, float(series))
+
+
+class Lookalikes:
+    """A quick search, for the few pairs that are worth a full comparison.
+
+    Args:
+        signatures: All slices.
+        rows: Those to search among.
+        same_tones: Look for like grey tones as well as a like outline. That finds the rest of
+            a series better, but misses a copy in another window.
+    """
+
+    def __init__(self, signatures: NDArray[np.uint8], rows: list[int], *, same_tones: bool) -> None:
+        self._rows = rows
+        self._keys = np.stack([_outline(signatures[row]) for row in rows])
+        if same_tones:
+            tones = signatures[rows, _TONE].astype(np.float32)
+            tones *= _TONE_WEIGHT / np.linalg.norm(tones, axis=1, keepdims=True)
+            self._keys = np.hstack([self._keys, tones])
+
+    def nearest(
+        self, queries: NDArray[np.intp], groups: NDArray[np.int64], ranks: range
+    ) -> Iterator[tuple[int, int]]:
+        """Yield pairs of rows: each query with its closest look-alikes in other groups.
+
+        Args:
+            queries: Positions in ``rows``.
+            groups: The group at each position.
+            ranks: Which look-alikes to take; the closest has rank 0.
+        """
+        count = min(ranks.stop, len(groups))
+        step = max(1, _SEARCH_BLOCK // len(groups))
+        for start in range(0, len(queries), step):
+            block = queries[start : start + step]
+            distances = -self._keys[block] @ self._keys.T
+            distances[groups[block, None] == groups] = np.inf
+            for query, distance in zip(block, distances, strict=True):
+                limit = np.partition(distance, count - 1)[count - 1]
+                near = np.flatnonzero((distance <= limit) & (distance < np.inf))
+                for other in near[np.argsort(distance[near], kind="stable")][ranks.start : count]:
+                    yield self._rows[query], self._rows[other]
+
+
+def _to_bytes(values: Floats) -> NDArray[np.uint8]:
+    return np.rint(255 * np.clip(values, 0, 1)).astype(np.uint8)
+
+
+def _thumbnail(row: NDArray[np.uint8]) -> Floats:
+    return row[_THUMBNAIL].reshape(_SIDE, _SIDE).astype(np.float32)
+
+
+def _size(row: NDArray[np.uint8]) -> NDArray[np.uint32]:
+    return np.frombuffer(row[_SIZE].tobytes(), dtype="<u4")
+
+
+def _shrink(picture: Floats, side: int) -> Floats:
+    return np.asarray(cv2.resize(picture, (side, side), interpolation=cv2.INTER_AREA))
+
+
+def _blur(picture: Floats, sigma: float) -> Floats:
+    return np.asarray(cv2.GaussianBlur(picture, (0, 0), sigma))
+
+
+def _unit(values: Floats) -> Floats:
+    centred = values.ravel() - values.mean()
+    return np.asarray(centred / (np.linalg.norm(centred) + np.float32(1e-6)))
+
+
+def _correlation(first: Floats, second: Floats) -> float:
+    return float(_unit(first) @ _unit(second))
+
+
+def _outline(row: NDArray[np.uint8]) -> Floats:
+    coarse = _shrink(_thumbnail(row), _SIDE // 2)
+    return _unit(_shrink(_blur(coarse, 1) - _blur(coarse, 5), _OUTLINE_SIDE))
+
+
+def _fine_structure(thumbnail: Floats) -> Floats:
+    """Even out local contrast, so that faint vessels count as much as the lungs' edge."""
+    detail = thumbnail - _blur(thumbnail, 1.5)
+    noise = 5.0  # Grey levels; weaker detail is not amplified.
+    return np.asarray(detail / np.sqrt(_blur(detail * detail, 2.5) + noise**2))
+
+
+def _align(fixed: Floats, moving: Floats) -> tuple[float, Floats]:
+    """Align two half-size thumbnails; return their correlation and the full-size affine warp."""
+    warp = np.eye(2, 3, dtype=np.float32)
+    everywhere = np.ones(fixed.shape, dtype=np.uint8)
+    try:
+        correlation, found = cv2.findTransformECC(
+            fixed, moving, warp.copy(), cv2.MOTION_AFFINE, _ALIGNMENT_STOP, everywhere, 3
+        )
+    except cv2.error:  # OpenCV's way to say that the pictures have too little in common.
+        return _correlation(fixed, moving), warp
+    warp[:] = found
+    # The centre of half-size pixel x lies at 2x + 0.5.
+    warp[:, 2] = 2 * warp[:, 2] + 0.5 * (1 - warp[:, :2].sum(axis=1))
+    return correlation, warp
