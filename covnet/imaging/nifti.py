@@ -52,7 +52,8 @@ def _read(path: Path) -> tuple[Tensor, VolumeGrid]:
             for index in range(stored.shape[2]):
                 stored[..., index] = voxels[..., index]
             # Gzip checks its checksum only at the end of the stream.
-            file.read(1)
+            while file.read(2**20):
+                pass
     except (ImageFileError, HeaderDataError, OSError, EOFError, ValueError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or "It is truncated, damaged or not NIfTI"
         raise UnreadableError(path, f"{cause}. Copy or export it again.") from None

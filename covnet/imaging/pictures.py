@@ -71,10 +71,11 @@ def read_picture_mask(path: Path) -> Tensor:
 def _decoded(path: Path) -> Iterator[tuple[Image.Image, PictureGrid]]:
     """Decode a picture by its content, whatever its name, and turn it upright."""
     try:
-        # Our own limit is lower than the one that Pillow warns of.
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(path, formats=_FORMATS)
-        with image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory and scrambles a turned one.
+        with path.open("rb") as file:
+            # Our own limit is lower than the one that Pillow warns of.
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = Image.open(file, formats=_FORMATS)
             check_size(path, 1, image.height, image.width)
             # The further frames of a camera's JPEG (MPO) are previews.
             if image.format != "MPO" and getattr(image, "is_animated", False):
@@ -93,7 +94,7 @@ def _decoded(path: Path) -> Iterator[tuple[Image.Image, PictureGrid]]:
         raise UnreadableError(
             path, "It is empty, damaged or not a picture. Export it again as PNG."
         ) from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except (OSError, SyntaxError, TypeError, ValueError, EOFError) as error:
         cause = getattr(error, "strerror", None) or "The picture is truncated or damaged"
         raise UnreadableError(path, f"{cause}. Copy or export it again.") from error
 

@@ -105,6 +105,17 @@ def test_lossless_syntaxes_read_alike_and_show_truncation(tmp_path, syntax):
     assert "truncated" in dict(found.failed)[files[1]]
 
 
+@pytest.mark.parametrize("syntax", LOSSLESS)
+@pytest.mark.parametrize("bits", [12, 16])
+def test_signed_pixels_survive_compression(tmp_path, syntax, bits):
+    def edit(data, index):
+        data.set_pixel_data(HU[index], "MONOCHROME2", bits)
+
+    [file] = write_dicom(tmp_path, HU[:1], RescaleIntercept=0, edit=edit)
+    recompress(file, syntax)
+    np.testing.assert_array_equal(read_scan(file).hu[:, 0], HU[:1])
+
+
 def test_files_without_a_preamble(tmp_path):
     for file in write_dicom(tmp_path, HU, name="{}"):
         data = pydicom.dcmread(file)

@@ -99,6 +99,13 @@ def test_a_truncated_volume_is_named(tmp_path, name, length):
         read_scan(path)
 
 
+def test_a_wrong_checksum_is_noticed(tmp_path):
+    data = gzip.compress(write_nifti(tmp_path / "a.nii", HU).read_bytes() + bytes(99))
+    (tmp_path / "a.nii.gz").write_bytes(data[:-8] + bytes(4) + data[-4:])
+    with pytest.raises(CovnetError, match="damaged"):
+        read_scan(tmp_path / "a.nii.gz")
+
+
 def test_a_huge_volume_is_refused_from_its_header(tmp_path):
     header = nib.load(write_nifti(tmp_path / "a.nii", HU)).header
     header.set_data_shape((512, 512, 2049))

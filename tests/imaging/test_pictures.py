@@ -83,8 +83,8 @@ def test_exif_turns_the_picture_and_its_mask_alike(tmp_path, orientation, name):
     written = read_scan(tmp_path / name).write_mask(upright[None] % 2 == 1, tmp_path / "a.1_lungs")
     assert written == tmp_path / "a.1_lungs.png"
     np.testing.assert_array_equal(read_mask(written)[0], upright % 2 * 255)
-    with Image.open(written) as mask, Image.open(tmp_path / name) as picture:
-        np.testing.assert_array_equal(mask, np.array(picture) % 2 * 255)
+    with Image.open(written) as mask, (tmp_path / name).open("rb") as file:
+        np.testing.assert_array_equal(mask, np.array(Image.open(file)) % 2 * 255)
 
 
 @pytest.mark.parametrize("mask", [torch.ones(1, 3, 3).bool(), torch.ones(1, *GREY.shape)])

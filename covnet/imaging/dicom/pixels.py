@@ -6,6 +6,7 @@ import numpy as np
 import pydicom
 import torch
 from numpy.typing import NDArray
+from pydicom import uid
 from pydicom.dataset import Dataset
 from pydicom.pixels.processing import apply_modality_lut
 from pydicom.pixels.utils import pixel_array
@@ -55,8 +56,10 @@ def _decode(path: Path, plane: NDArray[np.float32]) -> Dataset:
     """Fill `plane` with a file's rescaled values, and its padding with air."""
     with unquoted(path, _UNDECODABLE):
         data = pydicom.dcmread(path, force=True)
-        data.file_meta.TransferSyntaxUID = transfer_syntax(data)
-        pixels = pixel_array(data)
+        syntax = data.file_meta.TransferSyntaxUID = transfer_syntax(data)
+        # GDCM, which pydicom tries first, aborts the process on some damaged JPEG 2000 streams.
+        plugin = "pillow" if syntax in (uid.JPEG2000, uid.JPEG2000Lossless) else ""
+        pixels = pixel_array(data, decoding_plugin=plugin)
         plane[:] = apply_modality_lut(pixels, data)
         if (padding := data.get("PixelPaddingValue")) is not None:
             limits = np.array([padding, data.get("PixelPaddingRangeLimit", padding)])
