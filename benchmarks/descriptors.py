@@ -49,7 +49,7 @@ def skimage_hu(picture: np.ndarray) -> np.ndarray:
 
 def mahotas_surf(picture: np.ndarray) -> np.ndarray:
     """Run mahotas over as many octaves and layers as ours, at the same sampling step."""
-    return mahotas.features.surf.surf(255 * picture, 3, 4, 1, max_points=24)
+    return mahotas.features.surf.surf(references.grey_levels(picture), 3, 4, 1, max_points=24)
 
 
 def opencv_hog() -> dict[str, Library]:

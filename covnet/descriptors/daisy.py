@@ -72,12 +72,7 @@ def daisy(
 
     def describe(chunk: Tensor) -> Tensor:
         blurred = blur_down @ _orientation_maps(chunk, orientations).double()
-        lines = (
-            blurred.movedim(2, 0)
-            .index_select(0, rows)
-            .unflatten(0, (len(petals), -1))
-            .flatten(1, 3)
-        )
+        lines = blurred.movedim(2, 0).index_select(0, rows).view(len(petals), -1, blurred.shape[3])
         values = (lines @ blur_across.mT).view(len(petals), len(ys), -1, orientations, len(xs))
         return values.permute(2, 1, 4, 0, 3).to(planes.dtype)
 
@@ -167,7 +162,7 @@ def _blur_matrix(gaussians: list[_Gaussian], size: int, device: torch.device) ->
     centres, sigmas = torch.tensor(gaussians, dtype=torch.float64, device=device).T[..., None]
     widest = int(_TRUNCATE * max(sigma for _, sigma in gaussians) + 0.5)
     taps = torch.arange(-widest, widest + 1, device=device)
-    weights = torch.exp(-0.5 * (taps / sigmas) ** 2) * (taps.abs() <= _TRUNCATE * sigmas + 0.5)
+    weights = torch.exp(-0.5 * (taps / sigmas) ** 2).mul(taps.abs() <= _TRUNCATE * sigmas + 0.5)
     unfolded = (centres.long() + taps) % (2 * size)
     pixels = torch.minimum(unfolded, 2 * size - 1 - unfolded)
     matrix = weights.new_zeros(len(gaussians), size).scatter_add(1, pixels, weights)
@@ -185,7 +180,7 @@ def _orientation_maps(planes: Tensor, orientations: int) -> Tensor:
     # The concentration is in base 2, whose exponential is the quicker.
     kappa = orientations / math.pi / math.log(2)
     axes = planes.new_tensor([[kappa * math.cos(a), kappa * math.sin(a)] for a in angles])
-    cosines, sines = axes.T[..., None, None]
+    cosines, sines = axes[:, 0, None, None], axes[:, 1, None, None]
     closeness = (across / length * cosines).addcmul_(down / length, sines)
     return closeness.exp2_() * (energy / length)
 

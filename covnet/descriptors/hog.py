@@ -153,7 +153,8 @@ def _soft_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Ten
         cosine[:, None] * (kappa * centres.cos()), sine[:, None], kappa * centres.sin()
     )
     votes = closeness.softmax(1) * energy.sqrt()[:, None]
-    cells = votes.unflatten(2, (-1, cell[0])).sum(3).unflatten(3, (-1, cell[1])).sum(4)
+    strips = torch.unflatten(votes, 2, (-1, cell[0])).sum(3)
+    cells = torch.unflatten(strips, 3, (-1, cell[1])).sum(4)
     return cells.permute(0, 2, 3, 1) / (cell[0] * cell[1])
 
 

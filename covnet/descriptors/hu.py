@@ -12,6 +12,10 @@ from covnet.descriptors.precision import grey_planes
 # Each invariant is a polynomial of this degree in the normalised moments. The signed log turns
 # linear where those moments fall below about 1e-4.
 _LOG_FLOORS = tuple(1e-4**degree for degree in (1, 2, 2, 2, 4, 3, 4))
+# Flattened [power, i, k]: the coefficient of c^power t^k in (t + c)^i.
+_BINOMIALS = tuple(
+    math.comb(i, k) * (i - k == power) for power in range(4) for i in range(4) for k in range(4)
+)
 
 
 def hu_moments(x: Tensor, log: bool = False) -> Tensor:
@@ -69,28 +73,29 @@ def _moments(planes: Tensor) -> Tensor:
         _powers(torch.arange(size, dtype=torch.float64, device=planes.device) - (size - 1) / 2)
         for size in planes.shape[1:]
     )
-    down = down.T.contiguous()
     chunks = split(planes)
+    weights = down.T.contiguous().expand(chunks[0].shape[0], -1, -1)
     # One buffer serves every chunk, and so stays in the cache. Detached, it starts each afresh
     # for autograd, which has no need of its values.
     buffer = torch.empty_like(chunks[0], dtype=torch.float64)
-    sums = [down @ buffer.detach()[: len(chunk)].copy_(chunk) for chunk in chunks]
+    sums = []
+    for chunk in chunks:
+        if chunk.shape != buffer.shape:
+            weights, buffer = weights[: len(chunk)], buffer[: len(chunk)]
+        sums.append(weights.bmm(buffer.detach().copy_(chunk)))
     return torch.cat(sums) @ across
 
 
 def _normalise(moments: Tensor) -> Tensor:
     """Move ``(B, 4, 4)`` moments to the centroid and divide out the scale."""
-    mass = moments[:, :1, :1]
+    mass = moments[:, 0, 0]
     lit = mass.abs() > torch.finfo(torch.float64).eps
     mass = torch.where(lit, mass, 1.0)
-    order = torch.arange(4, device=moments.device)
-    # The binomial theorem as a matrix: shift[i, k] = C(i, k) (-centre)^(i - k).
-    binomials = moments.new_tensor([[math.comb(i, k) for k in range(4)] for i in range(4)])
-    centre = torch.stack([moments[:, 1, 0], moments[:, 0, 1]]) / mass.flatten()
-    shift = binomials * _powers(-centre)[..., (order[:, None] - order).clamp_min(0)]
-    central = shift[0] @ moments @ shift[1].mT
-    scale = _powers(mass.abs().flatten().rsqrt())
-    return central * scale[:, :, None] * scale[:, None, :] * (lit / mass.abs())
+    centre = torch.stack([moments[:, 1, 0], moments[:, 0, 1]]) / mass
+    # The binomial theorem as a matrix for each axis: shift[i, k] = C(i, k) (-centre)^(i - k).
+    shift = (_powers(-centre) @ moments.new_tensor(_BINOMIALS).view(4, 16)).unflatten(2, (4, 4))
+    down, across = torch.unbind(shift * _powers(mass.abs().rsqrt())[:, :, None])
+    return down.bmm(moments).bmm(across.mT) * (lit / mass.abs())[:, None, None]
 
 
 def _invariants(eta: Tensor) -> Tensor:

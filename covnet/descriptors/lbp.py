@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -48,14 +49,9 @@ def lbp(x: Tensor, points: int = 8, radius: float = 1, *, smooth: bool = False) 
     side = 2 * math.ceil(radius) + 1
     check_pictures(x, "LBP", (side, side))
 
-    def exact_form(planes: Tensor) -> Tensor:
-        return _hard_shares(planes, points, radius)
-
-    def smooth_form(planes: Tensor) -> Tensor:
-        return _soft_shares(planes, points, radius)
-
-    planes = grey_planes(x)
-    return smooth_form(planes) if smooth else with_surrogate(exact_form, smooth_form, planes)
+    hard = partial(_hard_shares, points=points, radius=radius)
+    soft = partial(_soft_shares, points=points, radius=radius)
+    return soft(grey_planes(x)) if smooth else with_surrogate(hard, soft, grey_planes(x))
 
 
 class LBP(nn.Module):

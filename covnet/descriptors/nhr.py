@@ -86,7 +86,7 @@ def _ratios(rows: Tensor) -> Tensor:
     """Return the ratio of each zero-mean row."""
     size = rows.shape[-1]
     spectrum = torch.fft.rfft(rows, 2 * size)
-    lags = torch.fft.irfft(spectrum * spectrum.conj(), 2 * size)[..., :size]
+    lags: Tensor = torch.fft.irfft(spectrum * spectrum.conj(), 2 * size)[..., :size]
     energy = lags[..., 0]
     # The highest lag past the first fall is the highest of those that are reached by rising.
     rising = lags.detach().diff().sign_().clamp_min_(0)

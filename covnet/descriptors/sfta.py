@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -47,14 +48,9 @@ def sfta(x: Tensor, thresholds: int = 4, *, smooth: bool = False) -> Tensor:
     _check_options(thresholds)
     check_pictures(x, "SFTA", (2, 2))
 
-    def exact_form(planes: Tensor) -> Tensor:
-        return _hard_features(planes, thresholds)
-
-    def smooth_form(planes: Tensor) -> Tensor:
-        return _soft_features(planes, thresholds)
-
-    planes = grey_planes(x)
-    return smooth_form(planes) if smooth else with_surrogate(exact_form, smooth_form, planes)
+    hard = partial(_hard_features, thresholds=thresholds)
+    soft = partial(_soft_features, thresholds=thresholds)
+    return soft(grey_planes(x)) if smooth else with_surrogate(hard, soft, grey_planes(x))
 
 
 class SFTA(nn.Module):
