@@ -12,13 +12,16 @@ class MaskAugmentation(nn.Module):
 
     Each sample gets its own quarter turn, flip, tilt, zoom and smooth warp, then its own window,
     noise and blur. Room that a zoom leaves is filled with a chest wall and air around it, so that
-    slices cropped to the lungs also teach what lies outside them. Randomness comes from torch's
-    global generator alone. In eval mode the input is returned as it is.
+    slices cropped to the lungs also teach what lies outside them. Some samples get a dome of soft
+    tissue over part of their lungs: annotated slices seldom show the diaphragm, which a network
+    then takes for a lesion. Randomness comes from torch's global generator alone. In eval mode
+    the input is returned as it is.
 
     Args:
         degrees: The largest tilt, beyond the quarter turn.
         zoom: The least and greatest magnification.
         warp: The typical displacement of the smooth warp, as a share of the side.
+        dome: The share of samples that get a dome.
         window: The most that black and white move, as a share of the grey range.
         noise: The greatest standard deviation of the noise.
         blur: The greatest standard deviation of the blur, as a share of the side. Half of the
@@ -35,6 +38,7 @@ class MaskAugmentation(nn.Module):
         degrees: float = 15.0,
         zoom: tuple[float, float] = (0.65, 1.25),
         warp: float = 0.015,
+        dome: float = 0.3,
         window: float = 0.15,
         noise: float = 0.03,
         blur: float = 0.008,
@@ -43,6 +47,7 @@ class MaskAugmentation(nn.Module):
         self.degrees = degrees
         self.zoom = zoom
         self.warp = warp
+        self.dome = dome
         self.window = window
         self.noise = noise
         self.blur = blur
@@ -73,7 +78,24 @@ class MaskAugmentation(nn.Module):
 
         layers = torch.cat([slices, torch.ones_like(slices), masks], dim=1)
         moved = F.grid_sample(layers, grid, align_corners=False)
-        return moved[:, :1] + (1 - moved[:, 1:2]) * _surroundings(slices, grid), moved[:, 2:]
+        air, tissue = _air_and_tissue(slices)
+        radius = grid.abs().pow(3).sum(-1).pow(1 / 3).unsqueeze(1)
+        in_body = ((_uniform(slices, 1.15, 1.8) - radius) * 60).sigmoid()
+        slices = moved[:, :1] + (1 - moved[:, 1:2]) * torch.lerp(air, tissue, in_body)
+
+        dome = self._dome(slices, grid) * in_body
+        return torch.lerp(slices, tissue, dome), moved[:, 2:] * (dome < 0.6)
+
+    def _dome(self, slices: Tensor, grid: Tensor) -> Tensor:
+        """The opacity of a rounded blob, whose edge fades as in a thin or a thick slice."""
+        centre = torch.cat([_uniform(slices, -0.5, 0.5) for _ in "xy"], dim=-1)
+        radii = torch.cat([_uniform(slices, 0.7, 1.3) for _ in "xy"], dim=-1)
+        distance = ((grid - centre) / radii).norm(dim=-1).unsqueeze(1)
+        distance += 0.06 * _smooth_noise(slices, channels=1, cells=6)
+        depth = _uniform(slices, 0.15, 1.2) - distance
+        return (depth / _uniform(slices, 0.01, 0.08)).sigmoid() * (
+            _uniform(slices, 0, 1) < self.dome
+        )
 
     def _rewindow(self, slices: Tensor) -> Tensor:
         black = self.window * _uniform(slices, -0.7, 1)
@@ -104,11 +126,11 @@ def _smooth_noise(slices: Tensor, channels: int, cells: int) -> Tensor:
     return F.interpolate(coarse, slices.shape[-2:], mode="bilinear", align_corners=True)
 
 
-def _surroundings(slices: Tensor, grid: Tensor) -> Tensor:
-    """A mottled, rounded chest wall in air, in each slice's own greys, at the grid's points."""
+def _air_and_tissue(slices: Tensor) -> tuple[Tensor, Tensor]:
+    """Each slice's own grey of air, and a mottled field around its grey of soft tissue."""
     greys = slices[..., ::4, ::4].flatten(1)
     air, tissue = (greys.quantile(share, dim=1).view(-1, 1, 1, 1) for share in (0.01, 0.85))
-    wall = tissue + 0.04 * _smooth_noise(slices, channels=1, cells=24)
-    distance = grid.abs().pow(3).sum(-1).pow(1 / 3).unsqueeze(1)
-    in_body = ((_uniform(slices, 1.15, 1.8) - distance) * 60).sigmoid()
-    return torch.lerp(air, wall, in_body)
+    mottle = _smooth_noise(slices, channels=1, cells=12) + _smooth_noise(
+        slices, channels=1, cells=48
+    )
+    return air, tissue + _uniform(slices, 0, 0.03) * mottle

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from covnet.segmentation.clustering import cluster_centres, grey_levels, histogram
-from covnet.segmentation.morphology import SIDE, Mask, lungs_among
+from covnet.segmentation.morphology import SIDE, Mask, lungs_among, surrounding_air
 
 Picture = NDArray[np.uint8]
 
@@ -44,6 +44,11 @@ def fuzzy_lungs(slices: Tensor) -> Tensor:
     Unlike :func:`threshold_lungs`, whose shapes it shares, it adapts to each slice's window.
     """
     return _mask_each(slices, lambda picture: fuzzy_regions(picture)[1])
+
+
+def outside_air(slices: Tensor) -> Tensor:
+    """Mask the air around the patient, in the shapes of :func:`fuzzy_lungs`."""
+    return _mask_each(slices, lambda picture: surrounding_air(fuzzy_regions(picture)[0]))
 
 
 def fuzzy_regions(picture: Picture) -> tuple[Mask, Mask]:

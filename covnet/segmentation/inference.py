@@ -6,15 +6,17 @@ from scipy import ndimage
 from torch import Tensor
 
 from covnet.imaging import Canvas
-from covnet.segmentation.classical import threshold_lungs
+from covnet.segmentation.classical import fuzzy_lungs, outside_air
 from covnet.segmentation.open_lungs import spread
 from covnet.segmentation.unet import UNet
 
 Box = tuple[slice, slice]
 
 _BATCH = 4
+_MIRRORS: tuple[tuple[int, ...], ...] = ((), (-1,), (-2,), (-2, -1))
 _SCOUTS = 12
 _SCOUT_MARGIN = 0.2
+_NEIGHBOURS_SAY = 0.4
 _SHARE_OF_LARGEST = 0.05
 
 
@@ -49,9 +51,10 @@ def segment(
 ) -> tuple[Tensor, Tensor]:
     """Mark the lungs and lesions of one scan.
 
-    The U-Net sees the scan cropped to its lungs, and its answers for mirrored views are averaged.
-    Marks far smaller than the lungs and apart from them, such as bowel gas, are dropped, and
-    lesions count only within lungs.
+    The U-Net sees the scan cropped to its lungs, and its answers for four mirrored views are
+    averaged. The air around the patient is never lung, and marks far smaller than the lungs and
+    apart from them, such as bowel gas, are dropped. Lesions count only within lungs, and a
+    doubtful one needs support from a neighbouring slice.
 
     Args:
         unet: Run in eval mode on its own device, a few slices at a time.
@@ -67,27 +70,27 @@ def segment(
     try:
         box = slice(None), slice(None)
         if crop:
-            # A threshold misses dense lung, so it only tells the U-Net roughly where to look.
+            # Grey alone misses dense lung, so it only tells the U-Net roughly where to look.
             scouts = slices[spread(len(slices), _SCOUTS)]
-            rough = lung_box(threshold_lungs(scouts), _SCOUT_MARGIN)
+            rough = lung_box(fuzzy_lungs(scouts), _SCOUT_MARGIN)
             box = lung_box(_mark(unet, canvas, scouts, rough, views=1)[0])
         return _mark(unet, canvas, slices, box, views=len(_MIRRORS))
     finally:
         unet.train(was_training)
 
 
-_MIRRORS: tuple[tuple[int, ...], ...] = ((), (-1,), (-2,), (-2, -1))
-
-
 @torch.no_grad()
 def _mark(
     unet: UNet, canvas: Canvas, slices: Tensor, box: Box, views: int
 ) -> tuple[Tensor, Tensor]:
-    cropped = slices[..., box[0], box[1]]
-    height, width = cropped.shape[-2:]
-    maps = torch.cat([_probabilities(unet, canvas(b), views) for b in cropped.split(_BATCH)])
+    height, width = slices[..., box[0], box[1]].shape[-2:]
+    maps = torch.cat([_maps(unet, canvas, batch, box, views) for batch in slices.split(_BATCH)])
     # On the canvas, labelling the parts takes a fraction of the memory of the scan's own grid.
     maps[:, 0].masked_fill_(_strays(maps[:, 0] > 0.5), 0)
+    # Vessels and grazed ribs pass for lesion on one slice; a lesion tends to go on in the next.
+    order = torch.arange(len(maps))
+    above, below = (maps[(order + step).clamp(0, len(maps) - 1), 1] for step in (-1, 1))
+    maps[:, 1].lerp_((above + below) / 2, _NEIGHBOURS_SAY)
     masks = slices.new_zeros((2, len(slices), *slices.shape[-2:]), dtype=torch.bool)
     for start in range(0, len(slices), _BATCH):
         batch = slice(start, start + _BATCH)
@@ -97,10 +100,14 @@ def _mark(
     return lungs, lesions.logical_and_(lungs)
 
 
-def _probabilities(unet: UNet, batch: Tensor, views: int) -> Tensor:
-    batch = batch.to(unet.mean)
-    maps = [unet(batch.flip(axes)).flip(axes).sigmoid() for axes in _MIRRORS[:views]]
-    return torch.stack(maps).mean(0).half().cpu()
+def _maps(unet: UNet, canvas: Canvas, slices: Tensor, box: Box, views: int) -> Tensor:
+    """The probabilities of lung and lesion within the box, on the canvas."""
+    batch = canvas(slices[..., box[0], box[1]]).to(unet.mean)
+    mirrored = [unet(batch.flip(axes)).flip(axes).sigmoid() for axes in _MIRRORS[:views]]
+    maps = torch.stack(mirrored).mean(0).cpu()
+    # In a crop, air beside the neck looks like lung; only the whole slice tells them apart.
+    maps[:, :1] *= 1 - canvas(outside_air(slices)[..., box[0], box[1]].float()).cpu()
+    return maps.half()
 
 
 def _strays(lungs: Tensor) -> Tensor:

@@ -42,20 +42,20 @@ def body_outline(dark: Mask) -> Mask:
     return patient if uncropped else everything
 
 
-def lungs_among(dark: Mask) -> Mask:
-    """Keep the dark parts that lie within the body, and smooth them into lungs.
+def surrounding_air(dark: Mask) -> Mask:
+    """The dark parts that are not within the patient.
 
-    Clearing whatever touches the border would delete the lungs of a cropped slice. The air around
-    a patient is told by lying mostly outside the body's outline instead.
+    Clearing whatever touches the border would delete the lungs of a cropped slice. Air is told by
+    lying mostly outside the body's outline instead.
     """
-    body = body_outline(dark)
-    # Eroding first cuts the lungs loose from airways and from leaks through a thin chest wall.
-    labels, areas = _parts(_morph(dark, cv2.MORPH_OPEN, _ERODE_RADIUS))
-    inside = np.bincount(labels[body], minlength=len(areas))
-    areas = np.where(inside >= _SHARE_IN_BODY * areas, areas, 0)
-    # A lung may reach one corner of a crop. Only air reaches two, even inside a drawn frame.
-    corners = labels[np.ix_(*[[_CORNER_INSET, -1 - _CORNER_INSET]] * 2)]
-    areas[np.bincount(corners.ravel(), minlength=len(areas)) > 1] = 0
+    labels, areas = _dark_parts(dark)
+    return _is_air(labels, areas, dark)[labels]
+
+
+def lungs_among(dark: Mask) -> Mask:
+    """Keep the sizeable dark parts that are not :func:`surrounding_air`, and smooth them."""
+    labels, areas = _dark_parts(dark)
+    areas[_is_air(labels, areas, dark)] = 0
     lungs = np.zeros_like(dark)
     for label in np.flatnonzero(areas >= max(_SMALLEST_PART, _SHARE_OF_LARGEST * areas.max())):
         # Mottled disease does not survive the erosion, so take back what is dark nearby.
@@ -67,6 +67,19 @@ def lungs_among(dark: Mask) -> Mask:
     is_hole = areas <= _LARGEST_HOLE
     is_hole[np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]])] = False
     return lungs | is_hole[labels]
+
+
+def _dark_parts(dark: Mask) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
+    # Eroding cuts the lungs loose from airways and from leaks through a thin chest wall.
+    return _parts(_morph(dark, cv2.MORPH_OPEN, _ERODE_RADIUS))
+
+
+def _is_air(labels: NDArray[np.int32], areas: NDArray[np.intp], dark: Mask) -> Mask:
+    inside = np.bincount(labels[body_outline(dark)], minlength=len(areas))
+    # A lung may reach one corner of a crop. Only air reaches two, even inside a drawn frame.
+    corners = labels[np.ix_(*[[_CORNER_INSET, -1 - _CORNER_INSET]] * 2)]
+    cornered = np.bincount(corners.ravel(), minlength=len(areas)) > 1
+    return (areas > 0) & (cornered | (inside < _SHARE_IN_BODY * areas))
 
 
 def _parts(mask: Mask) -> tuple[NDArray[np.int32], NDArray[np.intp]]:

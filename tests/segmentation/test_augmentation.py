@@ -8,7 +8,7 @@ def test_masks_move_with_their_slices(ellipse, dice):
     lesions = ellipse(0.3, 0.35, 0.1, 0.08)
     picture = 0.9 - 0.8 * lungs + 0.4 * lesions
     masks = torch.stack([lungs, lesions]).float().expand(8, -1, -1, -1)
-    augment = MaskAugmentation(zoom=(1.0, 1.2), window=0, noise=0, blur=0)
+    augment = MaskAugmentation(zoom=(1.0, 1.2), dome=0, window=0, noise=0, blur=0)
     slices, moved = augment(picture.expand(8, 1, -1, -1), masks)
 
     torch.testing.assert_close(
@@ -20,12 +20,26 @@ def test_masks_move_with_their_slices(ellipse, dice):
 
 def test_room_left_by_a_zoom_is_chest_wall_and_air_without_masks(chest):
     picture = chest()[0][..., 35:110, 28:103].expand(4, -1, -1, -1)
-    augment = MaskAugmentation(zoom=(0.4, 0.4), window=0, noise=0, blur=0)
+    augment = MaskAugmentation(zoom=(0.4, 0.4), dome=0, window=0, noise=0, blur=0)
     slices, masks = augment(picture, torch.ones(4, 2, 75, 75))
     assert 0.1 < masks.mean() < 0.2
     outside = slices[masks[:, :1] == 0]
     assert (outside > 0.75).float().mean() > 0.05
     assert (outside < 0.3).float().mean() > 0.05
+
+
+def test_a_dome_is_tissue_and_takes_the_masks_away():
+    picture = torch.full((8, 1, 64, 64), 0.2)
+    picture[..., :16, :] = 0.9
+    masks = (picture < 0.5).float().expand(-1, 2, -1, -1)
+    results = []
+    for dome in (0, 1):
+        torch.manual_seed(0)
+        results.append(MaskAugmentation(dome=dome, window=0, noise=0, blur=0)(picture, masks))
+    (_, before), (slices, after) = results
+    covered = (before == 1) & (after == 0)
+    assert covered.flatten(2).any(2).all()
+    assert slices.expand_as(covered)[covered].min() > 0.5
 
 
 def test_follows_the_global_seed_and_keeps_its_input():

@@ -56,6 +56,22 @@ def test_gas_apart_from_the_lungs_is_dropped(scan):
     assert found.flatten(1).any(1).tolist() == [True] * 4 + [False] * 2
 
 
+def test_air_is_not_lung_even_if_the_net_says_so(scan, dice):
+    slices, lungs, _ = scan
+    found, _ = segment(GreyReader(), Canvas(96), slices.clamp(min=0.3))
+    assert dice(found, lungs) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("grey", "run", "kept"), [(0.5, 1, True), (0.405, 1, False), (0.405, 3, True)]
+)
+def test_a_doubtful_lesion_needs_a_neighbour(scan, grey, run, kept):
+    slices = scan[0]
+    slices[2 : 2 + run, 0, 56:70, 92:106] = grey
+    _, lesions = segment(GreyReader(), Canvas(96), slices)
+    assert lesions[2, 63, 99] == kept
+
+
 def test_a_blank_gives_empty_masks():
     lungs, lesions = segment(GreyReader(), Canvas(32), torch.zeros(1, 1, 20, 30))
     assert lungs.shape == (1, 20, 30)
