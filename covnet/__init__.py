@@ -1,1 +1,48 @@
 """Chest CT classification by a CNN fused with handcrafted descriptors."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from covnet.errors import CovnetError
+
+if TYPE_CHECKING:
+    from covnet.imaging import read_scan
+    from covnet.workflows.crossvalidation import crossval
+    from covnet.workflows.evaluation import evaluate
+    from covnet.workflows.loading import load, save
+    from covnet.workflows.prediction import predict
+    from covnet.workflows.resumption import resume
+    from covnet.workflows.segmentation import segment
+    from covnet.workflows.training import train
+
+__all__ = [
+    "CovnetError",
+    "crossval",
+    "evaluate",
+    "load",
+    "predict",
+    "read_scan",
+    "resume",
+    "save",
+    "segment",
+    "train",
+]
+
+# Imported on first use, so that `covnet.descriptors` never loads Lightning or timm.
+_HOMES = {
+    "crossval": "workflows.crossvalidation",
+    "evaluate": "workflows.evaluation",
+    "load": "workflows.loading",
+    "predict": "workflows.prediction",
+    "read_scan": "imaging",
+    "resume": "workflows.resumption",
+    "save": "workflows.loading",
+    "segment": "workflows.segmentation",
+    "train": "workflows.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'covnet' has no attribute {name!r}")
+    return getattr(import_module(f"covnet.{_HOMES[name]}"), name)

@@ -1,4 +1,7 @@
-"""The error that users can act on."""
+"""The error that users can act on, and the wording that its messages share."""
+
+import difflib
+from collections.abc import Iterable
 
 
 class CovnetError(Exception):
@@ -6,3 +9,22 @@ class CovnetError(Exception):
 
     The command line prints the message alone, without a traceback, and exits with status 1.
     """
+
+
+class EchoedError(CovnetError):
+    """The copy, on another rank, of an error that the first rank reports."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return a sentence with the closest known word, or nothing if none is close.
+
+    >>> suggestion("resnt50", ["resnet50", "vgg16"])
+    ' Did you mean resnet50?'
+    """
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def listing(lines: Iterable[object]) -> str:
+    """Return the entries as indented lines that follow a message."""
+    return "".join(f"\n  {line}" for line in lines)

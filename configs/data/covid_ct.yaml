@@ -1,0 +1,3 @@
+# Overlay: COVID-CT, with its official split by patient.
+data:
+  name: covid_ct

@@ -1,0 +1,3 @@
+# Overlay: your own scans. Add --data.root=FOLDER.
+data:
+  name: folder

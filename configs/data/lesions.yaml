@@ -1,0 +1,3 @@
+# Overlay: MedSeg's slices with lung and lesion masks.
+data:
+  name: lesions

@@ -1,0 +1,3 @@
+# Overlay: generated phantoms.
+data:
+  name: phantoms

@@ -1,0 +1,5 @@
+# Overlay: train the head alone, over features that are computed once and cached.
+model:
+  backbone:
+    frozen: true
+  augmentation: null

@@ -1,0 +1,20 @@
+# Hu moments beside VGG16, trained end to end. docs/recipes.md explains the choices.
+model:
+  backbone:
+    name: vgg16
+  branches:
+    hu: {}
+  head:
+    hidden: [100]
+    dropout: 0.5
+  augmentation: {}
+  optimizer:
+    lr: 4.0e-4
+    pretrained_lr: 1.0e-5
+    patience: 10
+data:
+  canvas: {size: 224, fit: stretch}
+  published: {test: 200, val: 0.1, balanced: true}
+  batch_size: 32
+trainer:
+  max_epochs: 100

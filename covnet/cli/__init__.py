@@ -1,0 +1,36 @@
+"""The command line: argument handling and printing only."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from covnet.cli.arguments import make_parser
+from covnet.errors import CovnetError, EchoedError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    parser = make_parser()
+    args, overrides = parser.parse_known_args(argv)
+    if overrides and "config" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(overrides)}")
+    # Imported only now, so that help and argument errors do not wait for torch.
+    from covnet.cli import commands
+
+    log, handler = logging.getLogger("covnet"), commands.printer()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        status: int = getattr(commands, args.command)(args, overrides)
+    except EchoedError:
+        # The first rank reports the error and fails. If this one failed too, the launcher might
+        # kill the first before it has printed.
+        return 0
+    except CovnetError as error:
+        print(f"\nError: {error}", file=sys.stderr, flush=True)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        log.removeHandler(handler)
+    return status

@@ -1,0 +1,89 @@
+"""The commands and their own arguments. Settings are left to LightningCLI."""
+
+import argparse
+from typing import Any
+
+_COMMON_SETTINGS = """\
+common settings:
+  --data.root=FOLDER           your own scans, with --config data/folder.yaml
+  --data.labels=TABLE          their labels and patients, if not by class folders
+  --data.positive=CLASS        the positive class, where the names do not settle it
+  --data.protocol=published    the paper's split by slice, in place of one by patient
+  --data.fold=K                which fold to test on
+  --model.backbone.name=NAME   any timm model, small_cnn or norm_vgg16
+  --trainer.max_epochs=N
+  --trainer.devices=N          the number of GPUs
+  --seed_everything=N
+  --run_dir=FOLDER             by default a new folder under runs/<recipe>/
+
+example:
+  covnet %(command)s --config vgg16_hu.yaml --config frozen.yaml
+"""
+
+
+class _Help(argparse.Action):
+    """Prints the short help at once, and leaves `--help=all` to the command."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, values: Any, *_: Any
+    ) -> None:
+        if values is None:
+            parser.print_help()
+            parser.exit()
+        args.help = True
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of all commands."""
+    parser = argparse.ArgumentParser(
+        prog="covnet", description="Classify chest CT. Research software, not a medical device."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, **options: Any) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary.capitalize()}.",
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            **options,
+        )
+
+    def add_configs(sub: argparse.ArgumentParser, text: str) -> None:
+        sub.add_argument("-c", "--config", action="append", default=[], metavar="YAML", help=text)
+
+    for name, summary in (
+        ("train", "train, test and report"),
+        ("crossval", "train a run per fold, and pool their test parts"),
+    ):
+        sub = command(name, summary, add_help=False, epilog=_COMMON_SETTINGS % {"command": name})
+        add_configs(sub, "a recipe or overlay, by name or path; later ones win")
+        sub.add_argument("--resume", metavar="RUN", help="continue a run or a cross-validation")
+        sub.add_argument(
+            "-h", "--help", action=_Help, nargs="?", choices=["all"], help="all: every setting"
+        )
+
+    sub = command("evaluate", "score a run on its test part, or on other data")
+    sub.add_argument("run", metavar="RUN")
+    add_configs(sub, "other data, such as data/covid_ct.yaml; --data.KEY=VALUE works too")
+    sub.add_argument("--out", metavar="DIR", help="a new folder for the tables and the report")
+
+    predict = command("predict", "classify pictures, NIfTI volumes and DICOM series")
+    segment = command("segment", "mark lungs and lesions, and grade each scan")
+    for sub in (predict, segment):
+        sub.add_argument("run", metavar="RUN")
+        sub.add_argument("inputs", metavar="INPUT", nargs="+", help="files and folders")
+        sub.add_argument("--accelerator", choices=["auto", "cpu", "gpu"], default="auto")
+        sub.add_argument("--precision", choices=["32-true", "bf16-mixed", "16-mixed"])
+    predict.add_argument(
+        "--out", metavar="CSV", default="predictions.csv", help="the slices; scans go beside it"
+    )
+    predict.add_argument(
+        "--folder_scans", action="store_true", help="take a folder's pictures as one scan"
+    )
+    segment.add_argument("--out", metavar="DIR", required=True, help="a new folder for the masks")
+
+    sub = command("cache", "list or clear the cache of slices and features")
+    sub.add_argument("action", choices=["list", "clear"], nargs="?", default="list")
+    return parser

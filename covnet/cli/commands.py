@@ -1,0 +1,113 @@
+"""Each command: call its workflow, and print the outcome."""
+
+import json
+import logging
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+import pytorch_lightning  # noqa: F401 (sets its loggers' levels on import)
+
+import covnet
+from covnet import ranks
+from covnet.errors import CovnetError, listing
+from covnet.evaluation.summary import summary
+from covnet.storage.cache import Cache
+from covnet.training.run_folder import RunFolder
+from covnet.workflows.prediction import scans_path
+from covnet.workflows.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_SHOWN_SCANS = 20
+
+
+def printer() -> logging.Handler:
+    """Return the handler that prints covnet's messages on the first rank, in Lightning's place."""
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    handler = logging.StreamHandler(sys.stdout)
+    handler.addFilter(lambda _: ranks.rank() == 0)
+    return handler
+
+
+def train(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet train`."""
+    return _fit(covnet.train, args, overrides)
+
+
+def crossval(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet crossval`."""
+    return _fit(covnet.crossval, args, overrides)
+
+
+def _fit(workflow: Callable[..., Path], args: Namespace, overrides: list[str]) -> int:
+    if args.help:
+        Settings(args.config, overrides).parser.print_help()
+        return 0
+    if args.resume is None:
+        run = RunFolder(workflow(*args.config, overrides=overrides))
+    elif args.config:
+        raise CovnetError("A resumed run keeps its own settings. Omit --config.")
+    else:
+        run = RunFolder(covnet.resume(args.resume, overrides))
+    if run.metrics.exists():
+        log.info("\n%s", summary(json.loads(run.metrics.read_text(encoding="utf-8"))))
+        log.info("%-16s%s", "Report:", run.path / "report.html")
+    log.info("%-16s%s", "Run:", run.path)
+    return 0
+
+
+def evaluate(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet evaluate`."""
+    metrics = covnet.evaluate(args.run, *args.config, overrides=overrides, out=args.out)
+    log.info("\n%s", summary(metrics))
+    if args.out:
+        log.info("%-16s%s", "Report:", Path(args.out, "report.html"))
+    return 0
+
+
+def predict(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet predict`."""
+    found = covnet.predict(
+        args.run,
+        *args.inputs,
+        out=args.out,
+        folder_scans=args.folder_scans,
+        accelerator=args.accelerator,
+        precision=args.precision,
+    )
+    positive = f"The positive class is {found.positive}. " if found.positive else ""
+    note = f"{positive}Slices: {args.out}. Scans: {scans_path(Path(args.out))}."
+    return _per_scan(found.scans, note, found.failures)
+
+
+def segment(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet segment`."""
+    found = covnet.segment(
+        args.run, *args.inputs, out=args.out, accelerator=args.accelerator, precision=args.precision
+    )
+    note = f"The grade is not validated. Masks, overlays and scans.csv: {args.out}"
+    return _per_scan(found.scans.drop(columns="name"), note, found.failures)
+
+
+def _per_scan(scans: pd.DataFrame, note: str, failures: list[str]) -> int:
+    if len(scans):
+        table = scans.to_string(index=False, max_rows=_SHOWN_SCANS, float_format="{:.3f}".format)
+        log.info("%s\n%s", table, note)
+    if failures:
+        raise CovnetError(f"{len(failures)} input(s) got no answer:{listing(failures)}")
+    return 0
+
+
+def cache(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet cache`."""
+    store = Cache()
+    if args.action == "clear":
+        store.clear()
+    log.info("%s (capped at %g GB)", store.root, store.cap / 1e9)
+    for kind, (entries, size) in store.usage().items():
+        log.info("%-10s%10d entries%12.1f MB", kind, entries, size / 1e6)
+    return 0

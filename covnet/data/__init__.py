@@ -1,0 +1,1 @@
+"""Datasets, reduced to one manifest, and their splits and batches."""

@@ -1,0 +1,70 @@
+"""Class names: which one is positive, and which of two sets' names mean the same."""
+
+from collections.abc import Iterable, Sequence
+
+from covnet.data.sheets import plain
+from covnet.errors import CovnetError
+
+_POSITIVE = {"covid", "covid19", "positive", "pos", "abnormal", "yes", "true", "1"}
+_NEGATIVE = {"normal", "healthy", "control", "negative", "neg", "no", "false", "0"}
+
+
+def spelling(name: str) -> str:
+    """Return what two spellings of one class have in common.
+
+    A sign at either end is kept, since `covid+` and `covid-` are different classes; so is the
+    point in a number.
+
+    >>> spelling("Non-COVID") == spelling("noncovid"), spelling("covid+") == spelling("covid-")
+    (True, False)
+    """
+    name = name.strip()
+    if not any(letter.isalpha() for letter in name):
+        return name
+    return plain(name) + name[len(name.rstrip("+-")) :]
+
+
+def _is_positive(name: str, other: str) -> bool:
+    name, other = spelling(name), spelling(other)
+    denials = {prefix + name for prefix in ("non", "no", "not")}
+    return name in _POSITIVE or other in _NEGATIVE or other in denials
+
+
+def order_classes(labels: Iterable[str], positive: str | None) -> list[str]:
+    """Return the class names in the model's order: sorted, but with a binary task's positive last.
+
+    >>> order_classes(["covid", "non-covid"], None)
+    ['non-covid', 'covid']
+    """
+    classes = sorted(set(labels))
+    shown = ", ".join(classes)
+    if len(classes) < 2:
+        raise CovnetError(f"The data has one class ({shown}); training needs at least two.")
+    if len(classes) > 2:
+        if positive is not None:
+            raise CovnetError(f"--data.positive is for two classes; the data has {shown}.")
+        return classes
+    if positive is None:
+        found = [a for a, b in (classes, classes[::-1]) if _is_positive(a, b)]
+    else:
+        found = [name for name in classes if spelling(name) == spelling(positive)]
+    if len(found) != 1:
+        cause = (
+            "The class names do not say which is positive"
+            if positive is None
+            else f"The positive class {positive!r} is not in the data"
+        )
+        raise CovnetError(f"{cause}. Pass --data.positive with one of: {shown}.")
+    return sorted(classes, key=lambda name: name == found[0])
+
+
+def match_classes(labels: Iterable[str], classes: Sequence[str]) -> dict[str, str]:
+    """Map another dataset's labels to a model's classes of the same name."""
+    known = {spelling(name): name for name in classes}
+    labels = sorted(set(labels))
+    if strangers := [label for label in labels if spelling(label) not in known]:
+        raise CovnetError(
+            f"The model has no class named {', '.join(strangers)}. Classes are matched by name: "
+            f"rename them to {', '.join(classes)}."
+        )
+    return {label: known[spelling(label)] for label in labels}

@@ -1,0 +1,88 @@
+"""COVID-CT (Yang, He, Zhao et al. 2020, arXiv:2003.13865)."""
+
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+
+from covnet.data.download import download
+from covnet.data.items import Finder, Item, unwrap
+from covnet.data.module import SliceData
+from covnet.data.sheets import read_sheet, read_text
+from covnet.data.splits import PARTS
+from covnet.errors import CovnetError
+
+URL = "https://raw.githubusercontent.com/UCSD-AI4H/COVID-CT/master/"
+_LABELS = {"COVID": "covid", "NonCOVID": "non-covid"}
+_TABLES = ("COVID-CT-MetaInfo.xlsx", "NonCOVID-CT-MetaInfo.csv")
+_PICTURES = {group: f"Images-processed/CT_{group}" for group in _LABELS}
+_LISTS = {(g, part): f"Data-split/{g}/{part}CT_{g}.txt" for g in _LABELS for part in PARTS}
+
+
+def _by_hand(root: Path) -> str:
+    return (
+        f"From https://github.com/UCSD-AI4H/COVID-CT, put {', '.join(_TABLES)}, Data-split/ and "
+        f"Images-processed/ in {root}, and unpack the two zip files inside Images-processed/."
+    )
+
+
+def patient_ids(root: Path) -> dict[str, str]:
+    """Return the patient of each file name, from the dataset's two tables."""
+    ids = {}
+    for name in _TABLES:
+        columns = {"file": ["File name", "image name"], "patient": ["Patient ID"]}
+        for file, patient in read_sheet(root / name, columns)[["file", "patient"]].to_numpy():
+            # The workbook leaves the suffix off some names.
+            ids[file if file.lower().endswith((".png", ".jpg")) else f"{file}.png"] = patient
+    return ids
+
+
+class CovidCT(SliceData):
+    """Slices cut from papers, with an official split by patient."""
+
+    title = "COVID-CT"
+    folder = "covid-ct"
+
+    def fetch(self, root: Path) -> None:
+        """Download from the authors' repository."""
+        import pooch
+
+        def fill(folder: Path) -> None:
+            pooch.get_logger().setLevel("WARNING")
+            for name in (*_TABLES, *_LISTS.values(), *(f"{p}.zip" for p in _PICTURES.values())):
+                path, zipped = folder / name, name.endswith(".zip")
+                # The authors publish no checksums. A short body fails on its stated length, and
+                # a damaged archive on its own checksums.
+                pooch.retrieve(
+                    URL + name,
+                    known_hash=None,
+                    fname=path.name,
+                    path=path.parent,
+                    processor=pooch.Unzip(extract_dir=".") if zipped else None,
+                    progressbar=zipped,
+                )
+                if zipped:
+                    path.unlink()
+
+        download(self.title, root, fill, _by_hand(root))
+
+    def list_items(self, root: Path, find: Finder) -> Iterator[Item]:
+        """List the pictures with their patients and official parts."""
+        base = unwrap(root, "Data-split") or root
+        for name in (*_TABLES, *_LISTS.values(), *_PICTURES.values()):
+            if not (base / name).exists():
+                raise CovnetError(f"{base / name} is missing. {_by_hand(root)}")
+        patients = patient_ids(base)
+        for group, label in _LABELS.items():
+            parts = {
+                PureWindowsPath(line.strip()).name: part
+                for part in PARTS
+                for line in read_text(base / _LISTS[group, part]).splitlines()
+                if line.strip()
+            }
+            for source in find(base / _PICTURES[group]):
+                name = source.path.name
+                if (part := parts.pop(name, None)) is None:
+                    find.faults.append(f"{source.path}: in none of the lists in Data-split/")
+                # The papers draw their own split by slice.
+                official = part if self.protocol == "patient" else None
+                yield Item(source, label, patients.get(name) or None, official)
+            find.faults += [f"{name}: listed in Data-split/{group}, but missing" for name in parts]

@@ -1,0 +1,1 @@
+"""Metrics, intervals and reports: all are functions of a predictions table."""

@@ -1,0 +1,97 @@
+"""From slice probabilities to one answer per scan."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+import pandas as pd
+from scipy.special import logit
+
+from covnet.evaluation.metrics import class_numbers, probability_columns
+
+Pooling = Literal["mean", "top_quarter", "max"]
+DECIMALS = 6
+
+
+def slice_table(
+    rows: pd.DataFrame, probabilities: np.ndarray, classes: Sequence[str]
+) -> pd.DataFrame:
+    """Return the rows with the most probable class and each class's probability."""
+    rounded = probabilities.astype(float).round(DECIMALS)
+    scores = dict(zip(probability_columns(classes), rounded.T, strict=True))
+    return rows.assign(predicted=np.array(classes)[rounded.argmax(1)], **scores)
+
+
+def _pool(probabilities: np.ndarray, pooling: Pooling) -> np.ndarray:
+    count = len(probabilities)
+    kept = {"mean": count, "top_quarter": -(-count // 4), "max": 1}[pooling]
+    if probabilities.shape[1] == 2:  # disease may show on a few slices only
+        return np.asarray(probabilities[np.argsort(probabilities[:, 1])[-kept:]].mean(0))
+    top = np.sort(probabilities, 0)[-kept:].mean(0)
+    return np.asarray(top / top.sum())
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How a scan's slices are pooled, and from which probability a scan is called positive."""
+
+    pooling: Pooling = "mean"
+    threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        if self.pooling not in get_args(Pooling) or not 0 < self.threshold < 1:
+            raise ValueError(f"not a decision rule: {self}")
+
+    def scan_table(self, slices: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
+        """Return a row per scan.
+
+        A binary task gets a `margin`, the log-odds above the threshold, which stays comparable
+        between folds that chose different rules.
+        """
+        known = [column for column in ("scan", "patient", "label") if column in slices]
+        scans = slices[known].drop_duplicates("scan").reset_index(drop=True)
+        members = slices.groupby("scan").indices
+        probabilities = slices[probability_columns(classes)].to_numpy()
+        pooled = np.stack([_pool(probabilities[members[s]], self.pooling) for s in scans["scan"]])
+        scans = slice_table(
+            scans.assign(slices=[len(members[s]) for s in scans["scan"]]), pooled, classes
+        )
+        if len(classes) > 2:
+            return scans
+        positive = scans[f"p_{classes[1]}"].to_numpy()
+        margin = logit(positive.clip(1e-7, 1 - 1e-7)) - logit(self.threshold)
+        predicted = np.array(classes)[(positive > self.threshold).astype(int)]
+        return scans.assign(predicted=predicted, margin=margin.round(DECIMALS))
+
+
+def choose_decision(validation: pd.DataFrame, classes: Sequence[str]) -> Decision:
+    """Choose the rule with the best balanced accuracy over the validation part's scans.
+
+    Validation parts are small, so the mean at 0.5 stays unless another rule gains more than one
+    scan of the rarest class would. Ties go to the mean, then to the threshold nearest 0.5.
+    """
+    thresholds = sorted(np.arange(1, 20) / 20, key=lambda t: abs(t - 0.5))
+    scores = {}
+    for pooling in get_args(Pooling):
+        scans = Decision(pooling).scan_table(validation, classes)
+        truth = class_numbers(scans["label"], classes)
+        sizes = np.bincount(truth)
+        for threshold in thresholds if len(classes) == 2 else [0.5]:
+            called = class_numbers(scans["predicted"], classes)
+            if len(classes) == 2:
+                called = scans[f"p_{classes[1]}"].to_numpy() > threshold
+            scores[Decision(pooling, float(threshold))] = round(
+                ((called == truth) / sizes[truth]).sum(), 9
+            )
+    best = max(scores, key=scores.__getitem__)
+    gains = scores[best] - scores[Decision()] > 1 / sizes[truth].min() + 1e-6
+    return best if gains else Decision()
+
+
+def common_decision(decisions: Sequence[Decision]) -> Decision:
+    """Return the rule for a mean of folds: their usual pooling, at its mean threshold."""
+    pooling = Counter(decision.pooling for decision in decisions).most_common(1)[0][0]
+    thresholds = [decision.threshold for decision in decisions if decision.pooling == pooling]
+    return Decision(pooling, round(float(np.mean(thresholds)), DECIMALS))

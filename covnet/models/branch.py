@@ -1,0 +1,96 @@
+"""One branch of the fusion network."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from covnet.descriptors import DESCRIPTORS
+from covnet.errors import CovnetError, suggestion
+from covnet.imaging import resize
+from covnet.models.backbones import SCRATCH_CNNS, TimmBackbone
+from covnet.models.scaling import Scaler
+from covnet.models.specs import BranchSpec
+
+Extractors = Mapping[str, Callable[..., nn.Module]]
+"""A user's own extractor classes, by the name that a branch gives."""
+
+
+def _extractor(name: str, spec: BranchSpec, size: int, own: Extractors) -> nn.Module:
+    known: Extractors = {**DESCRIPTORS, **own}
+    if name in known:
+        return known[name](**spec.options)
+    if name in SCRATCH_CNNS:
+        extractor: nn.Module = SCRATCH_CNNS[name](spec.pooling)
+    else:
+        import timm
+
+        if not timm.is_model(name) and ":" not in name:
+            hint = suggestion(name.lower(), [*known, *SCRATCH_CNNS, *timm.list_models()])
+            raise CovnetError(
+                f"There is no backbone or descriptor named {name!r}.{hint} Choose a timm model, "
+                f"{', '.join([*SCRATCH_CNNS, *known])}, or pass your own class in `extractors`."
+            )
+        extractor = TimmBackbone(name, spec, size)
+    if spec.options:
+        raise CovnetError(f"{name} takes no options; they are for descriptors.")
+    return extractor
+
+
+class Branch(nn.Module):
+    """Resizes a slice, extracts its features, and holds their scaling.
+
+    Args:
+        key: The branch's name in the network.
+        spec: Its settings.
+        canvas_size: The side of the slices that it is given.
+        after_window: Whether a learnable window sits ahead of it.
+        extractors: A user's own extractor classes.
+
+    Attributes:
+        features: The number of features.
+        static: Whether a slice's features stay the same throughout training.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        spec: BranchSpec,
+        canvas_size: int,
+        *,
+        after_window: bool = False,
+        extractors: Extractors = {},
+    ) -> None:
+        super().__init__()
+        self.spec = spec
+        self.name = spec.name or key
+        self.size = spec.size or canvas_size
+        self.is_own = self.name in extractors
+        try:
+            self.extractor = _extractor(self.name, spec, self.size, extractors).eval()
+            with torch.no_grad():
+                _, self.features = self.extractor(torch.zeros(1, 1, self.size, self.size)).shape
+        except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+            raise CovnetError(
+                f"The branch {key!r} ({self.name}) cannot run at {self.size}² with these "
+                f"settings: {error}. Check its options, pooling and size."
+            ) from error
+        self.extractor.train()
+        if spec.frozen:
+            self.extractor.requires_grad_(False)
+        has_weights = any(True for _ in self.extractor.parameters())
+        self.learns = has_weights and not spec.frozen
+        self.static = not self.learns and not after_window
+        shared = spec.scaling == "block" or (spec.scaling == "auto" and has_weights)
+        self.scaler = (
+            nn.Identity()
+            if spec.scaling == "none"
+            else Scaler(self.features, shared=shared, running=not self.static)
+        )
+
+    def forward(self, slices: Tensor) -> Tensor:
+        """Return unscaled (B, D) float32 features."""
+        if not self.learns:
+            self.extractor.eval()  # freezes batch norm and dropout too
+        features: Tensor = self.extractor(resize(slices, (self.size, self.size)))
+        return features.float()

@@ -1,0 +1,96 @@
+"""Work shared among the processes of a distributed run. With one process, these are plain calls."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+from covnet.errors import CovnetError, EchoedError
+
+T = TypeVar("T")
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    """Return this process's rank."""
+    return dist.get_rank() if _joined() else 0
+
+
+def world() -> int:
+    """Return the number of processes."""
+    return dist.get_world_size() if _joined() else 1
+
+
+def cores() -> int:
+    """Return the number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def share(work: Sequence[T]) -> Sequence[T]:
+    """Return this rank's share of the work."""
+    return work[rank() :: world()]
+
+
+def gather(value: T) -> list[T]:
+    """Return every rank's value, on every rank."""
+    if world() == 1:
+        return [value]
+    values: list[Any] = [None] * world()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def fail(message: str) -> NoReturn:
+    """Raise an error that all ranks have met together, so that it is reported once."""
+    raise CovnetError(message) if rank() == 0 else EchoedError(message)
+
+
+def on_each(job: Callable[[], T]) -> list[T]:
+    """Run a job on every rank and gather the results. If it fails on one, all raise."""
+    if world() == 1:
+        return [job()]
+    outcome: T | CovnetError
+    try:
+        outcome = job()
+    except CovnetError as error:
+        outcome = error
+    outcomes = gather(outcome)
+    for outcome in outcomes:
+        if isinstance(outcome, CovnetError):
+            fail(str(outcome))
+    return cast("list[T]", outcomes)
+
+
+def on_first(job: Callable[[], T]) -> T:
+    """Run a job on the first rank alone, and hand its result or error to all."""
+    return cast("T", on_each(lambda: job() if rank() == 0 else None)[0])
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        values = values.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(values)
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return total(gradient)
+
+
+def total(values: Tensor) -> Tensor:
+    """Sum a tensor over the ranks, differentiably."""
+    return values if world() == 1 else cast("Tensor", _Sum.apply(values))
+
+
+def progress(work: Iterable[T], title: str, unit: str, length: int | None = None) -> Iterable[T]:
+    """Show a progress bar on the first rank, if the work takes over a second."""
+    bar = tqdm(work, title, length, unit=unit, delay=1, mininterval=0.5, disable=rank() > 0)
+    return cast("Iterable[T]", bar)

@@ -1,0 +1,1 @@
+"""Lightning modules, the feature cache, checkpoints, hardware and W&B."""

@@ -1,0 +1,86 @@
+"""What happens around the steps: checkpoints, early stopping, progress and a time estimate."""
+
+import logging
+import sys
+import time
+from typing import Any, cast
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint, TQDMProgressBar
+
+from covnet.training.run_folder import RunFolder
+from covnet.training.task import Task
+
+log = logging.getLogger(__name__)
+
+
+class KeepBest(Checkpoint):
+    """Saves `best.ckpt` and `last.ckpt`, and stops when validation has stopped improving.
+
+    It works from the task's history alone. Lightning's own two callbacks keep absolute paths in the
+    checkpoint, and train on when a run that had already stopped is resumed.
+    """
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Stop a resumed run that had already stopped."""
+        self._stop_if_stale(trainer, cast("Task", pl_module))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Save the best first: if the job dies in between, the resume repeats this epoch."""
+        task = cast("Task", pl_module)
+        if task.best is task.history[-1]:
+            trainer.save_checkpoint(self.run.best, weights_only=True)
+        trainer.save_checkpoint(self.run.last, weights_only=False)
+        self._stop_if_stale(trainer, task)
+
+    def _stop_if_stale(self, trainer: Trainer, task: Task) -> None:
+        patience = task.optimization.patience
+        if patience and task.history and len(task.history) - 1 - task.best["epoch"] >= patience:
+            trainer.should_stop = True
+
+
+class ProgressBar(TQDMProgressBar):
+    """A bar that counts epochs from 1, and spares a log file most of its updates."""
+
+    def __init__(self) -> None:
+        super().__init__(refresh_rate=1 if sys.stdout.isatty() else 20)
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        """Name the epoch."""
+        super().on_train_epoch_start(trainer)
+        self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch + 1}")
+
+    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        """Return the task's figures, without the logger's version."""
+        return dict(trainer.progress_bar_metrics)
+
+
+class TimeEstimate(Callback):
+    """Says after the first step how long training will take, followed by some advice."""
+
+    def __init__(self, advice: str = "") -> None:
+        self.advice = advice
+        self._started: float | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Start the clock."""
+        self._started = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        """Print the estimate, once."""
+        if self._started is None:
+            return
+        epoch = (time.monotonic() - self._started) * trainer.num_training_batches
+        self._started = None
+        left = (trainer.max_epochs or 0) - trainer.current_epoch
+        total = f", up to {_duration(epoch * left)} for {left}" if left > 1 else ""
+        log.info("On this CPU an epoch takes about %s%s.%s", _duration(epoch), total, self.advice)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} hours"

@@ -1,0 +1,146 @@
+"""Training the fusion network."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics.functional.classification import multiclass_accuracy, multiclass_auroc
+
+from covnet import ranks
+from covnet.data.augmentation import Augmentation
+from covnet.data.batches import Batch
+from covnet.data.module import SliceData
+from covnet.errors import CovnetError
+from covnet.evaluation.decision import choose_decision, slice_table
+from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, WindowSpec
+from covnet.models.backbones import TimmBackbone
+from covnet.models.branch import Extractors
+from covnet.models.scaling import Scaler
+from covnet.training.features import FeatureCache
+from covnet.training.hardware import Runtime
+from covnet.training.optimizer import Optimization
+from covnet.training.run_folder import RunFolder
+from covnet.training.task import Task
+from covnet.training.trained import Masker, Predictor, read_model
+
+
+def _read_masker(run: str) -> Masker:
+    model = read_model(RunFolder.checkpoint_of(run))
+    if not isinstance(model, Masker):
+        raise CovnetError(f"model.segmenter must be the run of a U-Net, and {run} is a classifier.")
+    return model
+
+
+class Classifier(Task):
+    """A CNN and handcrafted descriptors side by side, under one head.
+
+    Args:
+        backbone: The CNN branch, or null for none.
+        branches: Further branches by name. A null entry drops one that a recipe has.
+        head: The classifier over all branches' features.
+        window: A learnable intensity window ahead of the branches.
+        segmenter: The run of a U-Net, for the regions that need one.
+        augmentation: Random changes to training batches. With null, the features of frozen
+            backbones and of descriptors are computed once and cached.
+        balance: Weight the loss so that every class counts the same.
+        optimizer: How the weights are trained.
+    """
+
+    model: Predictor
+
+    def __init__(
+        self,
+        backbone: BranchSpec | None = None,
+        branches: dict[str, BranchSpec] | None = None,
+        head: HeadSpec = HeadSpec(),
+        window: WindowSpec | None = None,
+        segmenter: str | None = None,
+        augmentation: Augmentation | None = None,
+        balance: bool = True,
+        optimizer: Optimization = Optimization(),
+    ) -> None:
+        super().__init__(optimizer)
+        if "backbone" in (branches or {}):
+            raise CovnetError("model.branches cannot have one named backbone: use model.backbone.")
+        if backbone is not None and backbone.name is None:
+            raise CovnetError("The backbone has no name. Set --model.backbone.name, such as vgg16.")
+        named = {"backbone": backbone, **(branches or {})}
+        self.branches = {key: branch for key, branch in named.items() if branch is not None}
+        self.head, self.window, self.segmenter, self.balance = head, window, segmenter, balance
+        # In a tuple, so that kornia's modules stay out of the checkpoint and keep their mode.
+        self._augment = (augmentation.build(),) if augmentation else ()
+
+    def build(self, data: SliceData, extractors: Extractors) -> Predictor:
+        """Return a new network for the data's classes, with its pretrained weights."""
+        spec = NetworkSpec(data.name_classes(), self.branches, data.canvas, self.head, self.window)
+        masker = None
+        if self.segmenter and any(branch.needs_unet for branch in self.branches.values()):
+            masker = _read_masker(self.segmenter)
+            spec = replace(spec, unet=masker.unet.spec, unet_canvas=masker.canvas)
+        network = FusionNetwork(spec, extractors)
+        if masker is not None and network.unet is not None:
+            network.unet.load_state_dict(masker.unet.state_dict())
+        return Predictor(network, open_lungs=data.open_lungs)
+
+    def prepare(self, data: SliceData, runtime: Runtime, seed: int) -> None:
+        """Fill the feature cache, and fit the static branches' scaling to the training part."""
+        super().prepare(data, runtime, seed)
+        network, training = self.model.network, data.rows("train")
+        self.features = FeatureCache(network, data, runtime)
+        self.features.fill(data.rows("train", "val"))
+        for key, branch in network.branches.items():
+            if isinstance(branch.scaler, Scaler) and branch.static:
+                branch.scaler.fit(self.features.stream(key, ranks.share(training)))
+        self._labels = data.slices().labels
+        self._weights = {
+            part: self._class_weights(self._labels[data.rows(part)]).to(runtime.device)
+            for part in ("train", "val")
+        }
+
+    def _class_weights(self, labels: Tensor) -> Tensor:
+        counts = labels.bincount(minlength=len(self.model.classes)).clamp_min(1)
+        return len(labels) / (len(counts) * counts) if self.balance else torch.ones(len(counts))
+
+    def _cross_entropy(self, logits: Tensor, labels: Tensor, part: str) -> Tensor:
+        # Targets as probabilities avoid NLLLoss, which deterministic CUDA may refuse.
+        targets = nn.functional.one_hot(labels, logits.size(1)).float()
+        return nn.functional.cross_entropy(logits, targets, self._weights[part], reduction="none")
+
+    def losses(self, batch: Batch) -> Tensor:
+        """Return each slice's weighted cross-entropy."""
+        network = self.model.network
+        if self._augment:
+            with torch.autocast(self.device.type, enabled=False):
+                slices = self._augment[0](batch.slices).clamp(0, 1)
+            logits = network.classify(slices)
+        else:
+            logits = network.classify(batch.slices, self.features.known(batch))
+        return self._cross_entropy(logits, batch.labels, "train") + network.penalty()
+
+    def validate(self, batch: Batch) -> Tensor:
+        """Return each slice's loss and probabilities."""
+        logits = self.model.network.classify(batch.slices, self.features.known(batch))
+        loss = self._cross_entropy(logits, batch.labels, "val")
+        return torch.column_stack([loss, logits.softmax(1)])
+
+    def score(self, rows: np.ndarray, values: np.ndarray) -> dict[str, float]:
+        """Score the slices, and choose this epoch's rule for whole scans."""
+        classes = self.model.classes
+        table = slice_table(self.data.manifest.loc[rows], values, classes)
+        self.model.decision = choose_decision(table, classes)
+        probabilities, labels = torch.from_numpy(values), self._labels[rows]
+        scores = {"accuracy": multiclass_accuracy(probabilities, labels, len(classes), "micro")}
+        if len(labels.unique()) == len(classes):
+            scores["auc"] = multiclass_auroc(probabilities, labels, len(classes))
+        return {name: value.item() for name, value in scores.items()}
+
+    def own_rates(self) -> Iterator[tuple[nn.Module, dict[str, float]]]:
+        """Yield the pretrained backbones and the window."""
+        network = self.model.network
+        for key, branch in network.branches.items():
+            if isinstance(branch.extractor, TimmBackbone) and self.branches[key].pretrained:
+                yield branch.extractor, {"lr": self.optimization.pretrained_lr}
+        if network.window is not None:
+            yield network.window, {"lr": self.optimization.window_lr, "weight_decay": 0.0}

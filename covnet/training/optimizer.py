@@ -1,0 +1,67 @@
+"""The optimiser and its schedule."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from covnet.errors import CovnetError
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """How the weights are trained.
+
+    Args:
+        name: The optimiser.
+        lr: The learning rate.
+        pretrained_lr: The rate of weights that start pretrained.
+        window_lr: The rate of a learnable window.
+        weight_decay: The optimiser's weight decay. A window has none.
+        momentum: SGD's momentum.
+        schedule: How the rates change from epoch to epoch.
+        factor: What `step` and `plateau` multiply the rates by.
+        every: `step` does so after this many epochs, `plateau` after this many without a better
+            validation loss.
+        patience: Stop after this many epochs without a better validation loss; null never stops.
+    """
+
+    name: Literal["adam", "adamw", "sgd"] = "adam"
+    lr: float = 4e-4
+    pretrained_lr: float = 1e-5
+    window_lr: float = 2e-2
+    weight_decay: float = 0.0
+    momentum: float = 0.9
+    schedule: Literal["constant", "cosine", "step", "plateau"] = "constant"
+    factor: float = 0.2
+    every: int = 3
+    patience: int | None = 10
+
+    def __post_init__(self) -> None:
+        rates = (self.lr, self.pretrained_lr, self.window_lr, self.weight_decay, self.momentum)
+        if min(rates) < 0 or not 0 < self.factor < 1 or min(self.every, self.patience or 1) < 1:
+            raise CovnetError(
+                "model.optimizer needs rates from 0, a factor between 0 and 1, and `every` and "
+                "`patience` from 1."
+            )
+
+    def optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """Return the optimiser over parameter groups, which may set their own rate."""
+        shared: dict[str, Any] = {"lr": self.lr, "weight_decay": self.weight_decay}
+        if self.name == "sgd":
+            return torch.optim.SGD(groups, momentum=self.momentum, **shared)
+        kind = torch.optim.Adam if self.name == "adam" else torch.optim.AdamW
+        return kind(groups, fused=True, **shared)
+
+    def scheduler(self, optimizer: torch.optim.Optimizer, epochs: int) -> LRScheduler:
+        """Return the schedule, to be stepped once an epoch."""
+        if self.schedule == "plateau":
+            return ReduceLROnPlateau(optimizer, factor=self.factor, patience=self.every - 1)
+        if self.schedule == "cosine":
+            if epochs < 1:
+                raise CovnetError("A cosine schedule needs --trainer.max_epochs.")
+            return LambdaLR(optimizer, lambda epoch: (1 + math.cos(math.pi * epoch / epochs)) / 2)
+        factor = self.factor if self.schedule == "step" else 1.0
+        return LambdaLR(optimizer, lambda epoch: factor ** (epoch // self.every))

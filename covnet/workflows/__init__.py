@@ -1,0 +1,1 @@
+"""From settings to a run: the Python API behind every command."""
