@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import pad, softplus
 
 from covnet.descriptors.checks import check_counts, check_pictures, check_positive
 from covnet.descriptors.chunks import in_chunks
@@ -140,27 +140,17 @@ def _hard_shares(planes: Tensor, points: int, radius: float) -> Tensor:
 
 def _soft_shares(planes: Tensor, points: int, radius: float) -> Tensor:
     """Return the expected shares when each bit is 1 with a sigmoid's probability."""
-    ones = [
-        torch.sigmoid((neighbour - planes) / _SOFTNESS).flatten(1)
-        for neighbour in _neighbours(planes, points, radius)
-    ]
-    one_runs, zero_runs = _runs(ones), _runs([1 - one for one in ones])
-    counts = [(zero_runs[0][-1] * (1 - ones[-1])).sum(1)]
-    for length in range(1, points):
-        for turn in range(points):
-            rest = zero_runs[(length - turn) % points][points - length - 1]
-            counts.append((one_runs[-turn][length - 1] * rest).sum(1))
-    counts.append((one_runs[0][-1] * ones[-1]).sum(1))
+    # Logarithms are in base 2, whose exponential is the quicker.
+    width = _SOFTNESS * math.log(2)
+    logits = [(near - planes).flatten(1) / width for near in _neighbours(planes, points, radius)]
+    # A pattern's log chance is that of all zeros plus the logits of its ones.
+    zeros = -softplus(torch.stack(logits), beta=math.log(2)).sum(0)
+    counts, runs = [zeros.exp2().sum(1)], [zeros] * points
+    for length in range(points - 1):
+        runs = [run + logits[length - turn] for turn, run in enumerate(runs)]
+        counts += [run.exp2().sum(1) for run in runs]
+    counts.append((runs[0] + logits[-1]).exp2().sum(1))
     return _shares(torch.stack(counts, dim=1), planes)
-
-
-def _runs(chances: list[Tensor]) -> list[list[Tensor]]:
-    """Return products around the circle: ``[start][n]`` is that of ``n + 1`` from ``start``."""
-    runs = [[chance] for chance in chances]
-    for start, run in enumerate(runs):
-        for step in range(1, len(chances) - 1):
-            run.append(run[-1] * chances[(start + step) % len(chances)])
-    return runs
 
 
 def _shares(uniform_counts: Tensor, planes: Tensor) -> Tensor:
