@@ -13,6 +13,7 @@ from itertools import pairwise, product
 import numpy as np
 from numpy.typing import NDArray
 from scipy.cluster.hierarchy import DisjointSet
+from scipy.special import expit
 from scipy.stats import median_abs_deviation
 
 from covnet.data.likeness import SIGNATURE_BYTES, Likeness, Lookalikes, compare, is_blank, signature
@@ -23,6 +24,7 @@ Pair = tuple[int, int]
 
 _MAX_COPIES = 5  # A picture repeated more often is a placeholder, which would chain its neighbours.
 _STRANGER_PAIRS = 1000
+_SURE_SERIES = 12.0  # Caps thresholds: with few patients, many random pairs are one person.
 
 # Runs of files.
 _MIN_RUN_SERIES = 4.0  # Below this, neighbouring files are never taken for one series.
@@ -36,7 +38,7 @@ _CANDIDATES = 2
 _ROUNDS = 4
 _STRANGER_RANK = 64  # A look-alike this far down the list is presumed to be someone else.
 _DEVIATIONS = 3.0
-_MIN_DEVIATION = Likeness(anatomy=0.07, series=0.8)  # A few strangers understate their spread.
+_MIN_DEVIATION = Likeness(anatomy=0.08, series=0.8)  # A few strangers understate their spread.
 _MIN_MATCH = Likeness(anatomy=0.55, series=7.0)
 _DUPLICATE_ANATOMY = 0.9
 _SIZE_PENALTY = 0.6  # Per log slice: larger groups have more chances to match by luck.
@@ -118,28 +120,29 @@ def _join_runs(groups: _Groups, folders: list[list[int]]) -> None:
     if not neighbours:
         return
     threshold = _run_threshold(groups.series(neighbours), groups.series(_random_pairs(folders)))
-    runs_by_folder = [_cut_into_runs(groups, rows, threshold) for rows in folders]
-    lengths = [len(run) for runs in runs_by_folder for run in runs]
-    typical = np.median(np.repeat(lengths, lengths))  # The run that the median slice is in.
-
-    for runs in runs_by_folder:
-        seams = [(before[-1], after[0]) for before, after in pairwise(runs)]
-        for index, run in enumerate(runs):
+    for rows in folders:
+        cuts = np.flatnonzero(groups.series(pairwise(rows)) < threshold) + 1
+        runs = [rows[start:stop] for start, stop in pairwise([0, *cuts, len(rows)])]
+        for run in runs:
             groups.join(pairwise(run))
-            # The tip or base of a lung resembles little else, and is left over at a scan's end.
-            sides = seams[max(index - 1, 0) : index + 1]
-            if sides and len(run) <= _SCRAP_SHARE * typical:
-                groups.join([sides[groups.series(sides).argmax()]])
-        # One odd or misplaced slice must not cut a scan in two.
-        for before, after in pairwise(runs):
-            bridges = product(before[-_BRIDGE_REACH:], after[:_BRIDGE_REACH])
-            if groups.series(bridges).max() >= threshold + _BRIDGE_MARGIN:
-                groups.join([(before[-1], after[0])])
+        _mend_cuts(groups, runs, threshold)
 
 
-def _cut_into_runs(groups: _Groups, rows: list[int], threshold: float) -> list[list[int]]:
-    cuts = np.flatnonzero(groups.series(pairwise(rows)) < threshold) + 1
-    return [rows[start:stop] for start, stop in pairwise([0, *cuts, len(rows)])]
+def _mend_cuts(groups: _Groups, runs: list[list[int]], threshold: float) -> None:
+    """Undo those cuts between one folder's runs that seem to lie within a scan."""
+    cuts = [(before[-1], after[0]) for before, after in pairwise(runs)]
+    # One odd or misplaced slice must not cut a scan in two.
+    for before, after in pairwise(runs):
+        bridges = product(before[-_BRIDGE_REACH:], after[:_BRIDGE_REACH])
+        if groups.series(bridges).max() >= threshold + _BRIDGE_MARGIN:
+            groups.join([(before[-1], after[0])])
+    # The tip or base of a lung resembles little else, and is left over at a scan's end.
+    lengths = [len(run) for run in runs]
+    typical = np.median(np.repeat(lengths, lengths))  # The run that the median slice is in.
+    for index, length in enumerate(lengths):
+        if length <= _SCRAP_SHARE * typical:
+            sides = cuts[max(index - 1, 0) : index + 1]
+            groups.join([sides[groups.series(sides).argmax()]])
 
 
 def _random_pairs(folders: list[list[int]]) -> list[Pair]:
@@ -160,18 +163,24 @@ def _random_pairs(folders: list[list[int]]) -> list[Pair]:
 
 
 def _run_threshold(neighbours: NDArray[np.float64], strangers: NDArray[np.float64]) -> float:
-    """Find the score above which neighbouring files are more likely one patient than two.
+    """Find the score above which neighbouring files are better taken for one patient.
 
     Neighbours are a mixture of pairs within a patient and pairs across two, and the latter score
     as strangers do. Their share is estimated from the low scores, as for a false discovery rate.
     In shuffled files it is all of them, and next to nothing is joined.
     """
-    across = min(1.0, 2 * float(np.mean(neighbours <= np.median(strangers))))
-    thresholds = np.sort(neighbours)
-    joined = 1 - np.arange(len(thresholds)) / len(thresholds)
-    wrong = across * (1 - np.searchsorted(np.sort(strangers), thresholds) / len(strangers))
-    gain = _SPLIT_COST * (joined - wrong) - wrong
-    return max(_MIN_RUN_SERIES, float(thresholds[gain.argmax()])) if gain.max() > 0 else np.inf
+    low = np.count_nonzero(neighbours <= np.median(strangers))
+    # One standard error more, or a small shuffled set could pass for ordered by chance.
+    across = min(1.0, 2 * (low + np.sqrt(low + 1)) / len(neighbours))
+    thresholds = np.arange(_MIN_RUN_SERIES, _SURE_SERIES, 0.05)
+
+    def share_above(scores: NDArray[np.float64]) -> NDArray[np.float64]:
+        # A soft step keeps the choice from hanging on a single pair.
+        return np.array([expit((scores - threshold) / 0.25).mean() for threshold in thresholds])
+
+    wrong = across * share_above(strangers)
+    right = share_above(neighbours) - wrong
+    return float(thresholds[np.argmax(_SPLIT_COST * right - wrong)])
 
 
 def _join_lookalikes(groups: _Groups, rows: list[int]) -> None:
@@ -180,7 +189,7 @@ def _join_lookalikes(groups: _Groups, rows: list[int]) -> None:
     if len(np.unique(numbers)) < 2:
         return
     searches = [Lookalikes(groups.signatures, rows, same_tones=same) for same in (False, True)]
-    rank = min(_STRANGER_RANK, len(rows) // 3)
+    rank = min(_STRANGER_RANK, len(rows) // 8)
     pending = np.arange(len(rows))
     sample = pending[:: 1 + len(rows) // _STRANGER_PAIRS]
     strangers = searches[0].nearest(sample, numbers, range(rank, rank + 1))
@@ -210,4 +219,5 @@ def _match_threshold(strangers: list[Likeness]) -> Likeness:
     if not strangers:
         return _MIN_MATCH
     deviation = np.maximum(median_abs_deviation(strangers, scale="normal"), _MIN_DEVIATION)
-    return Likeness(*np.maximum(np.median(strangers, axis=0) + _DEVIATIONS * deviation, _MIN_MATCH))
+    match = np.median(strangers, axis=0) + _DEVIATIONS * deviation
+    return Likeness(*np.clip(match, _MIN_MATCH, (_DUPLICATE_ANATOMY, _SURE_SERIES)))

@@ -106,6 +106,7 @@ class _Chest:
         density[lungs] = self.lung_density + 25 * self.y[lungs]  # Gravity compresses the back.
         density += _VESSEL * self._vessels() * lungs
         markings = self._texture(min(48, self.size * 2 // 3))
+        patches = self._lesion_field(level)  # Drawn for the healthy too, to keep twins in step.
         noise = self.noise * self.rng.standard_normal(lungs.shape, dtype=np.float32)
 
         def expose(haze: Mask) -> Field:
@@ -116,7 +117,7 @@ class _Chest:
         if not diseased:
             return healthy, lungs, np.zeros_like(lungs)
 
-        lesions = self._highest(self._lesion_field(level), lungs)
+        lesions = self._highest(patches, lungs)
         values = np.empty_like(healthy[lungs])
         values[np.argsort(expose(lesions)[lungs])] = np.sort(healthy[lungs], kind="stable")
         grey = healthy.copy()
