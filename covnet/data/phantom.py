@@ -7,6 +7,7 @@ values of its healthy twin. Only their arrangement inside the lungs differs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import cv2
 import numpy as np
@@ -14,13 +15,14 @@ from numpy.typing import NDArray
 
 Field = NDArray[np.float32]
 Mask = NDArray[np.bool_]
+_Value = TypeVar("_Value", bound=np.generic)
 
 MIN_SIZE = 32
 
 # Hounsfield units.
 _WINDOW_CENTRE, _WINDOW_WIDTH = -600.0, 1500.0
 _AIR, _FAT, _MUSCLE, _BLOOD, _BONE = -1000.0, -110.0, 50.0, 60.0, 400.0
-_HAZE, _VESSEL = 300.0, 480.0  # Added to the lung's own density.
+_VESSEL = 480.0  # Added to the lung's own density.
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ class _Chest:
         self.lung_density = uniform(-900, -830)
         self.noise = uniform(8, 20)
         self.haze_share = uniform(0.14, 0.24)
+        # Resizing smooths markings more than patches. Their variety hides that in a histogram.
+        self.haze = uniform(300, 440)
+        self.marking_cells = int(rng.integers(28, 44))
+        self.marking_blur = uniform(0.004, 0.008)
         self.lesion_layout = rng.standard_normal((2, 9, 9), dtype=np.float32)
 
     def draw(self, level: float, diseased: bool) -> tuple[NDArray[np.uint8], Mask, Mask]:
@@ -105,24 +111,20 @@ class _Chest:
         density = self._tissues(level)
         density[lungs] = self.lung_density + 25 * self.y[lungs]  # Gravity compresses the back.
         density += _VESSEL * self._vessels() * lungs
-        markings = self._texture(min(48, self.size * 2 // 3))
+        density = self._blur(density, 1 / 200)
+        density += self.noise * self.rng.standard_normal(lungs.shape, dtype=np.float32)
+        markings = self._highest(self._texture(min(self.marking_cells, self.size // 2)), lungs)
+        haze = self._blur(self.haze * markings.astype(np.float32), self.marking_blur) * lungs
         patches = self._lesion_field(level)  # Drawn for the healthy too, to keep twins in step.
-        noise = self.noise * self.rng.standard_normal(lungs.shape, dtype=np.float32)
 
-        def expose(haze: Mask) -> Field:
-            sharp = density + np.float32(_HAZE) * haze
-            return np.asarray(cv2.GaussianBlur(sharp, (0, 0), self.size / 200) + noise)
-
-        healthy = _window(expose(self._highest(markings, lungs)))
+        healthy = _window(density + haze)
         if not diseased:
             return healthy, lungs, np.zeros_like(lungs)
+        gathered = _rearrange(haze, patches, lungs)
+        return _rearrange(healthy, density + gathered, lungs), lungs, self._highest(patches, lungs)
 
-        lesions = self._highest(patches, lungs)
-        values = np.empty_like(healthy[lungs])
-        values[np.argsort(expose(lesions)[lungs])] = np.sort(healthy[lungs], kind="stable")
-        grey = healthy.copy()
-        grey[lungs] = values
-        return grey, lungs, lesions
+    def _blur(self, field: Field, share_of_size: float) -> Field:
+        return np.asarray(cv2.GaussianBlur(field, (0, 0), share_of_size * self.size))
 
     def _ellipse(self, x: float, y: float, half_width: float, half_depth: float) -> Mask:
         inside = ((self.x - x) / half_width) ** 2 + ((self.y - y) / half_depth) ** 2 < 1
@@ -183,6 +185,14 @@ class _Chest:
     def _enlarge(self, coarse: Field) -> Field:
         shape = (self.size, self.size)
         return np.asarray(cv2.resize(coarse, shape, interpolation=cv2.INTER_CUBIC), np.float32)
+
+
+def _rearrange(values: NDArray[_Value], like: Field, within: Mask) -> NDArray[_Value]:
+    """Permute the values within a mask so that they rise and fall as ``like`` does."""
+    result = values.copy()
+    places = np.flatnonzero(within)[np.argsort(like[within], kind="stable")]
+    result.flat[places] = np.sort(values[within])
+    return result
 
 
 def _window(density: Field) -> NDArray[np.uint8]:
