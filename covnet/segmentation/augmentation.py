@@ -93,9 +93,8 @@ class MaskAugmentation(nn.Module):
         distance = ((grid - centre) / radii).norm(dim=-1).unsqueeze(1)
         distance += 0.06 * _smooth_noise(slices, channels=1, cells=6)
         depth = _uniform(slices, 0.15, 1.2) - distance
-        return (depth / _uniform(slices, 0.01, 0.08)).sigmoid() * (
-            _uniform(slices, 0, 1) < self.dome
-        )
+        opacity = torch.sigmoid(depth / _uniform(slices, 0.01, 0.08))
+        return opacity * (_uniform(slices, 0, 1) < self.dome)
 
     def _rewindow(self, slices: Tensor) -> Tensor:
         black = self.window * _uniform(slices, -0.7, 1)
