@@ -15,7 +15,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pandas as pd
-import psutil
+import psutil  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from sklearn.metrics.cluster import contingency_matrix, pair_confusion_matrix
 
