@@ -4,10 +4,38 @@ from pathlib import Path
 import pytest
 import torch
 
+import covnet
+from tests.runs import TINY, TINY_UNET
+
+
+def pytest_configure():
+    # No test reaches a model hub or W&B, and parallel workers do not fight over the cores.
+    os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="disabled", OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COVNET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _undo_trainer_globals():
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("COVNET_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +45,15 @@ def real_data():
     if not folder:
         pytest.skip("needs real data: set COVNET_DATA")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A finished classification run. Copy it before changing it."""
+    return covnet.train(TINY, overrides={"run_dir": tmp_path_factory.mktemp("run")})
+
+
+@pytest.fixture(scope="session")
+def trained_unet(tmp_path_factory):
+    """A U-Net that has learnt to find the phantoms' lungs."""
+    return covnet.train(TINY_UNET, overrides={"run_dir": tmp_path_factory.mktemp("unet")})

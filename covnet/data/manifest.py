@@ -1,5 +1,7 @@
 """The manifest: a row per slice with its file, index, scan, patient and label."""
 
+import hashlib
+import json
 import os
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -10,8 +12,9 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from covnet.data.items import Item
 from covnet.data.patients import SIGNATURE_BYTES, infer_patients
-from covnet.data.store import Decoded, SliceStore
+from covnet.data.store import VERSION, Decoded, SliceStore
 from covnet.errors import CovnetError, listing
+from covnet.storage.cache import digest
 
 ROW_COLUMNS = ["path", "slice", "scan", "patient", "label"]
 SPLIT_COLUMNS = [*ROW_COLUMNS, "part", "fingerprint"]
@@ -89,7 +92,13 @@ def _infer(store: SliceStore) -> list[int | None]:
     # File order says nothing about whole scans, so each stands in a folder of its own.
     sources = [item.source for item in store.items]
     folders = [str(s.path.parent if s.kind == "picture" else s.path) for s in sources]
-    groups = infer_patients(signatures, folders).tolist()
+    # Each fold of a cross-validation asks again.
+    key = digest(VERSION, hashlib.sha256(signatures.data).hexdigest(), folders)
+    if known := store.cache.get("sources", key):
+        groups = json.loads(bytes(known))
+    else:
+        groups = infer_patients(signatures, folders).tolist()
+        store.cache.put("sources", key, json.dumps(groups).encode())
     unknown = {g for g, item in zip(groups, store.items, strict=True) if not has_patient(item)}
     return [group if group in unknown else None for group in groups]
 

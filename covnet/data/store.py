@@ -17,8 +17,8 @@ from covnet.imaging import Canvas, read_mask, read_scan
 from covnet.segmentation import is_open, lung_area, lung_box
 from covnet.storage.cache import Cache, digest
 
-# Raise this when reading, the canvas, signatures or the open-lung rule change their results.
-_VERSION = 1
+# Raise this when reading, the canvas, patient inference or the open-lung rule change.
+VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -121,10 +121,10 @@ class SliceStore:
         masks = [path for path in (item.lungs, item.lesions) if path and self.masks]
         stats = [(str(path.absolute()), path.stat()) for path in (*item.source.files, *masks)]
         # The change time catches an edit that restores the size and the modification time.
-        return digest(_VERSION, [(p, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in stats])
+        return digest(VERSION, [(p, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in stats])
 
     def _slice_key(self, fingerprint: str) -> str:
-        return digest(_VERSION, fingerprint, self.canvas)
+        return digest(VERSION, fingerprint, self.canvas)
 
     def _recall(self, item: Item) -> Decoded | None:
         try:

@@ -59,7 +59,7 @@ class Branch(nn.Module):
         canvas_size: int,
         *,
         after_window: bool = False,
-        extractors: Extractors = {},
+        extractors: Extractors = {},  # noqa: B006 (a Mapping is read-only)
     ) -> None:
         super().__init__()
         self.spec = spec

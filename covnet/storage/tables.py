@@ -28,7 +28,6 @@ def read_csv(path: Path) -> pd.DataFrame:
             path,
             dtype=dict.fromkeys(_TEXT_COLUMNS, str),
             keep_default_na=False,
-            float_precision="round_trip",
             encoding_errors="surrogateescape",
         )
     except (OSError, ValueError) as error:

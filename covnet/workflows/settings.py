@@ -1,5 +1,6 @@
 """A run's settings, checked and turned into objects by LightningCLI."""
 
+import json
 import re
 from argparse import ArgumentError
 from collections.abc import Mapping, Sequence
@@ -33,8 +34,13 @@ _TRAINER = {
     "log_every_n_steps": 10,
     "enable_model_summary": False,
 }
-# These choose the parser's classes, or reach deeper than its dotted overrides do.
-_STACKED = re.compile(r"--(task|data\.name|model\.branches(?:\.[^=]+)?)(?:=(.*))?", re.DOTALL)
+# To these, 1 is one batch and 1.0 is all. Whether the parser keeps an int depends on the order in
+# which `typing` first saw `int | float`, and so on the user's imports.
+_COUNTS = r"limit_\w+_batches|overfit_batches|val_check_interval"
+# The others choose the parser's classes, or reach deeper than its dotted overrides do.
+_STACKED = re.compile(
+    rf"--(trainer\.(?:{_COUNTS})|task|data\.name|model\.branches(?:\.[^=]+)?)(?:=(.*))?", re.DOTALL
+)
 
 
 def override_keys(overrides: Overrides) -> list[str]:
@@ -106,9 +112,15 @@ class Settings(LightningCLI):
         """Check the stacked configs, then the remaining arguments."""
         assert isinstance(args, list)
         try:
-            self.config = parser.parse_args(args, namespace=parser.parse_object(self._stacked))
+            self.config = parser.parse_args(
+                ["--config", json.dumps(self._stacked, default=str), *args]
+            )
         except ArgumentError as error:
             raise CovnetError(_explain(str(error), list(parser.get_defaults().keys()))) from error
+
+    def _counts(self) -> dict[str, int]:
+        given = self._stacked["trainer"].items()
+        return {key: n for key, n in given if re.fullmatch(_COUNTS, key) and isinstance(n, int)}
 
     def instantiate_classes(self) -> None:
         """Build all but the Trainer, which has to wait for the run's folder."""
@@ -117,7 +129,7 @@ class Settings(LightningCLI):
         built = self.parser.instantiate(config)
         self.model, self.datamodule = built.model, built.data
         self.tracking: Tracking = built.wandb
-        self.trainer_options: dict[str, Any] = dict(vars(built.trainer))
+        self.trainer_options: dict[str, Any] = vars(built.trainer) | self._counts()
 
     @property
     def seed(self) -> int:
@@ -127,6 +139,7 @@ class Settings(LightningCLI):
     def stored(self) -> Config:
         """Return every setting, such that training from them repeats the run from any folder."""
         config: Config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
+        config["trainer"] |= self._counts()
         model = config["model"]
         parts = [model.get("backbone"), model.get("unet"), *(model.get("branches") or {}).values()]
         paths = [(config["data"], "root"), (config["data"], "labels"), (model, "segmenter")]

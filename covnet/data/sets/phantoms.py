@@ -14,7 +14,7 @@ from covnet.data.phantom import draw_patient
 from covnet.errors import CovnetError
 from covnet.storage.cache import Cache, digest
 
-_SIZE = 128
+_SMALLEST = 48
 
 
 @dataclass(eq=False)
@@ -32,6 +32,11 @@ class Phantoms(SliceData):
     title = "generated phantoms"
 
     @property
+    def _size(self) -> int:
+        # Resampling would change the grey histogram, which is drawn to say nothing of the label.
+        return max(self.canvas.size, _SMALLEST)
+
+    @property
     def location(self) -> Path:
         """A folder in the cache, named after a sample so that new drawing code gets a new one."""
         if self.root is not None:
@@ -39,8 +44,8 @@ class Phantoms(SliceData):
                 "Phantoms are generated, so --data.root does not apply. For your own scans, add "
                 "--config data/folder.yaml."
             )
-        sample = draw_patient(0, diseased=True, slices=1, size=48).slices.tobytes()
-        return Cache().root / "phantoms" / digest(self.people, self.depth, sample)[:12]
+        sample = draw_patient(0, diseased=True, slices=1, size=_SMALLEST).slices.tobytes()
+        return Cache().root / "phantoms" / digest(self.people, self.depth, self._size, sample)[:12]
 
     def fetch(self, root: Path) -> None:
         """Draw the patients."""
@@ -49,7 +54,7 @@ class Phantoms(SliceData):
     def _draw(self, root: Path) -> None:
         for number in range(self.people):
             diseased = number % 2 == 1
-            phantom = draw_patient(number, diseased=diseased, slices=self.depth, size=_SIZE)
+            phantom = draw_patient(number, diseased=diseased, slices=self.depth, size=self._size)
             layers = {
                 "images": phantom.slices,
                 "lungs": phantom.lungs.astype(np.uint8) * 255,

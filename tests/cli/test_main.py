@@ -1,0 +1,69 @@
+import subprocess
+import sys
+
+import pytest
+
+from covnet.cli import main
+from tests.runs import ROOT, TINY, as_file
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--config vgg16_huu.yaml", "Did you mean vgg16_hu.yaml"),
+        ("--config demo.yaml --trainer.max_epoch=2", "Did you mean trainer.max_epochs"),
+        ("--config demo.yaml --model.backbone.nme=x", "Did you mean model.backbone.name"),
+        ("--config demo.yaml --trainer.max_epochs=many", "trainer.max_epochs cannot be many"),
+        ("--config demo.yaml --data.protocol=slice", "published"),
+        ("--config demo.yaml --data.fold=5", "count from 0"),
+        ("--config demo.yaml --data.root=.", "data/folder.yaml"),
+        ("--config demo.yaml --data.people=4", "Too few patients"),
+        ("--config demo.yaml --data.people=4 --model.backbone.name=vg16", "Did you mean vgg16"),
+        ("--config demo.yaml --data.people=4 --model.backbone.name=test_resnet", "pretrained"),
+        ("--config vgg16_hu.yaml --data.root=nowhere", "There is no folder nowhere"),
+        ("--config vgg16_hu.yaml --config data/folder.yaml", "--data.root"),
+        ("--resume nowhere", "not a run's folder"),
+    ],
+)
+def test_bad_input_gives_one_message_and_no_run(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", *arguments.split()]) == 1
+    errors = capsys.readouterr().err
+    assert errors.count("Error: ") == 1
+    assert message in errors
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_the_user_sees(tmp_path, capsys):
+    run = str(tmp_path / "run")
+    assert main(["train", "--config", as_file(TINY, tmp_path), "--run_dir", run]) == 0
+    shown = capsys.readouterr().out
+    for text in ("96 (test_resnet) + 7 (hu)", "precision 32-true", "--config frozen.yaml", run):
+        assert text in shown
+    assert main(["evaluate", run]) == 0
+    summary = capsys.readouterr().out
+    assert summary.strip() in shown
+    assert all(text in summary for text in ("95 %", "Protocol:", "Positive class: covid"))
+
+
+def test_the_cache_is_listed_and_cleared(empty_cache, tmp_path, capsys):
+    main(["train", "--config", as_file(TINY, tmp_path), "--run_dir", str(tmp_path / "run")])
+    for action, entries in (("list", 45), ("clear", 0)):
+        assert main(["cache", action]) == 0
+        assert f"slices {entries} entries" in " ".join(capsys.readouterr().out.split())
+    assert not list(empty_cache.rglob("*.entry"))
+
+
+def test_the_full_help_has_every_setting(capsys):
+    assert main(["train", "--help=all"]) == 0
+    shown = capsys.readouterr().out
+    assert all(
+        key in shown for key in ("--data.canvas.size", "--model.optimizer.lr", "--trainer.devices")
+    )
+
+
+def test_the_short_help_does_not_wait_for_torch():
+    command = [sys.executable, "-X", "importtime", "train.py", "--help"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "--data.protocol" in done.stdout
+    assert "torch" not in done.stderr

@@ -1,0 +1,83 @@
+"""Small settings and generated datasets for tests that train."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import yaml
+from PIL import Image
+
+from covnet.data.phantom import draw_patient
+
+ROOT = Path(__file__).parents[1]
+COVNET = [sys.executable, "-m", "covnet"]
+TINY = {
+    "model": {
+        "backbone": {"name": "test_resnet", "pretrained": False},
+        "branches": {"hu": {}},
+        "head": {"hidden": [8]},
+        "augmentation": {},
+    },
+    # Three test patients with three slices each: a test part of odd size.
+    "data": {"name": "phantoms", "people": 15, "depth": 3, "canvas": {"size": 48}, "batch_size": 7},
+    "trainer": {"max_epochs": 2, "accelerator": "cpu", "precision": "32-true"},
+}
+TINY_UNET = {
+    "task": "segmentation",
+    "model": {"unet": {"depth": 2, "width": 8}, "augment": False, "optimizer": {"lr": 1e-2}},
+    "data": {**TINY["data"], "canvas": {"size": 32}, "batch_size": 4},
+    "trainer": {**TINY["trainer"], "max_epochs": 8},
+}
+
+
+def as_file(config, folder):
+    path = Path(folder) / "tiny.yaml"
+    path.write_text(yaml.safe_dump(config))
+    return str(path)
+
+
+def own_data(root, **settings):
+    """The overlay for a user's folder."""
+    return {"data": {"name": "folder", "root": str(root), **settings}}
+
+
+def write_pictures(folder, seed, names, *, diseased=False):
+    """Write one drawn patient's slices under the given file names."""
+    folder.mkdir(parents=True, exist_ok=True)
+    phantom = draw_patient([1000, seed], diseased=diseased, slices=len(names), size=64)
+    for name, pixels in zip(names, phantom.slices, strict=True):
+        Image.fromarray(pixels).save(folder / name)
+
+
+def write_class_folders(root, classes=("normal", "covid"), patients=6):
+    """Write root/class/patient/N.png."""
+    for number, name in enumerate(classes):
+        for patient in range(number * 100, number * 100 + patients):
+            folder = root / name / f"person{patient}"
+            write_pictures(folder, patient, ["0.png", "1.png"], diseased=number > 0)
+    return root
+
+
+def phantom_hu(seed, *, diseased=False, slices=6, size=64):
+    """A drawn patient in Hounsfield units."""
+    greys = draw_patient([2000, seed], diseased=diseased, slices=slices, size=size).slices
+    return (greys / 255 * 1500 - 1250).round().astype("int16")
+
+
+def metrics_of(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def weights_of(path):
+    return torch.load(path, weights_only=True)["state_dict"]
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(weights_of(first), weights_of(second), rtol=0, atol=0)
+
+
+def contents(folder):
+    """Every file's bytes, to show that nothing was written or that a text is nowhere."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}

@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+import covnet
+from covnet import CovnetError
+from covnet.training.hardware import native_precision, start
+from tests.runs import TINY, assert_same_weights, metrics_of
+
+ON_GPU = {"trainer.accelerator": "gpu", "trainer.precision": None}
+
+
+@pytest.mark.parametrize(
+    ("major", "expected"), [(6, "32-true"), (7, "16-mixed"), (9, "bf16-mixed")]
+)
+def test_precision_follows_the_card(major, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    assert native_precision("cuda") == expected
+
+
+@pytest.mark.parametrize(("native", "expected"), [(False, "32-true"), (True, "bf16-mixed")])
+def test_precision_follows_the_cpu(native, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    assert start({"accelerator": "cpu"}).precision == expected
+    assert start({"accelerator": "cpu", "precision": 32}).precision == "32-true"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"devices": 4096}, {"accelerator": "gpu", "devices": 64}, {"precision": "bf16-true"}],
+)
+def test_what_the_machine_cannot_do_is_refused(options):
+    with pytest.raises(CovnetError, match=r"trainer\.(devices|precision)"):
+        start(options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed", None])
+def test_a_gpu_repeats_a_run_bit_for_bit(precision, tmp_path):
+    branches = {"hog": {"size": 56}, "lbp": {}}
+    overrides = ON_GPU | {
+        "trainer.precision": precision,
+        "model.window": {},
+        "model.branches": branches,
+    }
+    first, second = (
+        covnet.train(TINY, overrides=overrides | {"run_dir": tmp_path / n}) for n in "ab"
+    )
+    assert metrics_of(first)["precision"] == (precision or native_precision("cuda"))
+    assert_same_weights(first / "last.ckpt", second / "last.ckpt")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["vgg16_hu.yaml", "unet_resnet18.yaml"])
+def test_a_recipe_trains_at_full_size_on_a_gpu(recipe, tmp_path):
+    part = "unet" if "unet" in recipe else "backbone"
+    overrides = {f"model.{part}.pretrained": False, "trainer.max_epochs": 2, "run_dir": tmp_path}
+    run = covnet.train(recipe, "data/phantoms.yaml", overrides=ON_GPU | overrides)
+    assert covnet.evaluate(run)["slice"] == metrics_of(run)["slice"]
+    assert covnet.load(run)(torch.rand(1, 1, 64, 64)).isfinite().all()
