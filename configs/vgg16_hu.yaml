@@ -7,7 +7,11 @@ model:
   head:
     hidden: [100]
     dropout: 0.5
-  augmentation: {}
+  augmentation:  # mild, as the flattened map keeps positions; a flip would negate the 7th moment
+    flip: 0
+    rotation: 5
+    shift: 0.02
+    zoom: 0.05
   optimizer:
     lr: 4.0e-4
     pretrained_lr: 1.0e-5
