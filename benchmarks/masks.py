@@ -1,6 +1,6 @@
 """Accuracy and speed of the classical lung masks, on one thread.
 
-COVNET_DATA=data python benchmarks/masks.py
+COVNET_DATA=data python -m benchmarks.masks
 """
 
 import os

@@ -16,6 +16,7 @@ from covnet.storage.atomic import atomic_path
 
 KINDS = ("sources", "slices", "features")
 _SUFFIX = ".entry"
+_GENERATED = "phantoms"
 _GB = 10**9
 _DEFAULT_CAP_GB = 20
 _SPARE_BYTES = 100 * 10**6  # left free, so that filling the cache cannot fill the disk
@@ -49,6 +50,10 @@ class Cache:
 
     def _path(self, kind: str, key: str) -> Path:
         return Path(f"{self.root}/{kind}/{key[:2]}/{key}{_SUFFIX}")
+
+    def generated(self, key: str) -> Path:
+        """Return the folder for a generated dataset."""
+        return self.root / _GENERATED / key
 
     def touch(self, kind: str, key: str) -> bool:
         """Say whether an entry exists, and mark it as in use."""
@@ -126,6 +131,8 @@ class Cache:
         return {kind: (len(found), sum(found)) for kind, found in sizes.items()}
 
     def clear(self) -> None:
-        """Delete every entry, and nothing else that lies in the folder."""
+        """Delete every entry and generated dataset, and nothing else that lies in the folder."""
+        for folder in self.root.glob(f"{_GENERATED}/{'[0-9a-f]' * 32}"):
+            shutil.rmtree(folder)
         for path, _ in self._entries(*KINDS):
             Path(path).unlink(missing_ok=True)

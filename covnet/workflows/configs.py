@@ -50,9 +50,9 @@ def read_config(path: Path) -> Config:
         config = parse_value(text) if text.strip() else None
     except yaml.YAMLError as error:
         raise CovnetError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(config, dict | None):
+    if not isinstance(config, dict):
         raise CovnetError(f"{path} must hold `key: value` settings, as the recipes do.")
-    return config or {}
+    return config
 
 
 def _refuse_repeats(node: yaml.Node | None, path: Path) -> None:

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from covnet.cli import main
-from tests.runs import ROOT, TINY, as_file
+from tests.runs import ROOT, TINY, as_file, contents
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_the_cache_is_listed_and_cleared(empty_cache, tmp_path, capsys):
     for action, entries in (("list", 45), ("clear", 0)):
         assert main(["cache", action]) == 0
         assert f"slices {entries} entries" in " ".join(capsys.readouterr().out.split())
-    assert not list(empty_cache.rglob("*.entry"))
+    assert not contents(empty_cache)
 
 
 def test_the_full_help_has_every_setting(capsys):

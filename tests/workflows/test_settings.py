@@ -48,6 +48,7 @@ def test_every_data_overlay_names_a_dataset(overlay):
         ("data:\n  seed: 1\ndata:\n  fold: 2\n", "line 3: 'data' is set twice"),
         ("data:\n\tseed: 1\n", "not valid YAML"),
         ("- a\n", "key: value"),
+        ("", "key: value"),
         ("data: 3\n", "holds settings"),
         ("data:\n  protocl: patient\n", "Did you mean data.protocol"),
         ("modle: {balance: true}\n", "no setting 'modle"),

@@ -45,7 +45,7 @@ class Phantoms(SliceData):
                 "--config data/folder.yaml."
             )
         sample = draw_patient(0, diseased=True, slices=1, size=_SMALLEST).slices.tobytes()
-        return Cache().root / "phantoms" / digest(self.people, self.depth, self._size, sample)[:12]
+        return Cache().generated(digest(self.people, self.depth, self._size, sample))
 
     def fetch(self, root: Path) -> None:
         """Draw the patients."""
