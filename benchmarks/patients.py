@@ -1,23 +1,20 @@
-"""Accuracy and cost of patient inference, on data whose patient ids are hidden.
+"""Accuracy of patient inference, on data whose patient ids are hidden.
 
-python benchmarks/patients.py                # phantoms; with COVNET_DATA, the real sets too
-python benchmarks/patients.py --sheets DIR   # and contact sheets of the real sets' groups
-python benchmarks/patients.py --scale        # time and memory at 2,500 and 25,000 slices
+python -m benchmarks.patients                # phantoms; with COVNET_DATA, the real sets too
+python -m benchmarks.patients --sheets DIR   # and contact sheets of the real sets' groups
 """
 
 import argparse
 import os
-import resource
-import time
 from collections.abc import Iterable
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pandas as pd
-import psutil  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from sklearn.metrics.cluster import contingency_matrix, pair_confusion_matrix
+from sklearn.model_selection import StratifiedGroupKFold
 
 from covnet.data.patients import SIGNATURE_BYTES, infer_patients, signature
 from covnet.data.phantom import draw_patient
@@ -29,6 +26,8 @@ Signatures = NDArray[np.uint8]
 
 TILE_WIDTH, TILE_HEIGHT = 96, 72
 SHEET_COLUMNS, SHEET_ROWS = 16, 14
+FOLDS, SPLITS = 5, 10
+THUMBNAIL_BYTES = 64 * 64  # A signature starts with its thumbnail.
 
 
 def phantoms(patients: int, slices: int) -> tuple[Signatures, list[str], Groups]:
@@ -82,6 +81,22 @@ def score(name: str, groups: Groups, truth: Groups | None = None) -> dict[str, o
     }
 
 
+def leak(
+    signatures: Signatures, folders: list[str], groups: Groups, truth: Groups
+) -> dict[str, object]:
+    """Classify each test slice as its nearest training thumbnail, in folds of whole groups."""
+    thumbnails = signatures[:, :THUMBNAIL_BYTES].astype(np.float32)
+    likeness = np.corrcoef(thumbnails, dtype=np.float32)
+    labels = np.array(folders)
+    nearest = np.empty((SPLITS, len(labels)), np.intp)
+    for seed in range(SPLITS):
+        splitter = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=seed)
+        for train, test in splitter.split(labels, labels, groups):
+            nearest[seed, test] = train[likeness[np.ix_(test, train)].argmax(axis=1)]
+    right = (labels[nearest] == labels).mean(axis=1)
+    return {"1-NN": right.mean(), "sd": right.std(ddof=1), "own": (truth[nearest] == truth).mean()}
+
+
 def write_sheets(folder: Path, name: str, paths: list[Path], groups: Groups) -> None:
     """Write contact sheets with a row for each group, sampled evenly from its slices."""
     strips = []
@@ -118,47 +133,34 @@ def accuracy(data: Path | None, sheets: Path | None) -> Iterable[dict[str, objec
     ids = patient_ids(data / "covid-ct")
     truth = np.unique([ids[path.name] for path in paths], return_inverse=True)[1]
     groups = infer_patients(signatures, folders)
-    yield score("COVID-CT", groups, truth)
-    yield score("COVID-CT, shuffled", infer_shuffled(signatures, folders), truth)
+    yield score("COVID-CT", groups, truth) | leak(signatures, folders, groups, truth)
+    found = infer_shuffled(signatures, folders)
+    yield score("COVID-CT, shuffled", found, truth) | leak(signatures, folders, found, truth)
     if sheets:
         write_sheets(sheets, "covid-ct", paths, groups)
 
     paths, signatures, folders = pictures(data / "sars-cov-2")
     groups = infer_patients(signatures, folders)
-    yield score("SARS-CoV-2", groups)
     # There are no true ids, so the groups found in file order stand in for them.
-    yield score("SARS-CoV-2, shuffled", infer_shuffled(signatures, folders), groups)
+    yield score("SARS-CoV-2", groups) | leak(signatures, folders, groups, groups)
+    found = infer_shuffled(signatures, folders)
+    yield score("SARS-CoV-2, shuffled", found, groups) | leak(signatures, folders, found, groups)
     if sheets:
         write_sheets(sheets, "sars-cov-2", paths, groups)
 
 
-def scale() -> Iterable[dict[str, object]]:
-    """Measure processor time, and how far resident memory rises (on Linux)."""
-    for patients in (125, 1250):
-        signatures, folders, truth = phantoms(patients, 20)
-        resident = psutil.Process().memory_info().rss
-        start = time.process_time()
-        groups = infer_patients(signatures, folders)
-        seconds = time.process_time() - start
-        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        cost = {"ms/slice": 1000 * seconds / len(groups), "extra MB": (peak - resident) / 1e6}
-        yield score("phantoms", groups, truth) | cost
-
-
 def main() -> None:
-    """Print the table that the arguments ask for."""
+    """Print the table."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--sheets", type=Path, metavar="DIR", help="write contact sheets here")
-    mode.add_argument("--scale", action="store_true", help="measure time and memory instead")
+    parser.add_argument("--sheets", type=Path, metavar="DIR", help="write contact sheets here")
     arguments = parser.parse_args()
     data = Path(folder) if (folder := os.environ.get("COVNET_DATA")) else None
     if arguments.sheets and data is None:
         parser.error("--sheets shows the real datasets: set COVNET_DATA to their folder")
     cv2.setNumThreads(1)
-    table = pd.DataFrame(list(scale() if arguments.scale else accuracy(data, arguments.sheets)))
+    table = pd.DataFrame(list(accuracy(data, arguments.sheets)))
     print(table.to_string(index=False, na_rep="", float_format="{:.3f}".format))
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import eigh
 
 Floats = NDArray[np.float32]
 
@@ -20,6 +21,11 @@ _OUTLINE_SIDE = 12
 _TONE_WEIGHT = 5.0
 _SEARCH_BLOCK = 2_000_000  # Pairs held at once, which bounds the search's memory.
 _ALIGNMENT_STOP = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 12, 2e-3)
+
+_LAYOUT_SIDE = 16
+_SIZE_WEIGHT = 0.3  # Two numbers must not count as much as a whole thumbnail or histogram.
+_TRAITS = 32
+_RIDGE = 1e-3  # Without it, whatever a few small groups share by chance would pass for a trait.
 
 
 def signature(picture: Floats) -> NDArray[np.uint8]:
@@ -113,17 +119,64 @@ class Lookalikes:
             groups: The group at each position.
             ranks: Which look-alikes to take; the closest has rank 0.
         """
-        count = min(ranks.stop, len(groups))
-        step = max(1, _SEARCH_BLOCK // len(groups))
-        for start in range(0, len(queries), step):
-            block = queries[start : start + step]
-            distances = -self._keys[block] @ self._keys.T
-            distances[groups[block, None] == groups] = np.inf
-            for query, distance in zip(block, distances, strict=True):
-                limit = np.partition(distance, count - 1)[count - 1]
-                near = np.flatnonzero((distance <= limit) & (distance < np.inf))
-                for other in near[np.argsort(distance[near], kind="stable")][ranks.start : count]:
-                    yield self._rows[query], self._rows[other]
+        for query, other in closest(self._keys, queries, groups, ranks):
+            yield self._rows[query], self._rows[other]
+
+
+def closest(
+    keys: Floats, queries: NDArray[np.intp], groups: NDArray[np.int64], ranks: range
+) -> Iterator[tuple[int, int]]:
+    """Search as :meth:`Lookalikes.nearest` does, among keys of equal norm; yield positions."""
+    count = min(ranks.stop, len(groups))
+    step = max(1, _SEARCH_BLOCK // len(groups))
+    for start in range(0, len(queries), step):
+        block = queries[start : start + step]
+        distances = -keys[block] @ keys.T
+        distances[groups[block, None] == groups] = np.inf
+        for query, distance in zip(block, distances, strict=True):
+            limit = np.partition(distance, count - 1)[count - 1]
+            near = np.flatnonzero((distance <= limit) & (distance < np.inf))
+            for other in near[np.argsort(distance[near], kind="stable")][ranks.start : count]:
+                yield int(query), int(other)
+
+
+def traits(signatures: NDArray[np.uint8], rows: list[int], groups: NDArray[np.int64]) -> Floats:
+    """Describe slices by what stays the same within a group and differs between groups.
+
+    Raw likeness mostly tells the level of the chest. Even fragments of scans show what changes
+    with the level, and a linear discriminant analysis of them discounts it.
+
+    Args:
+        signatures: All slices.
+        rows: Those to describe.
+        groups: The group at each position in ``rows``.
+
+    Returns:
+        A unit vector for each of ``rows``.
+    """
+    layouts = np.stack([_shrink(_thumbnail(signatures[row]), _LAYOUT_SIDE).ravel() for row in rows])
+    sizes = np.log(np.stack([_size(signatures[row]) for row in rows]), dtype=np.float32)
+    features = np.hstack(
+        [
+            _standardised(layouts / np.float32(255)),
+            _standardised(signatures[rows, _TONE].astype(np.float32) / np.float32(255)),
+            _SIZE_WEIGHT * _standardised(sizes),
+        ]
+    )
+    _, members, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    sums = np.zeros((len(counts), features.shape[1]), np.float32)
+    np.add.at(sums, members, features)
+    total = (features.T @ features).astype(np.float64) / len(rows)
+    between = (sums.T / counts) @ sums / len(rows)
+    _, axes = eigh(total, total - between + _RIDGE * np.eye(len(total)))
+    keys = features @ axes[:, -_TRAITS:].astype(np.float32)
+    return np.asarray(keys / (np.linalg.norm(keys, axis=1, keepdims=True) + np.float32(1e-6)))
+
+
+def _standardised(features: Floats) -> Floats:
+    """Centre the columns and give them a variance of 1 in all, unless they hardly vary."""
+    centred = features - features.mean(axis=0, dtype=np.float64).astype(np.float32)
+    return np.asarray(centred / np.sqrt(centred.var(axis=0).sum() + np.float32(1e-4)))
 
 
 def _to_bytes(values: Floats) -> NDArray[np.uint8]:

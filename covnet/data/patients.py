@@ -6,7 +6,7 @@ on the scanner and the cropping. ``docs/patients.md`` has the method and its mea
 """
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise, product
 
@@ -16,7 +16,16 @@ from scipy.cluster.hierarchy import DisjointSet
 from scipy.special import expit
 from scipy.stats import median_abs_deviation
 
-from covnet.data.likeness import SIGNATURE_BYTES, Likeness, Lookalikes, compare, is_blank, signature
+from covnet.data.likeness import (
+    SIGNATURE_BYTES,
+    Likeness,
+    Lookalikes,
+    closest,
+    compare,
+    is_blank,
+    signature,
+    traits,
+)
 
 __all__ = ["SIGNATURE_BYTES", "infer_patients", "signature"]
 
@@ -42,6 +51,13 @@ _MIN_DEVIATION = Likeness(anatomy=0.08, series=0.8)  # A few strangers understat
 _MIN_MATCH = Likeness(anatomy=0.55, series=7.0)
 _DUPLICATE_ANATOMY = 0.9
 _SIZE_PENALTY = 0.6  # Per log slice: larger groups have more chances to match by luck.
+
+# Fragments, where file order says nothing.
+_UNORDERED = 0.75  # It says nothing once this share of neighbouring files are strangers.
+_MIN_MATES = 0.2  # Per slice. With fewer, the pictures seem to be of a patient each.
+_FRAGMENT_CANDIDATES = 8
+_REACH = 4.0  # In typical distances between two slices of one group.
+_FOLDS = 5  # A folder may be a class, of which every fold needs a group.
 
 
 def infer_patients(signatures: NDArray[np.uint8], folders: Sequence[str]) -> NDArray[np.int64]:
@@ -72,8 +88,13 @@ def infer_patients(signatures: NDArray[np.uint8], folders: Sequence[str]) -> NDA
     by_folder = defaultdict(list)
     for row in np.flatnonzero(informative).tolist():
         by_folder[folders[row]].append(row)
-    _join_runs(groups, list(by_folder.values()))
-    _join_lookalikes(groups, [rows[0] for rows in copies if informative[rows[0]]])
+    distinct = [rows[0] for rows in copies if informative[rows[0]]]
+    unordered = _join_runs(groups, list(by_folder.values()))
+    _join_lookalikes(groups, distinct)
+    if unordered:
+        # A file alone in its folder, such as a whole scan, has lost no order.
+        loose = [row for row in distinct if len(by_folder[folders[row]]) > 1]
+        _join_fragments(groups, loose, folders)
     return groups.numbers()
 
 
@@ -114,18 +135,24 @@ def _join_copies(groups: _Groups) -> list[list[int]]:
     return list(copies.values())
 
 
-def _join_runs(groups: _Groups, folders: list[list[int]]) -> None:
-    """Join files that follow one another in a folder and look like one series."""
+def _join_runs(groups: _Groups, folders: list[list[int]]) -> bool:
+    """Join files that follow one another in a folder and look like one series.
+
+    Returns:
+        Whether the files' order was found to carry no information.
+    """
     neighbours = [pair for rows in folders for pair in pairwise(rows)]
     if not neighbours:
-        return
-    threshold = _run_threshold(groups.series(neighbours), groups.series(_random_pairs(folders)))
+        return False
+    scores = groups.series(neighbours), groups.series(_random_pairs(folders))
+    threshold = _run_threshold(*scores)
     for rows in folders:
         cuts = np.flatnonzero(groups.series(pairwise(rows)) < threshold) + 1
         runs = [rows[start:stop] for start, stop in pairwise([0, *cuts, len(rows)])]
         for run in runs:
             groups.join(pairwise(run))
         _mend_cuts(groups, runs, threshold)
+    return _share_across(*scores) >= _UNORDERED
 
 
 def _mend_cuts(groups: _Groups, runs: list[list[int]], threshold: float) -> None:
@@ -162,8 +189,8 @@ def _random_pairs(folders: list[list[int]]) -> list[Pair]:
     return [(first, second) for first, second in pairs if first != second]
 
 
-def _run_threshold(neighbours: NDArray[np.float64], strangers: NDArray[np.float64]) -> float:
-    """Find the score above which neighbouring files are better taken for one patient.
+def _share_across(neighbours: NDArray[np.float64], strangers: NDArray[np.float64]) -> float:
+    """Estimate the share of neighbouring files that show two patients.
 
     Neighbours are a mixture of pairs within a patient and pairs across two, and the latter score
     as strangers do. Their share is estimated from the low scores, as for a false discovery rate.
@@ -171,14 +198,18 @@ def _run_threshold(neighbours: NDArray[np.float64], strangers: NDArray[np.float6
     """
     low = np.count_nonzero(neighbours <= np.median(strangers))
     # One standard error more, or a small shuffled set could pass for ordered by chance.
-    across = min(1.0, 2 * (low + np.sqrt(low + 1)) / len(neighbours))
+    return float(min(1.0, 2 * (low + np.sqrt(low + 1)) / len(neighbours)))
+
+
+def _run_threshold(neighbours: NDArray[np.float64], strangers: NDArray[np.float64]) -> float:
+    """Find the score above which neighbouring files are better taken for one patient."""
     thresholds = np.arange(_MIN_RUN_SERIES, _SURE_SERIES, 0.05)
 
     def share_above(scores: NDArray[np.float64]) -> NDArray[np.float64]:
         # A soft step keeps the choice from hanging on a single pair.
         return np.array([expit((scores - threshold) / 0.25).mean() for threshold in thresholds])
 
-    wrong = across * share_above(strangers)
+    wrong = _share_across(neighbours, strangers) * share_above(strangers)
     right = share_above(neighbours) - wrong
     return float(thresholds[np.argmax(_SPLIT_COST * right - wrong)])
 
@@ -194,7 +225,7 @@ def _join_lookalikes(groups: _Groups, rows: list[int]) -> None:
     sample = pending[:: 1 + len(rows) // _STRANGER_PAIRS]
     strangers = searches[0].nearest(sample, numbers, range(rank, rank + 1))
     match = _match_threshold([groups.likeness(*pair) for pair in strangers])
-    largest = max(100, len(rows) // 10)
+    largest = _largest_group(len(rows))
 
     for _ in range(_ROUNDS):
         pairs = [
@@ -214,6 +245,10 @@ def _join_lookalikes(groups: _Groups, rows: list[int]) -> None:
         pending = np.flatnonzero(np.bincount(numbers)[numbers] > np.bincount(before)[before])
 
 
+def _largest_group(slices: int) -> int:
+    return max(100, slices // 10)
+
+
 def _match_threshold(strangers: list[Likeness]) -> Likeness:
     """Find the likeness that look-alike strangers seldom reach."""
     if not strangers:
@@ -221,3 +256,41 @@ def _match_threshold(strangers: list[Likeness]) -> Likeness:
     deviation = np.maximum(median_abs_deviation(strangers, scale="normal"), _MIN_DEVIATION)
     match = np.median(strangers, axis=0) + _DEVIATIONS * deviation
     return Likeness(*np.clip(match, _MIN_MATCH, (_DUPLICATE_ANATOMY, _SURE_SERIES)))
+
+
+def _join_fragments(groups: _Groups, rows: list[int], folders: Sequence[str]) -> None:
+    """Join groups, closest first, that lie not much further apart than slices within a group.
+
+    Without file order a scan is left in several groups, and no test tells those from look-alike
+    strangers. So both are joined, as far as the data can still be split.
+    """
+    numbers = groups.numbers()[rows]
+    order = np.argsort(numbers, kind="stable").tolist()
+    mates = [
+        (first, second) for first, second in pairwise(order) if numbers[first] == numbers[second]
+    ]
+    if len(mates) <= _MIN_MATES * len(rows):
+        return
+    keys = traits(groups.signatures, rows, numbers)
+
+    def distances(pairs: list[Pair]) -> NDArray[np.float64]:
+        return np.array([1 - keys[first] @ keys[second] for first, second in pairs], np.float64)
+
+    # Whole scans are tight beside the gaps between them, so this reach leaves them apart.
+    reach = _REACH * np.median(distances(mates))
+    pairs = list(closest(keys, np.arange(len(rows)), numbers, range(_FRAGMENT_CANDIDATES)))
+    gaps = distances(pairs)
+
+    largest = _largest_group(len(rows))
+    totals = Counter(folders)
+    held: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    for row, folder in enumerate(folders):
+        held[groups.sets[row]][folder] += 1
+    for index in np.argsort(gaps, kind="stable")[: np.count_nonzero(gaps <= reach)]:
+        first, second = (groups.sets[rows[position]] for position in pairs[index])
+        if first == second or sum(map(groups.sets.subset_size, (first, second))) > largest:
+            continue
+        joined = held[first] + held[second]
+        if all(_FOLDS * joined[folder] <= totals[folder] for folder in held[first] & held[second]):
+            groups.join([(first, second)])
+            held[groups.sets[first]] = joined

@@ -18,6 +18,19 @@ def slices():
     return np.concatenate(scans)
 
 
+@pytest.fixture(scope="module")
+def loose():
+    """Shuffled slices and their patients. A crop of its own hides each from many of its scan."""
+    rng = np.random.default_rng(2)
+    scans = np.concatenate(
+        [draw_patient(p, diseased=False, slices=16, size=96).slices for p in range(16)]
+    )
+    order = rng.permutation(len(scans))
+    corners = rng.integers(18, size=(len(scans), 2))
+    crops = [scans[row, y : y + 78, x : x + 78] for row, (y, x) in zip(order, corners, strict=True)]
+    return crops, order // 16
+
+
 def infer(pictures, folders=None):
     signatures = np.stack([signature(grey.astype(np.float32) / 255) for grey in pictures])
     return infer_patients(signatures, folders or ["scans"] * len(pictures))
@@ -60,6 +73,21 @@ def test_shuffled_files_are_grouped_by_likeness_and_repeatably(slices):
     assert min(precision_and_recall(TRUTH[order], groups)) > 0.8
     assert list(dict.fromkeys(groups)) == list(range(groups.max() + 1))
     np.testing.assert_array_equal(infer(slices[order]), groups)
+
+
+def test_fragments_are_joined_where_file_order_is_lost(loose):
+    pictures, truth = loose
+    assert min(precision_and_recall(truth, infer(pictures))) > 0.85
+    # Files in a folder each have no order to lose, so look-alikes are all that is joined.
+    alone = infer(pictures, [str(row) for row in range(len(truth))])
+    assert precision_and_recall(truth, alone)[1] < 0.78
+
+
+def test_joining_fragments_leaves_a_small_class_a_group_for_each_fold(loose):
+    pictures, truth = loose
+    rare = np.isin(truth, [9, 10, 11])
+    groups = infer(pictures, np.where(rare, "rare", "common").tolist())
+    assert len(set(groups[rare])) >= 5
 
 
 def test_a_patient_who_comes_back_is_one_group(slices):
