@@ -24,6 +24,11 @@ def spelling(name: str) -> str:
     return plain(name) + name[len(name.rstrip("+-")) :]
 
 
+def is_common_class(name: str) -> bool:
+    """Say whether a name is one that people give to a class, and not to a patient or a dataset."""
+    return spelling(name).removeprefix("non") in _POSITIVE | _NEGATIVE and not name.isdigit()
+
+
 def _is_positive(name: str, other: str) -> bool:
     name, other = spelling(name), spelling(other)
     denials = {prefix + name for prefix in ("non", "no", "not")}

@@ -57,13 +57,15 @@ def name_patients(store: SliceStore, decoded: Sequence[Decoded], *, by_label: bo
     """
     items = store.items
     inferred = _infer(store) if not all(map(has_patient, items)) else None
+    # An export that gives everybody one id says less than a table that tells them apart.
+    one_header = len({item.source.patient for item in items}) == 1
     people = DisjointSet(range(len(items)))
     first_with: dict[Hashable, int] = {}
     for number, (item, known) in enumerate(zip(items, decoded, strict=True)):
         pixels = (*known.fingerprints, item.label if by_label else None)
         links = {
             "id": item.patient and item.patient.casefold(),
-            "header": item.source.patient,
+            "header": None if one_header and item.patient else item.source.patient,
             "pixels": None if known.blank else pixels,
             "likeness": None if inferred is None else inferred[number],
         }

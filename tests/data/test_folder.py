@@ -141,3 +141,15 @@ def test_a_copied_volume_is_one_patient(tmp_path):
         write_nifti(tmp_path / f"{name}.nii.gz", phantom_hu(seed))
     first, copy, other = loaded(tmp_path).manifest.drop_duplicates("scan")["patient"]
     assert first == copy != other
+
+
+def test_a_lone_class_is_not_taken_for_a_level_from_unzipping(tmp_path):
+    with pytest.raises(CovnetError, match=r"one class \(covid\)"):
+        loaded(write_class_folders(tmp_path, ["covid"]))
+
+
+def test_a_table_tells_apart_an_export_with_one_id_for_all(tmp_path):
+    for study in range(2):
+        write_dicom(tmp_path / f"s{study}", phantom_hu(study), PatientID="4711")
+    (tmp_path / "labels.csv").write_text("path,label,patient\ns0,covid,a\ns1,normal,b")
+    assert loaded(tmp_path).manifest["patient"].nunique() == 2

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from covnet.data.classes import spelling
+from covnet.data.classes import is_common_class, spelling
 from covnet.data.items import Finder, Item, subfolders
 from covnet.data.label_table import labelled_items
 from covnet.data.module import SliceData
@@ -84,4 +84,8 @@ def _tables(folder: Path) -> list[Path]:
 def _is_wrapper(folder: Path) -> bool:
     """Say whether a folder only wraps the dataset's own, as unzipping leaves it."""
     inside = subfolders(folder)
-    return len(inside) == 1 and bool(subfolders(inside[0]) or _tables(inside[0]))
+    if len(inside) != 1:
+        return False
+    names = [path.name for path in subfolders(inside[0])]
+    lone_class = is_common_class(inside[0].name) and not any(map(is_common_class, names))
+    return bool(_tables(inside[0]) or (names and not lone_class))
