@@ -53,6 +53,8 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
         lines["Tested on"] += f", pooled over {len(metrics['folds'])} folds"
     if metrics.get("left_out"):
         lines["Left out"] = f"{metrics['left_out']:,} slices that the model was trained on"
+    if metrics.get("known_patients"):
+        lines["Not new"] = f"{metrics['known_patients']:,} of the patients had those slices too"
     lines["Protocol"] = _PROTOCOLS[metrics["protocol"]]
     lines["Patients"] = _PATIENTS[metrics["patients"]]
     if metrics.get("positive"):

@@ -19,6 +19,8 @@ from covnet.workflows.open_lungs import keep_open_slices
 from covnet.workflows.scoring import score
 from covnet.workflows.settings import Overrides, Settings, Source, override_keys
 
+_WHERE_AND_HOW = ("data.root", "data.labels", "data.batch_size", "data.num_workers")
+
 
 def evaluate(
     run: str | Path,
@@ -41,12 +43,16 @@ def evaluate(
         The contents of `metrics.json`.
     """
     keys = override_keys(overrides)
-    if fixed := [key for key in keys if not key.startswith(("data.", "trainer."))]:
-        raise CovnetError(f"evaluate takes data and trainer settings only, not {', '.join(fixed)}.")
+    is_other = bool(configs) or "data.name" in keys
+    allowed = ("trainer.", *(["data."] if is_other else _WHERE_AND_HOW))
+    if fixed := [key for key in keys if not key.startswith(allowed)]:
+        raise CovnetError(
+            f"A trained run's {', '.join(fixed)} cannot change. To score it on other data, add an "
+            "overlay such as --config data/folder.yaml."
+        )
     path = Path(run).expanduser()
     folder = RunFolder.existing(path.parent if path.is_file() else path)
     stored = _data_settings(folder)
-    is_other = bool(configs) or "data.name" in keys
     if is_other:
         stored["data"] = {"batch_size": stored["data"].get("batch_size", 32)}
     settings = Settings([stored, *configs], overrides)
@@ -114,5 +120,11 @@ def _on_other_data(
     if seen.all():
         ranks.fail("The model was trained on all of this data. Omit --config for its test part.")
     results = score(model, data, list(data.manifest.index[~seen]), runtime)
-    about = {"protocol": "external", "fold": None, "left_out": int(seen.sum())}
+    patients = data.manifest["patient"]
+    about = {
+        "protocol": "external",
+        "fold": None,
+        "left_out": int(seen.sum()),
+        "known_patients": len(set(patients[seen]) & set(patients[~seen])),
+    }
     return replace(results, about=results.about | about)
