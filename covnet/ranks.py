@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -71,6 +72,23 @@ def on_each(job: Callable[[], T]) -> list[T]:
 def on_first(job: Callable[[], T]) -> T:
     """Run a job on the first rank alone, and hand its result or error to all."""
     return cast("T", on_each(lambda: job() if rank() == 0 else None)[0])
+
+
+def on_first_patiently(job: Callable[[], T]) -> T:
+    """Like `on_first`, for a job of any length: the ranks meet every second, so none times out."""
+    if world() == 1:
+        return job()
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+    def on_this_device() -> T:
+        with torch.cuda.device(device):  # a new thread would start on the first GPU
+            return job()
+
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(on_this_device if rank() == 0 else lambda: cast("T", None))
+        while not all(gather(outcome.done())):
+            wait([outcome], timeout=1)
+        return on_first(outcome.result)
 
 
 class _Sum(torch.autograd.Function):

@@ -1,9 +1,12 @@
 """Random changes to a training batch, drawn anew for each slice."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import kornia.augmentation as K
-from torch import nn
+import numpy as np
+import torch
+from kornia.augmentation.auto import AutoAugment
+from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 
@@ -14,25 +17,36 @@ class Augmentation:
 
     Args:
         flip: The chance of a left-right flip.
-        rotation: The largest turn, in degrees.
+        vertical_flip: The chance of an upside-down flip.
+        rotation: The largest turn either way in degrees, or the least and the largest.
         shift: The largest shift, as a share of the side.
         zoom: The largest change of scale, as a share.
         brightness: The largest shift of the greys, on a scale of 0 to 1.
         contrast: The largest change of contrast, as a share.
+        shear: The largest shear, in degrees.
+        perspective: The largest move of a corner, as a share of half the side.
+        auto: The chance that a batch gets a pair of AutoAugment's ImageNet operations.
+        chance: The chance of each change that has none of its own.
     """
 
     flip: float = 0.5
-    rotation: float = 10.0
+    vertical_flip: float = 0.0
+    rotation: float | tuple[float, float] = 10.0
     shift: float = 0.05
     zoom: float = 0.1
     brightness: float = 0.05
     contrast: float = 0.1
+    shear: float = 0.0
+    perspective: float = 0.0
+    auto: float = 0.0
+    chance: float = 1.0
 
     def __post_init__(self) -> None:
-        shares = (self.flip, self.shift, self.zoom, self.brightness, self.contrast)
-        if not all(0 <= share <= 1 for share in shares) or self.zoom == 1 or self.rotation < 0:
+        shares = [v for k, v in asdict(self).items() if k not in ("rotation", "shear")]
+        backwards = any(np.diff([0, *np.ravel(self.rotation)]) < 0)
+        if not all(0 <= s <= 1 for s in shares) or self.zoom == 1 or self.shear < 0 or backwards:
             raise CovnetError(
-                "model.augmentation needs a rotation from 0, and its other values between 0 and 1."
+                "model.augmentation needs angles from 0, and its other values between 0 and 1."
             )
 
     def build(self) -> nn.Module:
@@ -40,14 +54,35 @@ class Augmentation:
         changes: list[nn.Module] = []
         if self.flip:
             changes.append(K.RandomHorizontalFlip(p=self.flip))
-        if self.rotation or self.shift or self.zoom:
-            shift = (self.shift, self.shift)
-            changes.append(K.RandomAffine(self.rotation, shift, _around_one(self.zoom), p=1.0))
+        if self.vertical_flip:
+            changes.append(K.RandomVerticalFlip(p=self.vertical_flip))
+        if self.rotation or self.shift or self.zoom or self.shear:
+            moves = ((self.shift, self.shift), _around_one(self.zoom), self.shear or None)
+            changes.append(K.RandomAffine(self.rotation, *moves, p=self.chance))
+        if self.perspective:
+            changes.append(K.RandomPerspective(self.perspective, p=self.chance))
         if self.brightness:
-            changes.append(K.RandomBrightness(_around_one(self.brightness), p=1.0))
+            changes.append(K.RandomBrightness(_around_one(self.brightness), p=self.chance))
         if self.contrast:
-            changes.append(K.RandomContrast(_around_one(self.contrast), p=1.0))
+            changes.append(K.RandomContrast(_around_one(self.contrast), p=self.chance))
+        if self.auto:
+            changes.append(_GreyAutoAugment(self.auto))
         return nn.Sequential(*changes)
+
+
+class _GreyAutoAugment(nn.Module):
+    """kornia's AutoAugment, some of whose operations need three channels."""
+
+    def __init__(self, chance: float) -> None:
+        super().__init__()
+        self.chance = chance
+        self.policy = AutoAugment("imagenet")
+
+    def forward(self, slices: Tensor) -> Tensor:
+        if torch.rand(()) >= self.chance:
+            return slices
+        changed: Tensor = self.policy(slices.clamp(0, 1).repeat(1, 3, 1, 1))
+        return changed.mean(1, keepdim=True)
 
 
 def _around_one(share: float) -> tuple[float, float]:

@@ -50,6 +50,8 @@ class SliceData(LightningDataModule):
         canvas: The size and fit that make slices batchable.
         open_lungs: Which slices of a volume are used: those with enough lung area, those that
             a HOG + SVM fitted to that rule accepts, or all.
+        views: How often an epoch shows each training slice. A fitted head gets the slice as it
+            is, and augmented for each further view.
         batch_size: Slices per step, over all devices together.
         num_workers: Loader processes per device. By default up to four on a GPU, none on a CPU.
     """
@@ -63,6 +65,7 @@ class SliceData(LightningDataModule):
     published: PublishedSplit = field(default_factory=PublishedSplit)
     canvas: Canvas = field(default_factory=Canvas)
     open_lungs: Literal["lung_area", "hog_svm", "all"] = "lung_area"
+    views: int = 1
     batch_size: int = 32
     num_workers: int | None = None
 
@@ -80,8 +83,8 @@ class SliceData(LightningDataModule):
             )
         if self.batch_size < 2:
             raise CovnetError("data.batch_size must be at least 2: scaling uses batch statistics.")
-        if self.seed < 0 or (self.num_workers or 0) < 0:
-            raise CovnetError("data.seed and data.num_workers cannot be negative.")
+        if self.seed < 0 or (self.num_workers or 0) < 0 or self.views < 1:
+            raise CovnetError("data.seed and data.num_workers start at 0, and data.views at 1.")
         self.items: list[Item] = []
         self.classes: list[str] = []
         self.manifest = pd.DataFrame()
@@ -111,9 +114,10 @@ class SliceData(LightningDataModule):
 
     def find(self) -> None:
         """List the items, after fetching a missing built-in set. No pixels are read."""
-        self.items, self._faults = ranks.on_first(self._find)
+        self.items, self._faults = ranks.on_first(self.listing)
 
-    def _find(self) -> tuple[list[Item], list[str]]:
+    def listing(self) -> tuple[list[Item], list[str]]:
+        """Return the items, and what is wrong with any others."""
         root, finder = self.location, Finder()
         try:
             if self.root is None and not (root.is_dir() and any(root.iterdir())):
@@ -157,7 +161,7 @@ class SliceData(LightningDataModule):
         """
         self.store = SliceStore(self.items, self.canvas, masks=masks)
         decoded = self.store.fill(self._faults)
-        rows = slice_rows(self.items, decoded, self.location)
+        rows = self.label_slices(slice_rows(self.items, decoded, self.location))
         if split is not None:
             self.manifest = ranks.on_first(lambda: rejoin(rows, split))
             return
@@ -166,6 +170,10 @@ class SliceData(LightningDataModule):
         by_label = self._has_own_split()
         names = ranks.on_first(lambda: name_patients(self.store, decoded, by_label=by_label))
         self.manifest = with_patients(rows, self.items, names)
+
+    def label_slices(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Return the rows with their labels. Override this if a scan's slices differ in label."""
+        return rows
 
     def _has_own_split(self) -> bool:
         parts = {item.part for item in self.items}
@@ -216,7 +224,9 @@ class SliceData(LightningDataModule):
         # still one too low here.
         epoch = self.trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        return self._loader(ShuffledBatches(self.rows("train"), self.step_size, seed, epoch))
+        return self._loader(
+            ShuffledBatches(self.rows("train") * self.views, self.step_size, seed, epoch)
+        )
 
     def val_dataloader(self) -> DataLoader[Batch]:
         """Return the validation part in order."""

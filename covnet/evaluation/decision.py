@@ -52,6 +52,9 @@ class Decision:
         """
         known = [column for column in ("scan", "patient", "label") if column in slices]
         scans = slices[known].drop_duplicates("scan").reset_index(drop=True)
+        if "label" in scans:  # where slices have labels of their own, one positive slice decides
+            numbers = pd.Series(class_numbers(slices["label"], classes), slices["scan"])
+            scans["label"] = np.array(classes)[numbers.groupby(level=0).max()[scans["scan"]]]
         members = slices.groupby("scan").indices
         probabilities = slices[probability_columns(classes)].to_numpy()
         pooled = np.stack([_pool(probabilities[members[s]], self.pooling) for s in scans["scan"]])

@@ -1,17 +1,23 @@
 """CNNs as extractors: each maps (B, 1, H, W) in [0, 1] to (B, D)."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from covnet.models.specs import BranchSpec
+from covnet.errors import CovnetError
+from covnet.models.specs import BranchSpec, Pooling
 from covnet.segmentation import create_timm
 
-Pooling = Literal["auto", "avg", "flatten"]
+_TORCHVISION = {"googlenet": "googlenet", "shufflenet": "shufflenet_v2_x1_0"}
 
 
 def _pool(maps: Tensor, pooling: Pooling) -> Tensor:
+    if pooling == "logits":
+        raise ValueError("it has no class scores to take as logits")
     return maps.flatten(1) if pooling == "flatten" else maps.mean((2, 3))
 
 
@@ -56,41 +62,95 @@ class NormVGG16(nn.Module):
         return _pool(self.layers(slices - 0.5), self.pooling)
 
 
-class TimmBackbone(nn.Module):
-    """Any timm model, fed the grey slice in the normalisation of its weights."""
+class PretrainedCNN(nn.Module):
+    """A model from a library, fed the grey slice in the normalisation of its weights."""
 
     mean: Tensor
     std: Tensor
 
+    def __init__(self, model: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
+
+    def forward(self, slices: Tensor) -> Tensor:
+        """Return the model's output."""
+        colours = ((slices - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        output: Tensor = self.model(colours)
+        return output
+
+
+class TorchvisionBackbone(PretrainedCNN):
+    """GoogLeNet and ShuffleNet, which timm lacks."""
+
+    def __init__(self, name: str, spec: BranchSpec, size: int) -> None:
+        from torchvision import models
+
+        if spec.pooling == "flatten":
+            raise ValueError("it has only its own pooling, and logits")
+        # GoogLeNet's weights expect this input transform; its auxiliary heads would lie unused.
+        options = {
+            "transform_input": True,
+            "aux_logits": False,
+            "init_weights": not spec.pretrained,
+        }
+        model = models.get_model(_TORCHVISION[name], **(options if name == "googlenet" else {}))
+        weights = models.get_model_weights(_TORCHVISION[name]).DEFAULT
+        if spec.pretrained:
+            try:
+                state = (
+                    torch.load(Path(spec.weights).expanduser(), "cpu", weights_only=True)
+                    if spec.weights
+                    else weights.get_state_dict(check_hash=True)
+                )
+                model.load_state_dict({k: v for k, v in state.items() if not k.startswith("aux")})
+            except (OSError, RuntimeError, UnpicklingError) as error:
+                raise CovnetError(
+                    f"Could not get the pretrained weights of {name} ({str(error)[:160]}). "
+                    f"Download {weights.url} and name it in `weights`."
+                ) from error
+        if spec.pooling != "logits":
+            model.fc = nn.Identity()
+        super().__init__(model, weights.transforms().mean, weights.transforms().std)
+
+
+class TimmBackbone(PretrainedCNN):
+    """Any timm model."""
+
     def __init__(self, name: str, spec: BranchSpec, size: int) -> None:
         from timm.models import get_pretrained_cfg
 
-        super().__init__()
-        self.is_vgg = name.startswith("vgg")
-        self.pooling: Pooling = (
-            "flatten" if self.is_vgg and spec.pooling == "auto" else spec.pooling
-        )
-        options: dict[str, Any] = {"num_classes": 0}
-        if self.pooling != "auto":
+        is_vgg = name.startswith("vgg")
+        pooling: Pooling = "flatten" if is_vgg and spec.pooling == "auto" else spec.pooling
+        options: dict[str, Any] = {"num_classes": 0} if pooling == "auto" else {}
+        if pooling in ("avg", "flatten"):
             # VGG stops ahead of its last max pool, which `forward` replaces by an average pool.
-            options = {"features_only": True, "out_indices": (-2 if self.is_vgg else -1,)}
+            options = {"features_only": True, "out_indices": (-2 if is_vgg else -1,)}
         if getattr(get_pretrained_cfg(name.partition(".")[0]), "fixed_input_size", False):
             options["img_size"] = size
-        self.model = create_timm(name, pretrained=spec.pretrained, weights=spec.weights, **options)
-        config: Any = self.model.pretrained_cfg
-        self.register_buffer("mean", torch.tensor(config["mean"]).view(1, -1, 1, 1))
-        self.register_buffer("std", torch.tensor(config["std"]).view(1, -1, 1, 1))
+        model: Any = create_timm(name, pretrained=spec.pretrained, weights=spec.weights, **options)
+        super().__init__(model, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+        self.is_vgg, self.pooling = is_vgg, pooling
 
     def forward(self, slices: Tensor) -> Tensor:
         """Return the features."""
-        colours = ((slices - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        if self.pooling == "auto":
-            features: Tensor = self.model(colours)
-            return features
-        (maps,) = self.model(colours)
+        output = super().forward(slices)
+        if self.pooling in ("auto", "logits"):
+            return output
+        (maps,) = output
         if getattr(self.model, "output_fmt", None) == "NHWC":
             maps = maps.permute(0, 3, 1, 2)
         return _pool(nn.functional.avg_pool2d(maps, 2) if self.is_vgg else maps, self.pooling)
 
 
-SCRATCH_CNNS = {"small_cnn": SmallCNN, "norm_vgg16": NormVGG16}
+_FROM_SCRATCH = {"small_cnn": SmallCNN, "norm_vgg16": NormVGG16}
+OTHER_CNNS = (*_FROM_SCRATCH, *_TORCHVISION)
+"""The names that are not timm's."""
+
+
+def create_cnn(name: str, spec: BranchSpec, size: int) -> nn.Module:
+    """Return the CNN of a name, for slices of one size."""
+    if name in _FROM_SCRATCH:
+        return _FROM_SCRATCH[name](spec.pooling)
+    return (TorchvisionBackbone if name in _TORCHVISION else TimmBackbone)(name, spec, size)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from covnet.descriptors import DESCRIPTORS
 from covnet.errors import CovnetError, suggestion
 from covnet.imaging import resize
-from covnet.models.backbones import SCRATCH_CNNS, TimmBackbone
+from covnet.models.backbones import OTHER_CNNS, create_cnn
 from covnet.models.scaling import Scaler
+from covnet.models.selection import EntropySelection
 from covnet.models.specs import BranchSpec
 
 Extractors = Mapping[str, Callable[..., nn.Module]]
@@ -20,25 +21,22 @@ def _extractor(name: str, spec: BranchSpec, size: int, own: Extractors) -> nn.Mo
     known: Extractors = {**DESCRIPTORS, **own}
     if name in known:
         return known[name](**spec.options)
-    if name in SCRATCH_CNNS:
-        extractor: nn.Module = SCRATCH_CNNS[name](spec.pooling)
-    else:
+    if name not in OTHER_CNNS:
         import timm
 
         if not timm.is_model(name) and ":" not in name:
-            hint = suggestion(name.lower(), [*known, *SCRATCH_CNNS, *timm.list_models()])
+            hint = suggestion(name.lower(), [*known, *OTHER_CNNS, *timm.list_models()])
             raise CovnetError(
                 f"There is no backbone or descriptor named {name!r}.{hint} Choose a timm model, "
-                f"{', '.join([*SCRATCH_CNNS, *known])}, or pass your own class in `extractors`."
+                f"{', '.join([*OTHER_CNNS, *known])}, or pass your own class in `extractors`."
             )
-        extractor = TimmBackbone(name, spec, size)
     if spec.options:
         raise CovnetError(f"{name} takes no options; they are for descriptors.")
-    return extractor
+    return create_cnn(name, spec, size)
 
 
 class Branch(nn.Module):
-    """Resizes a slice, extracts its features, and holds their scaling.
+    """Resizes a slice, extracts its features, and holds their selection and scaling.
 
     Args:
         key: The branch's name in the network.
@@ -48,7 +46,8 @@ class Branch(nn.Module):
         extractors: A user's own extractor classes.
 
     Attributes:
-        features: The number of features.
+        features: The number of features that the extractor gives.
+        kept: The number that selection passes on.
         static: Whether a slice's features stay the same throughout training.
     """
 
@@ -81,11 +80,23 @@ class Branch(nn.Module):
         has_weights = any(True for _ in self.extractor.parameters())
         self.learns = has_weights and not spec.frozen
         self.static = not self.learns and not after_window
+        self.kept = self.features if spec.keep is None else spec.keep
+        if not 0 < self.kept <= self.features:
+            raise CovnetError(
+                f"The branch {key!r} is to keep {self.kept:,} features, and has {self.features:,}. "
+                "Set its `keep` to at most that, or to null."
+            )
+        if spec.keep and not self.static:
+            raise CovnetError(
+                f"The branch {key!r} changes in training, so its features cannot be selected "
+                "beforehand. Freeze it and drop any window, or set its `keep` to null."
+            )
+        self.selection = EntropySelection(self.features, spec.keep) if spec.keep else nn.Identity()
         shared = spec.scaling == "block" or (spec.scaling == "auto" and has_weights)
         self.scaler = (
             nn.Identity()
             if spec.scaling == "none"
-            else Scaler(self.features, shared=shared, running=not self.static)
+            else Scaler(self.kept, shared=shared, running=not self.static)
         )
 
     def forward(self, slices: Tensor) -> Tensor:

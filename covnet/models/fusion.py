@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
+from covnet.imaging import resize
 from covnet.models.branch import Branch, Extractors
+from covnet.models.fitted import FITTED_HEADS
 from covnet.models.specs import BranchSpec, NetworkSpec
 from covnet.models.window import LearnedWindow
-from covnet.segmentation import UNet, fuzzy_lungs, segment, threshold_lungs
+from covnet.segmentation import UNet, fuzzy_lungs, lung_box, segment, threshold_lungs
 
 
 class FusionNetwork(nn.Module):
@@ -42,12 +44,28 @@ class FusionNetwork(nn.Module):
         }
         for key, module in self.branches.items():
             self.add_module(f"branch_{key}", module)
-        self.head = nn.Sequential()
-        inputs = sum(self.feature_counts.values())
-        for width in spec.head.hidden:
-            self.head.extend([nn.Linear(inputs, width), nn.ReLU(), nn.Dropout(spec.head.dropout)])
-            inputs = width
-        self.head.append(nn.Linear(inputs, len(spec.classes)))
+        self.head = self._head()
+
+    def _head(self) -> nn.Module:
+        spec, classes = self.spec.head, len(self.spec.classes)
+        if spec.kind == "fc":
+            head, inputs = nn.Sequential(), sum(self.feature_counts.values())
+            for width in spec.hidden:
+                head.extend([nn.Linear(inputs, width), nn.ReLU(), nn.Dropout(spec.dropout)])
+                inputs = width
+            return head.append(nn.Linear(inputs, classes))
+        if changing := [key for key, branch in self.branches.items() if not branch.static]:
+            raise CovnetError(
+                f"The {spec.kind} head is fitted once, so it cannot train the branch "
+                f"{changing[0]!r}. Freeze that branch (--config frozen.yaml) or train it first "
+                "(--model.pretrain={}), and drop any window; or use --model.head.kind=fc."
+            )
+        return FITTED_HEADS[spec.kind](spec, classes)
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the head is fitted once, in place of being trained."""
+        return self.spec.head.kind != "fc"
 
     @property
     def classes(self) -> list[str]:
@@ -56,8 +74,8 @@ class FusionNetwork(nn.Module):
 
     @property
     def feature_counts(self) -> dict[str, int]:
-        """The number of features that each branch gives."""
-        return {key: branch.features for key, branch in self.branches.items()}
+        """The number of features that each branch passes to the head."""
+        return {key: branch.kept for key, branch in self.branches.items()}
 
     def forward(self, slices: Tensor) -> Tensor:
         """Put the slices on the canvas and classify them."""
@@ -65,10 +83,16 @@ class FusionNetwork(nn.Module):
 
     def classify(self, slices: Tensor, known: Mapping[str, Tensor] = {}) -> Tensor:
         """Classify slices that are on the canvas, taking some branches' features as `known`."""
-        features = {**known, **self.extract(slices, [k for k in self.branches if k not in known])}
-        scaled = [branch.scaler(features[key]) for key, branch in self.branches.items()]
-        logits: Tensor = self.head(torch.cat(scaled, 1))
+        logits: Tensor = self.head(self.fuse(slices, known))
         return logits.float()
+
+    def fuse(self, slices: Tensor, known: Mapping[str, Tensor] = {}) -> Tensor:
+        """Return what the head sees: all branches' selected and scaled features, side by side."""
+        features = {**known, **self.extract(slices, [k for k in self.branches if k not in known])}
+        blocks = [b.scaler(b.selection(features[key])) for key, b in self.branches.items()]
+        if self.is_fitted:  # a distance would otherwise hear only the longest block
+            blocks = [block / block.size(1) ** 0.5 for block in blocks]
+        return torch.cat(blocks, 1)
 
     def extract(self, slices: Tensor, keys: list[str]) -> dict[str, Tensor]:
         """Return the unscaled features of some branches, for slices that are on the canvas."""
@@ -79,10 +103,19 @@ class FusionNetwork(nn.Module):
             spec = self.spec.branches[key]
             view = (spec.region, spec.mask)
             if view not in views:
-                whole = spec.region == "slice"
-                views[view] = windowed if whole else windowed * self._region(slices, spec)
+                views[view] = self._view(windowed, slices, spec)
             features[key] = self.branches[key](views[view])
         return features
+
+    def _view(self, windowed: Tensor, slices: Tensor, spec: BranchSpec) -> Tensor:
+        if spec.region == "slice":
+            return windowed
+        masks = self._region(slices, spec)
+        if spec.region != "lung_box":
+            return windowed * masks
+        size = (slices.size(2), slices.size(3))
+        boxes = zip(windowed.split(1), map(lung_box, masks), strict=True)
+        return torch.cat([resize(one[..., rows, columns], size) for one, (rows, columns) in boxes])
 
     @torch.no_grad()
     def _region(self, slices: Tensor, spec: BranchSpec) -> Tensor:
@@ -98,7 +131,7 @@ class FusionNetwork(nn.Module):
         """Return the head's L2 penalty."""
         if not self.spec.head.l2:
             return 0.0
-        weights = (layer.weight for layer in self.head if isinstance(layer, nn.Linear))
+        weights = (layer.weight for layer in self.head.modules() if isinstance(layer, nn.Linear))
         return self.spec.head.l2 * sum(weight.square().sum() for weight in weights)
 
 
@@ -113,6 +146,6 @@ def _check(spec: NetworkSpec) -> None:
             raise CovnetError(f"The branch name {key!r} has a dot. Put the model in its `name`.")
         if branch.needs_unet and spec.unet is None:
             raise CovnetError(
-                f"The region of the branch {key!r} needs a U-Net. Train one with "
-                "--config unet_resnet18.yaml, and pass its folder as --model.segmenter=RUN."
+                f"The region of the branch {key!r} needs a U-Net. Pass a trained one as "
+                "--model.segmenter=RUN, or train one with --model.segmenter=unet_resnet18.yaml."
             )

@@ -7,6 +7,8 @@ from covnet.errors import CovnetError
 from covnet.imaging import Canvas
 from covnet.segmentation import UNetSpec
 
+Pooling = Literal["auto", "avg", "flatten", "logits"]
+
 
 @dataclass(frozen=True)
 class BranchSpec:
@@ -14,18 +16,21 @@ class BranchSpec:
 
     Args:
         name: The extractor: a descriptor (hu, hog, lbp, daisy, sfta, surf, nhr), small_cnn,
-            norm_vgg16 or any timm model. By default the branch's own name.
+            norm_vgg16, googlenet, shufflenet or any timm model. By default the branch's own name.
         options: Keyword arguments of a descriptor, or of your own extractor.
         pretrained: Start a timm model from its pretrained weights.
         weights: A local file with those weights, in place of the download.
         frozen: Keep the extractor's weights as they are, and cache its features.
         pooling: How a CNN's last feature map becomes a vector. `auto` flattens for VGG and
-            small_cnn, and takes the architecture's own pooling for the rest.
-        region: What the extractor sees; the rest of the slice is black.
+            small_cnn, and takes the architecture's own pooling for the rest. `logits` takes a
+            pretrained model's class scores.
+        region: What the extractor sees. Around lungs and lesions the slice is black; `lung_box`
+            is the slice cropped to the lungs.
         mask: How the lungs are found. Lesions always come from the U-Net.
         size: The side in pixels that the extractor sees. By default the canvas's.
         scaling: `standard` standardises each feature. `block` centres each and divides all by one
             number, which keeps rarely active features small. `auto` is `block` for a CNN.
+        keep: Keep only this many features, those of highest entropy over the training part.
     """
 
     name: str | None = None
@@ -33,35 +38,50 @@ class BranchSpec:
     pretrained: bool = True
     weights: str | None = None
     frozen: bool = False
-    pooling: Literal["auto", "avg", "flatten"] = "auto"
-    region: Literal["slice", "lungs", "lesions"] = "slice"
+    pooling: Pooling = "auto"
+    region: Literal["slice", "lungs", "lung_box", "lesions"] = "slice"
     mask: Literal["threshold", "fuzzy", "unet"] = "threshold"
     size: int | None = None
     scaling: Literal["auto", "standard", "block", "none"] = "auto"
+    keep: int | None = None
 
     @property
     def needs_unet(self) -> bool:
         """Whether the region comes from a U-Net."""
-        return self.region == "lesions" or (self.region == "lungs" and self.mask == "unet")
+        return self.region == "lesions" or (self.region != "slice" and self.mask == "unet")
 
 
 @dataclass(frozen=True)
 class HeadSpec:
-    """The fully connected head.
+    """The classifier over the branches' features.
 
     Args:
-        hidden: The width of each hidden layer.
-        dropout: The dropout after each hidden layer.
-        l2: The weight of a penalty on the head's squared weights.
+        kind: `fc` is trained with the branches. The others are fitted once, over fixed features.
+        hidden: fc: the width of each hidden layer.
+        dropout: fc: the dropout after each hidden layer.
+        l2: fc: the weight of a penalty on its squared weights.
+        c: SVMs: the cost of a margin violation.
+        neighbours: knn: how many vote.
+        trees: Tree ensembles: the number of trees.
+        splits: Tree ensembles: the most splits in a tree. By default 877 for bagging, else 20.
+        rate: Boosting: the learning rate.
     """
 
+    kind: Literal["fc", "svm", "linear_svm", "knn", "adaboost", "bagging", "rusboost"] = "fc"
     hidden: list[int] = field(default_factory=lambda: [100])
     dropout: float = 0.5
     l2: float = 0.0
+    c: float = 1.0
+    neighbours: int = 1
+    trees: int = 30
+    splits: int | None = None
+    rate: float = 0.1
 
     def __post_init__(self) -> None:
         if not 0 <= self.dropout < 1 or self.l2 < 0 or min(self.hidden, default=1) < 1:
             raise CovnetError("model.head needs widths above 0, dropout in [0, 1) and l2 from 0.")
+        if min(self.c, self.neighbours, self.trees, self.splits or 1, self.rate) <= 0:
+            raise CovnetError("model.head needs c, neighbours, trees, splits and rate above 0.")
 
 
 @dataclass(frozen=True)

@@ -59,30 +59,37 @@ class FeatureCache:
 
     def fill(self, rows: Sequence[int]) -> None:
         """Compute what the cache lacks for some manifest rows, shared among the ranks."""
-        for key in self.branches:
-            ranks.on_each(lambda key=key: self._fill(key, ranks.share(rows)))  # type: ignore[misc]
+        ranks.on_each(lambda: self._fill(ranks.share(rows)))
 
-    def _fill(self, key: str, rows: Sequence[int]) -> None:
-        missing = [row for row in rows if not self.cache.touch("features", self._key(key, row))]
-        self.cache.reserve(len(missing) * ranks.world() * self.network.branches[key].features * 4)
-        for start in ranks.progress(
-            range(0, len(missing), self.size), f"Features ({key})", "batch"
-        ):
-            self._compute(key, missing[start : start + self.size])
+    def _fill(self, rows: Sequence[int]) -> None:
+        missing = {
+            key: {row for row in rows if not self.cache.touch("features", self._key(key, row))}
+            for key in self.branches
+        }
+        values = sum(len(missing[key]) * self.network.branches[key].features for key in missing)
+        self.cache.reserve(values * 4 * ranks.world())
+        pending = sorted(set[int]().union(*missing.values()))
+        for start in ranks.progress(range(0, len(pending), self.size), "Features", "batch"):
+            some = pending[start : start + self.size]
+            self._compute([key for key in missing if not missing[key].isdisjoint(some)], some)
 
-    def _compute(self, key: str, rows: list[int]) -> Tensor:
+    def _compute(self, keys: list[str], rows: list[int]) -> dict[str, Tensor]:
+        """Extract and store several branches together, so that they share a costly region."""
         padded = rows + rows[:1] * (self.size - len(rows))
         with self.runtime.inference():
             slices = self.slices[padded].slices.to(self.runtime.device)
-            features = self.network.extract(slices, [key])[key][: len(rows)].cpu()
-        for row, vector in zip(rows, features, strict=True):
-            self.cache.put("features", self._key(key, row), vector.numpy().tobytes())
+            features = {
+                k: v[: len(rows)].cpu() for k, v in self.network.extract(slices, keys).items()
+            }
+        for key, vectors in features.items():
+            for row, vector in zip(rows, vectors, strict=True):
+                self.cache.put("features", self._key(key, row), vector.numpy().tobytes())
         return features
 
     def _read(self, key: str, rows: list[int]) -> Tensor:
         entries = [
             self.cache.get("features", self._key(key, row))
-            or self._compute(key, [row]).numpy().tobytes()
+            or self._compute([key], [row])[key].numpy().tobytes()
             for row in rows
         ]
         features = torch.frombuffer(bytearray().join(entries), dtype=torch.float32)

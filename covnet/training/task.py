@@ -43,7 +43,7 @@ class Task(LightningModule):
         super().__init__()
         self.optimization = optimizer
         self.history: list[dict[str, float]] = []
-        self._seed = 0
+        self.seed = 0
         self._losses: list[Tensor] = []
         self._validated: list[tuple[np.ndarray, np.ndarray]] = []
         self._scores: dict[str, float] = {}
@@ -54,7 +54,7 @@ class Task(LightningModule):
 
     def prepare(self, data: SliceData, runtime: Runtime, seed: int) -> None:
         """Do what comes between splitting the data and the first step."""
-        self.data, self._seed = data, seed
+        self.data, self.seed = data, seed
         runtime.place(self)
 
     def losses(self, batch: Batch) -> Tensor:
@@ -91,7 +91,7 @@ class Task(LightningModule):
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         """Return this rank's share of the global batch's mean loss."""
         # Augmentation and dropout depend on the step alone, so a resume needs no generator state.
-        step = [self._seed, self.current_epoch, batch_index, self.global_rank]
+        step = [self.seed, self.current_epoch, batch_index, self.global_rank]
         torch.manual_seed(int(np.random.SeedSequence(step).generate_state(1)[0]))
         # DDP averages over ranks, whose shares of the batch may differ in size.
         loss = self.losses(batch).sum() * (ranks.world() / self.data.step_size)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # Text is sent only under these keys, so a new setting that holds a path is private by default.
 _PUBLIC_TEXT = {
-    *("task", "name", "encoder", "pooling", "region", "mask", "scaling", "schedule"),
+    *("task", "kind", "name", "encoder", "pooling", "region", "mask", "scaling", "schedule"),
     *("protocol", "fit", "open_lungs", "accelerator", "strategy", "devices", "precision"),
 }
 _PRIVATE: dict[str, Any] = {

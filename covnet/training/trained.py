@@ -17,7 +17,7 @@ from covnet.segmentation import OpenLungSVM, UNet, UNetSpec, is_open, lung_area,
 from covnet.training.checkpoint import FORMAT, HEADER, read_checkpoint
 
 OpenLungs = Literal["lung_area", "hog_svm", "all"]
-PREFIX = "model."
+_PREFIX = "model."
 # A checkpoint has all its weights, so rebuilding neither downloads nor reads any.
 _NO_FETCHING: dict[str, Any] = {"pretrained": False, "weights": None}
 
@@ -121,6 +121,11 @@ class Masker(nn.Module):
         return {"format": FORMAT, "task": "segmentation", **spec}
 
 
+def as_checkpoint(model: Predictor | Masker) -> dict[str, Any]:
+    """Return the contents of a checkpoint that holds a model alone."""
+    return {HEADER: model.header(), "state_dict": model.state_dict(prefix=_PREFIX)}
+
+
 def _build(header: dict[str, Any], extractors: Extractors) -> Predictor | Masker:
     canvas = Canvas(**header["canvas"])
     unet = header["unet"] and replace(UNetSpec(**header["unet"]), **_NO_FETCHING)
@@ -146,7 +151,7 @@ def read_model(path: Path, extractors: Extractors = {}) -> Predictor | Masker:
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
             model = _build(checkpoint[HEADER], extractors)
         tensors = checkpoint["state_dict"].items()
-        model.load_state_dict({key.removeprefix(PREFIX): tensor for key, tensor in tensors})
+        model.load_state_dict({key.removeprefix(_PREFIX): tensor for key, tensor in tensors})
     except CovnetError as error:
         raise CovnetError(f"Cannot load {path}. {error}") from error
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:

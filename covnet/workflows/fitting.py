@@ -14,12 +14,15 @@ from covnet import ranks
 from covnet.data.manifest import SPLIT_COLUMNS
 from covnet.data.splits import PARTS, check_parts
 from covnet.errors import CovnetError
-from covnet.models.backbones import TimmBackbone
+from covnet.models.backbones import PretrainedCNN
 from covnet.models.branch import Extractors
 from covnet.storage.atomic import write_text
 from covnet.storage.tables import write_csv
 from covnet.training.callbacks import KeepBest, ProgressBar, TimeEstimate
+from covnet.training.checkpoint import read_checkpoint
+from covnet.training.classifier import Classifier
 from covnet.training.hardware import Runtime, make_trainer, quiet_lightning
+from covnet.training.head_fitting import fit_head
 from covnet.training.run_folder import RunFolder
 from covnet.training.tracking import log_results, tracked
 from covnet.training.trained import Masker, Predictor, read_model
@@ -27,11 +30,14 @@ from covnet.workflows.configs import Config, bundled_names
 from covnet.workflows.open_lungs import fit_selector, keep_open_slices
 from covnet.workflows.scoring import score
 from covnet.workflows.settings import Settings
+from covnet.workflows.stages import plan_unet_stage
 
 if TYPE_CHECKING:
     from wandb import Run
 
 log = logging.getLogger(__name__)
+
+_MOST_FOR_A_KERNEL = 30_000  # its float64 matrix then takes 7 GB
 
 
 def write_config(run: RunFolder, config: Config) -> None:
@@ -45,6 +51,7 @@ def set_up(settings: Settings, extractors: Extractors) -> None:
     if 0 in (settings.config.trainer.max_epochs, settings.config.trainer.max_steps):
         ranks.fail("trainer.max_epochs and trainer.max_steps must be at least 1.")
     data.find()
+    plan_unet_stage(settings)
     ranks.on_each(lambda: setattr(task, "model", task.build(data, extractors)))
     data.read(masks=isinstance(task.model, Masker))
     data.split()
@@ -52,6 +59,12 @@ def set_up(settings: Settings, extractors: Extractors) -> None:
         fit_selector(task.model, data)
         keep_open_slices(task.model, data)
         ranks.on_first(lambda: check_parts(data.manifest, by_patient=False))
+        slices = len(data.rows("train")) * data.views
+        if task.model.network.spec.head.kind == "svm" and slices > _MOST_FOR_A_KERNEL:
+            ranks.fail(
+                f"An RBF SVM takes at most {_MOST_FOR_A_KERNEL:,} training slices, and there are "
+                f"{slices:,}. Use --model.head.kind=linear_svm, or fewer --data.views."
+            )
 
 
 def fit_and_test(
@@ -69,24 +82,37 @@ def fit_and_test(
     sent = settings.stored()
     sent["trainer"]["precision"] = runtime.precision
     with tracked(settings.tracking, run.path, recipe, sent) as wandb_run:
-        task.prepare(data, runtime, settings.seed)
-        trainer = make_trainer(_trainer_options(settings, runtime, run, wandb_run))
-        trainer.callbacks.append(KeepBest(run))  # type: ignore[attr-defined]
-        try:
-            with quiet_lightning():
-                trainer.fit(task.train(), datamodule=data, ckpt_path=run.last if resuming else None)
-        except SIGTERMException:  # Lightning would exit as if the run had succeeded
-            raise CovnetError(f"Stopped by SIGTERM. Continue with --resume {run.path}") from None
-        best = task.best
-        log.info("Best epoch: %d of %d", best["epoch"] + 1, len(task.history))
+        about, history = {}, []
+        if isinstance(task, Classifier) and task.model.network.is_fitted:
+            if not resuming:
+                task.prepare(data, runtime, settings.seed)
+                ranks.on_first_patiently(lambda: fit_head(task, runtime, run))
+            if wandb_run is not None:
+                (record,) = read_checkpoint(run.last)["history"]
+                wandb_run.log(record | {"val/best_loss": record["val/loss"]})
+        else:
+            task.prepare(data, runtime, settings.seed)
+            _train(settings, _trainer_options(settings, runtime, run, wandb_run), run, resuming)
+            about, history = {"best_epoch": task.best["epoch"] + 1}, task.history
+            log.info("Best epoch: %d of %d", about["best_epoch"], len(history))
         if not settings.config.test:
             return
         results = score(read_model(run.best, extractors), data, data.rows("test"), runtime)
-        about = results.about | {"best_epoch": best["epoch"] + 1}
-        results = replace(results, about=about, history=task.history)
+        results = replace(results, about=results.about | about, history=history)
         ranks.on_first(lambda: results.write(run.path))
         if wandb_run is not None:
             log_results(wandb_run, results)
+
+
+def _train(settings: Settings, options: dict[str, Any], run: RunFolder, resuming: bool) -> None:
+    trainer = make_trainer(options)
+    trainer.callbacks.append(KeepBest(run))  # type: ignore[attr-defined]
+    last = run.last if resuming else None
+    try:
+        with quiet_lightning():
+            trainer.fit(settings.model.train(), datamodule=settings.datamodule, ckpt_path=last)
+    except SIGTERMException:  # Lightning would exit as if the run had succeeded
+        raise CovnetError(f"Stopped by SIGTERM. Continue with --resume {run.path}") from None
 
 
 def _listed(value: Any) -> list[Any]:
@@ -105,7 +131,7 @@ def _trainer_options(
         callbacks.append(ProgressBar())
     if runtime.device.type == "cpu":
         branches = model.network.branches.values() if isinstance(model, Predictor) else []
-        if any(b.learns and isinstance(b.extractor, TimmBackbone) for b in branches):
+        if any(b.learns and isinstance(b.extractor, PretrainedCNN) for b in branches):
             advice = " To train the head alone, in minutes, add --config frozen.yaml."
             callbacks.append(TimeEstimate(advice))
         elif isinstance(model, Masker) or any(branch.learns for branch in branches):
@@ -134,7 +160,7 @@ def _announce(settings: Settings, runtime: Runtime, run: RunFolder) -> None:
         classes = ", ".join(model.classes)
         lines["Classes"] = classes + " (positive)" * (len(model.classes) == 2)
         lines["Features"] = " + ".join(
-            f"{branch.features:,} ({branch.name}{', frozen' * branch.spec.frozen})"
+            f"{branch.kept:,} ({branch.name}{', frozen' * branch.spec.frozen})"
             for branch in model.network.branches.values()
         )
     for key, value in (lines | {"Hardware": runtime}).items():

@@ -5,9 +5,9 @@ from pathlib import Path
 from covnet.errors import CovnetError
 from covnet.models import FusionNetwork
 from covnet.models.branch import Extractors
-from covnet.training.checkpoint import HEADER, write_checkpoint
+from covnet.training.checkpoint import write_checkpoint
 from covnet.training.run_folder import RunFolder
-from covnet.training.trained import PREFIX, FoldMean, Masker, Predictor, read_model
+from covnet.training.trained import FoldMean, Masker, Predictor, as_checkpoint, read_model
 
 
 def load(run: str | Path, extractors: Extractors = {}) -> Predictor | Masker:
@@ -30,5 +30,4 @@ def load(run: str | Path, extractors: Extractors = {}) -> Predictor | Masker:
 def save(model: FusionNetwork | Predictor | Masker, path: str | Path) -> None:
     """Save a model that was built or changed in Python, as a checkpoint that `load` opens."""
     model = Predictor(model) if isinstance(model, FusionNetwork) else model
-    tensors = model.state_dict(prefix=PREFIX)
-    write_checkpoint({HEADER: model.header(), "state_dict": tensors}, Path(path))
+    write_checkpoint(as_checkpoint(model), Path(path))

@@ -1,6 +1,7 @@
 """`--resume`: continuing a run or a cross-validation from its last whole epoch."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from covnet import ranks
@@ -8,13 +9,14 @@ from covnet.errors import CovnetError
 from covnet.evaluation.results import Results
 from covnet.models.branch import Extractors
 from covnet.storage.tables import read_csv
-from covnet.training.checkpoint import read_checkpoint
+from covnet.training.checkpoint import HEADER, read_checkpoint
 from covnet.training.hardware import Runtime, start
 from covnet.training.run_folder import RunFolder
 from covnet.training.trained import Masker, Predictor, read_model
 from covnet.workflows.configs import read_config
 from covnet.workflows.fitting import fit_and_test, set_up, write_config
 from covnet.workflows.settings import Overrides, Settings, override_keys
+from covnet.workflows.stages import stages
 
 log = logging.getLogger(__name__)
 
@@ -64,16 +66,30 @@ def continue_run(
         else:
             set_up(settings, extractors)
         if ranks.on_first(lambda: _reopen(run, settings)):
-            fit_and_test(settings, runtime, run, extractors)
+            finish_run(settings, runtime, run, extractors)
         else:
             log.info("%s has already finished.", run.path)
+
+
+def finish_run(
+    settings: Settings, runtime: Runtime, run: RunFolder, extractors: Extractors
+) -> None:
+    """Run the stages that a locked run still lacks, and then its own fit."""
+    if not ranks.on_first(run.last.exists):
+        for folder, config in stages(settings, run, extractors):
+            if not ranks.on_first(folder.config.exists):
+                ranks.on_first(partial(write_config, folder, Settings([config]).stored()))
+            continue_run(folder, config, extractors, runtime)
+    fit_and_test(settings, runtime, run, extractors)
 
 
 def _can_continue(run: RunFolder) -> bool:
     """Say whether there is an epoch to continue from, or the run must start at its beginning."""
     epochs_in_best = len(read_checkpoint(run.best).get("history", ())) if run.best.exists() else 0
     if run.last.exists():
-        if not {"optimizer_states", "loops", "history"} <= read_checkpoint(run.last).keys():
+        last = read_checkpoint(run.last)
+        is_fitted = last[HEADER].get("head", {}).get("kind", "fc") != "fc"
+        if not {"history", *(() if is_fitted else ("optimizer_states", "loops"))} <= last.keys():
             raise CovnetError(
                 f"{run.last} holds no training state. Restore it, or start a new run."
             )

@@ -39,7 +39,8 @@ _TRAINER = {
 _COUNTS = r"limit_\w+_batches|overfit_batches|val_check_interval"
 # The others choose the parser's classes, or reach deeper than its dotted overrides do.
 _STACKED = re.compile(
-    rf"--(trainer\.(?:{_COUNTS})|task|data\.name|model\.branches(?:\.[^=]+)?)(?:=(.*))?", re.DOTALL
+    rf"--(trainer\.(?:{_COUNTS})|task|data\.name|(?:model\.branches|data\.sets)(?:\.[^=]+)?)(?:=(.*))?",
+    re.DOTALL,
 )
 
 
@@ -143,6 +144,7 @@ class Settings(LightningCLI):
         model = config["model"]
         parts = [model.get("backbone"), model.get("unet"), *(model.get("branches") or {}).values()]
         paths = [(config["data"], "root"), (config["data"], "labels"), (model, "segmenter")]
+        paths += [(member, "root") for member in config["data"].get("sets", {}).values()]
         for section, key in [*paths, *((part, "weights") for part in parts if part)]:
             if section.get(key) and (path := Path(section[key]).expanduser()).exists():
                 section[key] = str(path.absolute())

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from lightning_fabric.plugins.environments import SLURMEnvironment
+from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 
 from covnet import ranks
 from covnet.models.branch import Extractors
@@ -11,8 +11,8 @@ from covnet.storage.cache import digest
 from covnet.training.hardware import start
 from covnet.training.run_folder import RunFolder
 from covnet.workflows.configs import read_config
-from covnet.workflows.fitting import fit_and_test, set_up, write_config
-from covnet.workflows.resumption import continue_run
+from covnet.workflows.fitting import set_up, write_config
+from covnet.workflows.resumption import continue_run, finish_run
 from covnet.workflows.settings import Overrides, Settings, Source
 
 
@@ -39,12 +39,12 @@ def train(*configs: Source, overrides: Overrides = (), extractors: Extractors = 
     with run.locked():
         ranks.on_first(run.require_empty)  # another job may have come while the data was read
         ranks.on_first(lambda: write_config(run, settings.stored()))
-        fit_and_test(settings, runtime, run, extractors)
+        finish_run(settings, runtime, run, extractors)
     return run.path
 
 
 def _family(settings: Settings) -> Path:
-    return Path("runs", settings.config.recipe)
+    return Path(settings.trainer_options["default_root_dir"] or "runs", settings.config.recipe)
 
 
 def named_folder(settings: Settings) -> RunFolder | None:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torchvision
 from sklearn.preprocessing import StandardScaler
 
 from covnet import CovnetError
@@ -12,7 +13,9 @@ from covnet.models.scaling import Scaler
 
 
 def network(size=64, window=None, **branches):
-    return FusionNetwork(NetworkSpec(["a", "b"], branches, Canvas(size), HeadSpec([]), window))
+    return FusionNetwork(
+        NetworkSpec(["a", "b"], branches, Canvas(size), HeadSpec(hidden=[]), window)
+    )
 
 
 @pytest.mark.parametrize(
@@ -24,6 +27,9 @@ def network(size=64, window=None, **branches):
         ("norm_vgg16", "auto", 180, 512),
         ("test_resnet", "flatten", 64, 96 * 2 * 2),
         ("test_vit", "auto", 64, 64),
+        ("resnet18", "logits", 64, 1000),
+        ("googlenet", "auto", 64, 1024),
+        ("shufflenet", "logits", 64, 1000),
         ("hog", "auto", 224, 8100),
     ],
 )
@@ -55,6 +61,32 @@ def test_a_frozen_backbone_does_not_change_in_training():
     } == {"head"}
 
 
+@pytest.mark.filterwarnings("ignore:The default weight initialization")
+@pytest.mark.parametrize("name", ["googlenet", "shufflenet_v2_x1_0"])
+def test_torchvisions_weights_give_torchvisions_logits(name, tmp_path):
+    options = {"transform_input": True, "init_weights": False} if name == "googlenet" else {}
+    reference = torchvision.models.get_model(name, **options).eval()
+    torch.save(reference.state_dict(), tmp_path / "w.pth")
+    spec = BranchSpec(weights=str(tmp_path / "w.pth"), frozen=True, pooling="logits")
+    slices = torch.rand(2, 1, 64, 64)
+    normalise = torchvision.transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    expected = reference(normalise(slices.repeat(1, 3, 1, 1)))
+    torch.testing.assert_close(Branch(name.partition("_")[0], spec, 64)(slices), expected)
+
+
+def test_the_lung_box_does_not_depend_on_where_the_patient_lies():
+    model = network(224, hog=BranchSpec(region="lung_box"), whole=BranchSpec("hog"))
+    chest = torch.from_numpy(draw_patient(0, diseased=False, size=176).slices[4:5, None]) / 255
+    air = float(chest[..., 0, 0])
+    left, right = (
+        model.extract(
+            torch.nn.functional.pad(chest, (x, 48 - x, 24, 24), value=air), ["hog", "whole"]
+        )
+        for x in (12, 36)
+    )
+    assert (left["hog"] - right["hog"]).norm() < (left["whole"] - right["whole"]).norm() / 5
+
+
 @pytest.mark.parametrize("mask", ["threshold", "fuzzy"])
 def test_a_lung_branch_ignores_what_lies_outside_the_lungs(mask):
     model = network(128, hu=BranchSpec(region="lungs", mask=mask), whole=BranchSpec("hu"))
@@ -83,7 +115,9 @@ def test_bad_branches_name_the_remedy(branch, message):
 
 def test_each_slice_gets_its_own_augmentation():
     torch.manual_seed(0)
-    changed = Augmentation().build()(torch.rand(1, 1, 32, 32).repeat(6, 1, 1, 1))
+    changed = Augmentation(rotation=(30, 70), perspective=0.2, shear=5, auto=1).build()(
+        torch.rand(1, 1, 32, 32).repeat(6, 1, 1, 1)
+    )
     assert len(changed.flatten(1).unique(dim=0)) == 6
 
 

@@ -35,6 +35,36 @@ def test_two_processes_predict_every_slice_once(tmp_path):
     assert all(alone[level] == metrics_of(folder)[level] for level in ("slice", "scan"))
 
 
+def test_ranks_wait_for_a_fit_that_outlasts_their_time_out(tmp_path):
+    script = """
+import datetime, sys, time
+import torch.distributed as dist
+from covnet import ranks
+
+store = dist.FileStore(sys.argv[1], 2)
+store.set(sys.argv[2], "here")
+store.wait(["0", "1"])
+dist.init_process_group(
+    "gloo", store=store, rank=int(sys.argv[2]), world_size=2, timeout=datetime.timedelta(seconds=5)
+)
+assert ranks.on_first_patiently(lambda: time.sleep(7) or "fitted") == "fitted"
+dist.destroy_process_group()
+"""
+    command = [sys.executable, "-c", script, tmp_path / "store"]
+    jobs = [subprocess.Popen([*command, rank], cwd=ROOT) for rank in "01"]
+    assert [job.wait(120) for job in jobs] == [0, 0]
+
+
+def test_two_processes_fit_the_head_that_one_does(tmp_path):
+    model = {"backbone.frozen": True, "backbone.keep": 30, "head.kind": "svm"}
+    config = TINY | {f"model.{key}": value for key, value in model.items()}
+    arguments = ["--config", as_file(config, tmp_path), "--run_dir", tmp_path / "two"]
+    run(*COVNET, "train", *arguments, "--trainer.devices=2")
+    one = covnet.train(config, overrides={"run_dir": tmp_path / "one"})
+    tables = [pd.read_csv(folder / "predictions.csv") for folder in (one, tmp_path / "two")]
+    pd.testing.assert_frame_equal(*tables, atol=1e-3)
+
+
 def test_a_recipe_means_the_same_under_torchrun(tmp_path):
     """With nothing drawn per rank, two uneven shares of each batch train as one process does."""
     config = TINY | {

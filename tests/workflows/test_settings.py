@@ -1,9 +1,12 @@
 import pytest
+import yaml
 
 from covnet import CovnetError
+from covnet.cli.arguments import make_parser
 from covnet.models import BranchSpec
 from covnet.workflows.configs import bundled_names
 from covnet.workflows.settings import Settings
+from tests.runs import ROOT
 
 
 def test_configs_stack_and_overrides_reach_every_depth():
@@ -67,3 +70,12 @@ def test_a_count_of_batches_stays_apart_from_a_share(text):
     settings = Settings(["demo.yaml"], [f"--trainer.limit_train_batches={text}"])
     for parsed in (settings, Settings([settings.stored()])):
         assert str(parsed.trainer_options["limit_train_batches"]) == text
+
+
+def test_every_row_of_the_results_has_valid_settings():
+    plan = yaml.safe_load((ROOT / "benchmarks" / "results.yaml").read_text(encoding="utf-8"))
+    for table in plan["tables"]:
+        for row in table["rows"]:
+            words = f"{table['by_slice']} {table['settings']} {row.get('settings', '')}".split()
+            args, overrides = make_parser().parse_known_args(words)
+            assert Settings(args.config, overrides).model.branches

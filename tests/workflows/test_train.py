@@ -21,6 +21,16 @@ from tests.runs import (
 )
 
 RECIPES = sorted(path.name for path in BUNDLED.glob("*.yaml") if path.name != "frozen.yaml")
+SMALLER = {
+    "vgg16": {"data.canvas.size": 32},
+    "resnext101_32x8d": {"model.backbone.name": "test_resnet"},
+    "resnet101": {
+        "model.backbone.name": "test_resnet",
+        "model.branches.inception": {"pretrained": False, "size": 75},
+        "model.branches.hog.size": 224,
+        "data.canvas.size": 32,
+    },
+}
 
 
 def test_a_run_writes_its_files(trained):
@@ -63,12 +73,11 @@ def test_an_existing_run_is_never_overwritten(trained):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_trains_saves_loads_and_predicts(recipe, tmp_path):
-    config = read_config(BUNDLED / recipe)
+    model = read_config(BUNDLED / recipe)["model"]
     small = {"data": TINY["data"], "trainer": {"max_epochs": 1, "limit_train_batches": 1}}
-    part = "unet" if "unet" in config["model"] else "backbone"
+    part = "unet" if "unet" in model else "backbone"
     overrides = {f"model.{part}.pretrained": False, "data.canvas.size": 80, "run_dir": tmp_path}
-    if config["model"][part].get("name") == "vgg16":  # the same layout, with a smaller classifier
-        overrides |= {"model.backbone.name": "vgg11", "data.canvas.size": 32}
+    overrides |= SMALLER.get(model[part].get("name"), {})
     logits = covnet.load(covnet.train(recipe, small, overrides=overrides))(torch.rand(3, 1, 50, 70))
     assert logits.shape[:2] == (3, 2)
     assert logits.isfinite().all()
@@ -109,6 +118,8 @@ def test_evaluate_repeats_the_figures(trained, tmp_path):
     assert all(metrics[level] == metrics_of(trained)[level] for level in ("slice", "scan"))
     assert (tmp_path / "predictions.csv").read_bytes() == before[trained / "predictions.csv"]
     assert contents(trained) == before
+    with pytest.raises(CovnetError, match="cannot change"):
+        covnet.evaluate(trained, overrides={"data.protocol": "published"})
 
 
 def test_evaluate_matches_classes_by_name_and_leaves_out_what_was_trained_on(trained, tmp_path):
@@ -122,6 +133,7 @@ def test_evaluate_matches_classes_by_name_and_leaves_out_what_was_trained_on(tra
         1,
         12,
     )
+    assert metrics["known_patients"] == 1
     table = pd.read_csv(tmp_path / "out/predictions.csv")
     assert ((table["label"] == "covid") == table["path"].str.startswith("COVID")).all()
     slices = torch.cat([covnet.read_scan(root / path).slices for path in table["path"]])

@@ -1,0 +1,17 @@
+"""Heads that scikit-learn fits once, and that are stored and applied as tensors."""
+
+from covnet.models.fitted.head import FeatureFile, FittedHead
+from covnet.models.fitted.neighbours import NearestNeighbours
+from covnet.models.fitted.svm import KernelSVM, LinearSVM
+from covnet.models.fitted.trees import AdaBoost, BaggedTrees, RUSBoost
+
+FITTED_HEADS: dict[str, type[FittedHead]] = {
+    "svm": KernelSVM,
+    "linear_svm": LinearSVM,
+    "knn": NearestNeighbours,
+    "adaboost": AdaBoost,
+    "bagging": BaggedTrees,
+    "rusboost": RUSBoost,
+}
+
+__all__ = ["FITTED_HEADS", "FeatureFile", "FittedHead"]

@@ -1,0 +1,96 @@
+"""What all fitted heads share."""
+
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from covnet.models.specs import HeadSpec
+
+
+class FeatureFile:
+    """A float32 matrix in a file, so that a head can be fitted to more rows than memory holds."""
+
+    def __init__(self, file: IO[bytes], width: int) -> None:
+        self.file, self.width, self.rows = file, width, 0
+
+    def append(self, features: Tensor) -> None:
+        """Add (B, width) rows."""
+        self.file.seek(self.rows * self.width * 4)
+        self.file.write(features.float().numpy(force=True).tobytes())
+        self.rows += len(features)
+
+    def read(self, rows: np.ndarray | None = None) -> np.ndarray:
+        """Return some rows, or all."""
+        wanted = range(self.rows) if rows is None else rows.tolist()
+        matrix = np.empty((len(wanted), self.width), np.float32)
+        for target, row in zip(matrix, wanted, strict=True):
+            self.file.seek(row * self.width * 4)
+            target[:] = np.frombuffer(self.file.read(self.width * 4), np.float32)
+        return matrix
+
+
+def squared_distances(first: Tensor, second: Tensor) -> Tensor:
+    """Return the (len(first), len(second)) squared Euclidean distances."""
+    lengths: Tensor = first.norm(dim=1)[:, None].square() + second.norm(dim=1).square()
+    return lengths.addmm_(first, second.T, alpha=-2).clamp_min(0)
+
+
+class FittedHead(nn.Module):
+    """Maps (B, D) features to (B, classes) logits: the estimator's scores over a temperature.
+
+    A temperature calibrates without changing which class scores highest, so the head decides as
+    its estimator does.
+    """
+
+    sharpness: Tensor
+    tensors: tuple[str, ...]
+    """The buffers that `fit` fills. Their shapes depend on the data."""
+
+    def __init__(self, spec: HeadSpec, classes: int) -> None:
+        super().__init__()
+        self.spec, self.classes = spec, classes
+        self.register_buffer("sharpness", torch.tensor(1.0))
+        for name in self.tensors:
+            self.register_buffer(name, torch.empty(0))
+
+    def fit(self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, seed: int) -> Any:
+        """Fit to the training part with a weight per class, and return the estimator."""
+        raise NotImplementedError
+
+    def scores(self, features: Tensor) -> Tensor:
+        """Return (B, classes) scores, of which the highest is the estimator's decision."""
+        raise NotImplementedError
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Return the logits."""
+        with torch.autocast(features.device.type, enabled=False):
+            return (self.scores(features.float()) * self.sharpness).float()
+
+    def calibrate(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        """Set the temperature that fits the validation part's logits best, and return them anew.
+
+        The targets are softened as Platt's are, so that a part without errors gives a finite one.
+        """
+        from scipy.optimize import minimize_scalar
+
+        doubt = 1 / (labels.bincount()[labels, None] + self.classes)
+        hits = nn.functional.one_hot(labels, self.classes)
+        targets = (doubt + hits * (1 - self.classes * doubt)).double()
+
+        def loss(log_factor: float) -> float:
+            logs = (logits.double() * np.exp(log_factor)).log_softmax(1)
+            return -float(((targets * logs).sum(1) * weights[labels]).mean())
+
+        factor = float(np.exp(minimize_scalar(loss, bounds=(-3, 8), method="bounded").x))
+        self.sharpness *= factor
+        return logits * factor
+
+    def _store(self, **values: Any) -> None:
+        for name, value in values.items():
+            setattr(self, name, torch.as_tensor(value, device=self.sharpness.device))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._store(**{name: torch.empty_like(state[prefix + name]) for name in self.tensors})
+        super()._load_from_state_dict(state, prefix, *args)

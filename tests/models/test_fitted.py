@@ -1,0 +1,67 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from sklearn.datasets import make_classification
+from sklearn.metrics import log_loss
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.svm import SVC, LinearSVC
+
+from covnet.models import HeadSpec
+from covnet.models.fitted import FITTED_HEADS, FeatureFile
+from covnet.models.selection import EntropySelection
+
+
+def fitted(kind, classes, **settings):
+    """A head that has been fitted, stored and loaded; its estimator; training and new data."""
+    x, y = make_classification(
+        600, 12, n_informative=6, n_classes=classes, flip_y=0.1, random_state=0
+    )
+    x = (x / x.std(0) / 12**0.5).astype(np.float32)
+    features = FeatureFile(io.BytesIO(), 12)
+    for batch in torch.from_numpy(x[:300]).split(128):
+        features.append(batch)
+    head, loaded = (FITTED_HEADS[kind](HeadSpec(kind, **settings), classes) for _ in range(2))
+    estimator = head.fit(features, y[:300], np.ones(classes), seed=0)
+    loaded.load_state_dict(head.state_dict())
+    return loaded, estimator, (x[:300], y[:300]), (x[300:], y[300:])
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [*((kind, {}) for kind in FITTED_HEADS), ("knn", {"neighbours": 4})]
+)
+def test_a_stored_head_decides_as_scikit_learn_does(kind, settings, classes):
+    head, estimator, training, (x, y) = fitted(kind, classes, **settings)
+    if kind == "svm":
+        estimator = SVC(break_ties=True).fit(*training)
+    elif kind == "knn":
+        estimator = KNeighborsClassifier(settings.get("neighbours", 1)).fit(*training)
+    before = head(torch.from_numpy(x))
+    head.calibrate(before, torch.from_numpy(y), torch.ones(classes))
+    with torch.autocast("cpu", torch.bfloat16):
+        after = head(torch.from_numpy(x))
+    np.testing.assert_array_equal(after.argmax(1), estimator.predict(x))
+    assert log_loss(y, after.double().softmax(1)) <= log_loss(y, before.double().softmax(1)) + 1e-3
+
+
+def test_the_batchwise_svm_comes_close_to_an_exact_one():
+    head, _, training, (x, _) = fitted("linear_svm", 2)
+    exact = LinearSVC(loss="hinge", max_iter=10**5, random_state=0).fit(*training).predict(x)
+    assert (head(torch.from_numpy(x)).argmax(1).numpy() == exact).mean() > 0.95
+
+
+def test_selection_keeps_the_highest_entropies():
+    rng = np.random.default_rng(0)
+    x = (rng.random((200, 30)) ** rng.uniform(1, 20, 30) * rng.uniform(0.1, 100, 30)).astype(
+        np.float32
+    )
+    x[:, 3] = 7
+    entropy = [stats.entropy(np.histogram(column, 256)[0]) for column in x.T]
+    selection = EntropySelection(30, 10)
+    selection.fit(lambda: torch.from_numpy(x).split(64))
+    np.testing.assert_array_equal(
+        selection(torch.from_numpy(x)), x[:, np.sort(np.argsort(entropy)[-10:])]
+    )
