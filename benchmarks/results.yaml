@@ -1,0 +1,228 @@
+# The rows of docs/results.md. A row's command is `by_slice` or `by_patient`, then the table's
+# settings, then its own.
+introduction: |
+  # Results
+
+  Each cell is accuracy / AUC by slice, with 95 % intervals over patients, from one seed. The papers'
+  splits share patients between training and test, so only the last column says what new patients
+  would get. On SARS-CoV-2 it pools five folds of [inferred](patients.md) patients; on COVID-CT it is
+  the official test part. [recipes.md](recipes.md) has the methods.
+
+  A table's two commands give its last two columns; add the row's overrides. This measures the rows
+  that are missing, resumably, and rewrites the page from `benchmarks/results.yaml`:
+
+  ```
+  COVNET_DATA=data python -m benchmarks.results
+  ```
+
+  Measured on: {hardware}. Our copy of SARS-CoV-2 lacks one of the 2,482 slices.
+tables:
+  - title: Hu moments beside a frozen CNN
+    note: >
+      SARS-CoV-2. The paper's split tests on 200 slices.
+    by_slice: train --data.protocol=published
+    by_patient: crossval
+    settings: --config vgg16_hu.yaml --config frozen.yaml
+    rows:
+      - name: VGG16 + Hu
+        published: 93.0
+      - name: VGG16
+        settings: --model.branches.hu=null
+        published: 92.5
+      - name: VGG16 + Hu, lungs
+        settings: --model.backbone.region=lungs --model.branches.hu.region=lungs
+        published: 88.0
+      - name: VGG16, lungs
+        settings: --model.backbone.region=lungs --model.branches.hu=null
+        published: 87.5
+      - name: ResNet50 + Hu
+        settings: --model.backbone.name=resnet50
+        published: 73.5
+      - name: ResNet50
+        settings: --model.backbone.name=resnet50 --model.branches.hu=null
+        published: 76.5
+      - name: ResNet50 + Hu, lungs
+        settings: --model.backbone.name=resnet50 --model.backbone.region=lungs --model.branches.hu.region=lungs
+        published: 77.5
+      - name: ResNet50, lungs
+        settings: --model.backbone.name=resnet50 --model.backbone.region=lungs --model.branches.hu=null
+        published: 79.5
+  - title: Hu moments beside a CNN, end to end
+    note: >
+      SARS-CoV-2.
+    by_slice: train --data.protocol=published
+    by_patient: crossval
+    settings: --config vgg16_hu.yaml
+    rows:
+      - name: VGG16 + Hu, two epochs
+        settings: --trainer.max_epochs=2
+        published: 93.0
+        gpu: true
+      - name: VGG16 + Hu
+        published: 93.0
+        gpu: true
+      - name: small CNN + Hu
+        settings: --model.backbone.name=small_cnn --model.head.hidden=[128]
+        published: 90.5
+        gpu: true
+      - name: small CNN
+        settings: --model.backbone.name=small_cnn --model.head.hidden=[128] --model.branches.hu=null
+        published: 90.0
+        gpu: true
+  - title: Entropy selection and tree ensembles, on COVID-CT
+    note: >
+      **Not comparable**: the paper's copy had 1,016 slices, and the public one has 746. ResNet50
+      stands in for ResNet101, whose weights were not at hand, and the ResNet18 U-Net for the
+      paper's. The paper's split is ten folds by slice, of which this is one.
+    by_slice: train --data.protocol=published
+    by_patient: train
+    settings: >-
+      --config entropy_ensemble.yaml --model.segmenter=runs/results/unet
+      --model.backbone.name=resnet50
+    first:
+      runs/results/unet: train --config unet_resnet18.yaml
+    rows:
+      - name: handcrafted, adaboost
+        settings: --model.backbone=null --model.branches.inception=null
+        published: 92.03
+      - name: handcrafted, bagging
+        settings: --model.backbone=null --model.branches.inception=null --model.head.kind=bagging
+        published: 89.52
+      - name: handcrafted, rusboost
+        settings: --model.backbone=null --model.branches.inception=null --model.head.kind=rusboost
+        published: 98.97
+      - name: fused, adaboost
+        published: 98.52
+      - name: fused, bagging
+        settings: --model.head.kind=bagging
+        published: 92.14
+      - name: fused, rusboost
+        settings: --model.head.kind=rusboost
+        published: 88.61
+  - title: Entropy selection and tree ensembles, on volumes
+    note: >
+      **Not comparable**: the paper has nine volumes, and this is four others at 128², from
+      COVID-19-CT-Seg (Ma et al. 2020). A slice is positive where its mask has a lesion. The
+      stand-ins are those above.
+    by_slice: train --data.protocol=published
+    by_patient: crossval
+    settings: >-
+      --config entropy_ensemble.yaml --model.segmenter=runs/results/unet
+      --model.backbone.name=resnet50 --config data/masks.yaml --data.root=$COVNET_DATA/volumes
+      --data.open_lungs=all --data.folds=4
+    first:
+      runs/results/unet: train --config unet_resnet18.yaml
+    rows:
+      - name: handcrafted, adaboost
+        settings: --model.backbone=null --model.branches.inception=null
+        published: 86.3
+      - name: handcrafted, bagging
+        settings: --model.backbone=null --model.branches.inception=null --model.head.kind=bagging
+        published: 96.8
+      - name: handcrafted, rusboost
+        settings: --model.backbone=null --model.branches.inception=null --model.head.kind=rusboost
+        published: 98.17
+      - name: fused, adaboost
+        published: 99.09
+      - name: fused, bagging
+        settings: --model.head.kind=bagging
+        published: 100
+      - name: fused, rusboost
+        settings: --model.head.kind=rusboost
+        published: 96.8
+  - title: Transfer learning
+    note: >
+      COVID-CT. The paper's split tests on 75 slices.
+    by_slice: train --data.protocol=published
+    by_patient: train
+    settings: --config resnext101.yaml
+    rows:
+      - name: ResNeXt101
+        published: 97.81
+        gpu: true
+      - name: ResNet50
+        settings: --model.backbone.name=resnet50
+        gpu: true
+      - name: ResNet50, one epoch
+        settings: --model.backbone.name=resnet50 --trainer.max_epochs=1
+  - title: COV-CAF
+    note: >
+      SARS-CoV-2. The paper gives its handcrafted rows for MosMed's four grades only, so those
+      figures are **not comparable**.
+    by_slice: train --data.protocol=published
+    by_patient: crossval
+    settings: --config cov_caf.yaml
+    rows:
+      - name: HOG
+        settings: --model.backbone=null --model.pretrain=null --model.branches.daisy=null
+        published: 79.9
+      - name: DAISY
+        settings: --model.backbone=null --model.pretrain=null --model.branches.hog=null
+        published: 82.25
+      - name: HOG + DAISY
+        settings: --model.backbone=null --model.pretrain=null
+        published: 85.57
+      - name: Norm-VGG16 + HOG + DAISY
+        published: 97.59
+        gpu: true
+  - title: HOG beside frozen CNNs
+    note: >
+      SARS-CoV-2, without augmentation. **Not comparable**: the paper has three classes, merged
+      from three datasets, and augments before it splits.
+    by_slice: train --data.protocol=published
+    by_patient: crossval
+    settings: --config vgg16_hog_svm.yaml
+    rows:
+      - name: HOG, SVM
+        settings: --model.backbone=null
+        published: 95.0
+      - name: HOG, kNN
+        settings: --model.backbone=null --model.head.kind=knn
+        published: 97.8
+      - name: VGG16 + HOG, SVM
+        published: 99.4
+      - name: VGG16 + HOG, kNN
+        settings: --model.head.kind=knn
+        published: 70.3
+      - name: VGG16, SVM
+        settings: --model.branches.hog=null
+        published: 98.2
+      - name: VGG16, kNN
+        settings: --model.branches.hog=null --model.head.kind=knn
+        published: 98.4
+      - name: ResNet18 + HOG, SVM
+        settings: --model.backbone.name=resnet18
+        published: 92.6
+      - name: ResNet18 + HOG, kNN
+        settings: --model.backbone.name=resnet18 --model.head.kind=knn
+        published: 86.7
+      - name: ResNet18, SVM
+        settings: --model.backbone.name=resnet18 --model.branches.hog=null
+        published: 90.8
+      - name: ResNet18, kNN
+        settings: --model.backbone.name=resnet18 --model.branches.hog=null --model.head.kind=knn
+        published: 96.3
+      - name: ResNet50 + HOG, SVM
+        settings: --model.backbone.name=resnet50
+        published: 96.2
+      - name: ResNet50 + HOG, kNN
+        settings: --model.backbone.name=resnet50 --model.head.kind=knn
+        published: 85.7
+      - name: ResNet50, SVM
+        settings: --model.backbone.name=resnet50 --model.branches.hog=null
+        published: 95.8
+      - name: ResNet50, kNN
+        settings: --model.backbone.name=resnet50 --model.branches.hog=null --model.head.kind=knn
+        published: 97.8
+      - name: MobileNetV2 + HOG, SVM
+        settings: --model.backbone.name=mobilenetv2_100
+        published: 97.5
+      - name: MobileNetV2 + HOG, kNN
+        settings: --model.backbone.name=mobilenetv2_100 --model.head.kind=knn
+        published: 71.5
+      - name: MobileNetV2, SVM
+        settings: --model.backbone.name=mobilenetv2_100 --model.branches.hog=null
+        published: 97.4
+      - name: MobileNetV2, kNN
+        settings: --model.backbone.name=mobilenetv2_100 --model.branches.hog=null --model.head.kind=knn
+        published: 96.3
