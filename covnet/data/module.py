@@ -183,6 +183,11 @@ class SliceData(LightningDataModule):
         """Fill the manifest's `part` column."""
         self.manifest = ranks.on_first(self._split)
 
+    def follow(self, manifest: pd.DataFrame) -> None:
+        """Take the rows, patients and parts of another manifest of the same files."""
+        taken = manifest[["path", "slice", "scan", "patient", "part"]]
+        self.manifest = self.manifest.drop(columns=["scan", "patient", "part"]).merge(taken)
+
     def _split(self) -> pd.DataFrame:
         manifest, by_patient = self.manifest, self.protocol == "patient"
         if self._has_own_split():

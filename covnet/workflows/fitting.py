@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
 import yaml
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
@@ -45,8 +46,8 @@ def write_config(run: RunFolder, config: Config) -> None:
     write_text(run.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
 
-def set_up(settings: Settings, extractors: Extractors) -> None:
-    """Build a new model, and read and split the data. All bad input shows here."""
+def set_up(settings: Settings, extractors: Extractors, split: pd.DataFrame | None = None) -> None:
+    """Build a new model, and read the data, and split it or follow `split`. Bad input shows here."""
     task, data = settings.model, settings.datamodule
     if 0 in (settings.config.trainer.max_epochs, settings.config.trainer.max_steps):
         ranks.fail("trainer.max_epochs and trainer.max_steps must be at least 1.")
@@ -54,7 +55,10 @@ def set_up(settings: Settings, extractors: Extractors) -> None:
     plan_unet_stage(settings)
     ranks.on_each(lambda: setattr(task, "model", task.build(data, extractors)))
     data.read(masks=isinstance(task.model, Masker))
-    data.split()
+    if split is None:
+        data.split()
+    else:
+        data.follow(split)
     if isinstance(task.model, Predictor):
         fit_selector(task.model, data)
         keep_open_slices(task.model, data)
@@ -76,9 +80,9 @@ def fit_and_test(
     if not resuming:
         ranks.on_first(lambda: write_csv(run.split, data.manifest[SPLIT_COLUMNS]))
     _announce(settings, runtime, run)
-    recipe = (
-        settings.config.recipe if f"{settings.config.recipe}.yaml" in bundled_names() else "run"
-    )
+    recipe = settings.config.recipe
+    if f"{recipe}.yaml" not in bundled_names():
+        recipe = "run"  # the name of a user's own file stays out of W&B
     sent = settings.stored()
     sent["trainer"]["precision"] = runtime.precision
     with tracked(settings.tracking, run.path, recipe, sent) as wandb_run:

@@ -4,6 +4,8 @@ import logging
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
+
 from covnet import ranks
 from covnet.errors import CovnetError
 from covnet.evaluation.results import Results
@@ -51,20 +53,24 @@ def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = 
 
 
 def continue_run(
-    run: RunFolder, overrides: Overrides, extractors: Extractors, runtime: Runtime
+    run: RunFolder,
+    overrides: Overrides,
+    extractors: Extractors,
+    runtime: Runtime,
+    split: pd.DataFrame | None = None,
 ) -> None:
     """Take a run to its end. Nothing is written until its checkpoint and data have passed."""
     with run.locked():
         settings = Settings([run.config], overrides)
         task, data = settings.model, settings.datamodule
-        if ranks.on_first(lambda: _can_continue(run)):
+        if ranks.on_first(lambda: _can_continue(run, settings)):
             task.model = read_model(run.last, extractors)
             data.find()
             if isinstance(task.model, Predictor):
                 data.adopt_classes(task.model.classes)
             data.read(masks=isinstance(task.model, Masker), split=read_csv(run.split))
         else:
-            set_up(settings, extractors)
+            set_up(settings, extractors, split)
         if ranks.on_first(lambda: _reopen(run, settings)):
             finish_run(settings, runtime, run, extractors)
         else:
@@ -76,14 +82,14 @@ def finish_run(
 ) -> None:
     """Run the stages that a locked run still lacks, and then its own fit."""
     if not ranks.on_first(run.last.exists):
-        for folder, config in stages(settings, run, extractors):
+        for folder, config, split in stages(settings, run, extractors):
             if not ranks.on_first(folder.config.exists):
                 ranks.on_first(partial(write_config, folder, Settings([config]).stored()))
-            continue_run(folder, config, extractors, runtime)
+            continue_run(folder, config, extractors, runtime, split)
     fit_and_test(settings, runtime, run, extractors)
 
 
-def _can_continue(run: RunFolder) -> bool:
+def _can_continue(run: RunFolder, settings: Settings) -> bool:
     """Say whether there is an epoch to continue from, or the run must start at its beginning."""
     epochs_in_best = len(read_checkpoint(run.best).get("history", ())) if run.best.exists() else 0
     if run.last.exists():
@@ -95,6 +101,11 @@ def _can_continue(run: RunFolder) -> bool:
             )
         if not epochs_in_best:
             raise CovnetError(f"{run.best} is missing. Restore it, or start a new run.")
+        if settings.config.trainer.max_epochs in range(len(last["history"])):
+            raise CovnetError(
+                f"{run.path} has trained {len(last['history'])} epochs; trainer.max_epochs cannot "
+                "be lower."
+            )
         return True
     if run.metrics.exists() or epochs_in_best > 1:
         raise CovnetError(f"{run.last} is missing. Restore it, or start a new run.")
@@ -121,9 +132,8 @@ def pool(folder: RunFolder) -> None:
         results = Results.pooled([Results.read(fold.path) for fold in folder.folds])
         splits = [read_csv(fold.split) for fold in folder.folds]
         files = [table.groupby("path")[["patient", "label"]].first() for table in splits]
-        if results.slices.duplicated(["path", "slice"]).any() or not all(
-            map(files[0].equals, files)
-        ):
+        tested_twice = results.slices.duplicated(["path", "slice"]).any()
+        if tested_twice or not all(map(files[0].equals, files)):
             raise CovnetError(
                 f"The folds in {folder.path} were split differently, so the data changed between "
                 "them. Start a new cross-validation."

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import pandas as pd
+
 from covnet import ranks
 from covnet.errors import CovnetError
 from covnet.models.branch import Extractors
@@ -28,10 +30,8 @@ def unet_stage(settings: Settings) -> Config | None:
         raise CovnetError(f"model.segmenter must be a U-Net's recipe or run, not {task.segmenter}.")
     shared = {key: own[key] for key in ("seed_everything", "trainer", "wandb", "test")}
     alone = Settings([recipe, {"seed_everything": own["seed_everything"]}]).stored()
-    if (epochs := own["trainer"]["max_epochs"]) is None or not 0 < epochs < alone["trainer"][
-        "max_epochs"
-    ]:
-        shared["trainer"]["max_epochs"] = alone["trainer"]["max_epochs"]
+    limits = [config["trainer"]["max_epochs"] or -1 for config in (own, alone)]
+    shared["trainer"]["max_epochs"] = min((limit for limit in limits if limit > 0), default=-1)
     if _has_masks(settings):
         shared["data"] = own["data"] | {k: alone["data"][k] for k in ("batch_size", "views")}
     return stack([recipe, shared, {"recipe": Path(str(task.segmenter)).stem}])
@@ -53,15 +53,18 @@ def plan_unet_stage(settings: Settings) -> None:
 
 def stages(
     settings: Settings, run: RunFolder, extractors: Extractors
-) -> Iterator[tuple[RunFolder, Config]]:
-    """Yield each stage's folder and settings. Once the caller has run it, take over its weights."""
+) -> Iterator[tuple[RunFolder, Config, pd.DataFrame | None]]:
+    """Yield each stage's folder and settings, and the split to follow if it would draw another.
+
+    Once the caller has run a stage, its weights are copied into the run's model.
+    """
     task = settings.model
     if not isinstance(task, Classifier):
         return
     network, segmenter = task.model.network, task.segmenter
     if (config := unet_stage(settings)) is not None:
         folder = RunFolder(run.path / "stage-unet")
-        yield folder, config
+        yield folder, config, settings.datamodule.manifest if _has_masks(settings) else None
         if _has_masks(settings):
             _check_split(settings, folder)
         masker, segmenter = read_model(folder.best), str(folder.path.absolute())
@@ -78,7 +81,7 @@ def stages(
             "segmenter": segmenter,
         }
         model["backbone"]["keep"] = None
-        yield folder, config
+        yield folder, config, None
         _check_split(settings, folder)
         alone = read_model(folder.best, extractors)
         assert isinstance(alone, Predictor)

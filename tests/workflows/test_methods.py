@@ -124,7 +124,17 @@ def test_a_volumes_slices_are_labelled_by_its_mask(tmp_path):
         phantom.lesions[:2] = False
         write_nifti(tmp_path / f"images/{seed}.nii.gz", phantom.slices)
         write_nifti(tmp_path / f"lesions/{seed}.nii.gz", phantom.lesions)
+        write_nifti(tmp_path / f"lungs/{seed}.nii.gz", phantom.lungs)
     data = {"data.root": tmp_path, "data.open_lungs": "all", "run_dir": tmp_path / "run"}
+    staged = {
+        "model.segmenter": as_file(TINY_UNET, tmp_path),
+        "model.branches.hu.region": "lesions",
+    }
+    by_slice = data | {"data.protocol": "published", "run_dir": tmp_path / "staged"}
+    run = covnet.train(TINY, "data/masks.yaml", staged, overrides=by_slice)
+    parts = [pd.read_csv(folder / "split.csv")["part"] for folder in (run, run / "stage-unet")]
+    assert parts[0].equals(parts[1])
+
     run = covnet.train(TINY, "data/masks.yaml", overrides=data)
     assert pd.read_csv(run / "predictions.csv")["label"].tolist() == ["clear"] * 2 + ["lesion"] * 2
     assert pd.read_csv(run / "scans.csv")["label"].tolist() == ["lesion"]

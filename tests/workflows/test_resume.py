@@ -71,6 +71,9 @@ def test_a_finished_run_is_left_alone_unless_extended(trained, tmp_path):
     assert contents(run) == before
     with pytest.raises(CovnetError, match="cannot change"):
         covnet.resume(run, {"model.optimizer.lr": 1})
+    with pytest.raises(CovnetError, match="has trained 2 epochs"):
+        covnet.resume(run, {"trainer.max_epochs": 1})
+    assert contents(run) == before
     covnet.resume(run, {"trainer.max_epochs": 3})
     assert len(state_of(run)["history"]) == 3
 
