@@ -16,4 +16,4 @@ data:
   name: phantoms
   canvas: {size: 80}
 trainer:
-  max_epochs: 15
+  max_epochs: 10

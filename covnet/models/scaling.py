@@ -19,8 +19,8 @@ class Scaler(nn.Module):
         features: The number of features.
         shared: Divide all features by one number, in place of each by its own.
         running: The features change as training goes on. Steps then use the statistics of the
-            global batch and keep a running mean of them, as batch norm does. Otherwise `fit` sets
-            the statistics once.
+            global batch and keep a running mean of them, as batch norm does. Otherwise only `fit`
+            sets them.
     """
 
     mean: Tensor

@@ -30,6 +30,8 @@ from covnet.training.run_folder import RunFolder
 from covnet.training.task import Task
 from covnet.training.trained import Masker, Predictor, read_model
 
+_RESCALING_SLICES = 256
+
 
 def _read_masker(run: str) -> Masker:
     model = read_model(RunFolder.checkpoint_of(run))
@@ -159,6 +161,23 @@ class Classifier(Task):
             logits = network.classify(batch.slices, self.features.known(batch))
         return self._cross_entropy(logits, batch.labels, "train") + network.penalty()
 
+    def on_validation_start(self) -> None:
+        """Measure afresh the scaling of branches that change quickly.
+
+        Running statistics lag some steps behind the weights. At a from-scratch rate that is enough
+        to push every slice to one side of the threshold.
+        """
+        training = self.data.rows("train")
+        sample = ranks.share(training[:: -(-len(training) // _RESCALING_SLICES)])
+        for key, branch in self.model.network.branches.items():
+            fine_tuned = self._is_pretrained(key) and self.window is None
+            if isinstance(branch.scaler, Scaler) and not branch.static and not fine_tuned:
+                branch.scaler.fit(self.features.stream(key, sample))
+
+    def _is_pretrained(self, key: str) -> bool:
+        extractor = self.model.network.branches[key].extractor
+        return isinstance(extractor, PretrainedCNN) and self.branches[key].pretrained
+
     def validate(self, batch: Batch) -> Tensor:
         """Return each slice's loss and probabilities."""
         logits = self.model.network.classify(batch.slices, self.features.known(batch))
@@ -180,7 +199,7 @@ class Classifier(Task):
         """Yield the pretrained backbones and the window."""
         network = self.model.network
         for key, branch in network.branches.items():
-            if isinstance(branch.extractor, PretrainedCNN) and self.branches[key].pretrained:
+            if self._is_pretrained(key):
                 yield branch.extractor, {"lr": self.optimization.pretrained_lr}
         if network.window is not None:
             yield network.window, {"lr": self.optimization.window_lr, "weight_decay": 0.0}

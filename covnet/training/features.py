@@ -100,7 +100,7 @@ class FeatureCache:
         return {key: self._read(key, batch.rows.tolist()) for key in self.branches}
 
     def stream(self, key: str, rows: Sequence[int]) -> Iterator[Tensor]:
-        """Yield a static branch's features for some rows, a few at a time."""
+        """Yield a branch's features for some rows, a few at a time."""
         for start in range(0, len(rows), 32):
             some = list(rows[start : start + 32])
             if key in self.branches:

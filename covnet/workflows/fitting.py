@@ -47,7 +47,7 @@ def write_config(run: RunFolder, config: Config) -> None:
 
 
 def set_up(settings: Settings, extractors: Extractors, split: pd.DataFrame | None = None) -> None:
-    """Build a new model, and read the data, and split it or follow `split`. Bad input shows here."""
+    """Build a new model, read the data, and split it or follow `split`. Bad input shows here."""
     task, data = settings.model, settings.datamodule
     if 0 in (settings.config.trainer.max_epochs, settings.config.trainer.max_steps):
         ranks.fail("trainer.max_epochs and trainer.max_steps must be at least 1.")

@@ -102,6 +102,14 @@ def test_three_classes_and_the_published_protocol(tmp_path):
     assert covnet.evaluate(run)["slice"] == metrics_of(run)["slice"]
 
 
+def test_a_branch_from_scratch_is_scaled_as_its_final_weights_need(trained):
+    network, root = covnet.load(trained).network, Settings([TINY]).datamodule.location
+    paths = pd.read_csv(trained / "split.csv").query("part == 'train'")["path"]
+    branch = network.branches["backbone"]
+    features = branch(torch.cat([covnet.read_scan(root / path).slices for path in paths]))
+    torch.testing.assert_close(branch.scaler.mean, features.mean(0), atol=1e-4, rtol=1e-4)
+
+
 def test_a_sweep_run_leaves_the_test_part_untouched(tmp_path):
     run = covnet.train(TINY, overrides={"run_dir": tmp_path, "test": False})
     assert {path.name for path in contents(run)} == {
