@@ -162,21 +162,16 @@ class Classifier(Task):
         return self._cross_entropy(logits, batch.labels, "train") + network.penalty()
 
     def on_validation_start(self) -> None:
-        """Measure afresh the scaling of branches that change quickly.
+        """Measure afresh the scaling of branches that train.
 
-        Running statistics lag some steps behind the weights. At a from-scratch rate that is enough
-        to push every slice to one side of the threshold.
+        Running statistics lag some steps behind the weights, and come from augmented slices. That
+        shifts every logit the same way, at worst all to one side of the threshold.
         """
         training = self.data.rows("train")
         sample = ranks.share(training[:: -(-len(training) // _RESCALING_SLICES)])
         for key, branch in self.model.network.branches.items():
-            fine_tuned = self._is_pretrained(key) and self.window is None
-            if isinstance(branch.scaler, Scaler) and not branch.static and not fine_tuned:
+            if isinstance(branch.scaler, Scaler) and not branch.static:
                 branch.scaler.fit(self.features.stream(key, sample))
-
-    def _is_pretrained(self, key: str) -> bool:
-        extractor = self.model.network.branches[key].extractor
-        return isinstance(extractor, PretrainedCNN) and self.branches[key].pretrained
 
     def validate(self, batch: Batch) -> Tensor:
         """Return each slice's loss and probabilities."""
@@ -199,7 +194,7 @@ class Classifier(Task):
         """Yield the pretrained backbones and the window."""
         network = self.model.network
         for key, branch in network.branches.items():
-            if self._is_pretrained(key):
+            if isinstance(branch.extractor, PretrainedCNN) and self.branches[key].pretrained:
                 yield branch.extractor, {"lr": self.optimization.pretrained_lr}
         if network.window is not None:
             yield network.window, {"lr": self.optimization.window_lr, "weight_decay": 0.0}

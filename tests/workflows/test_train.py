@@ -102,7 +102,7 @@ def test_three_classes_and_the_published_protocol(tmp_path):
     assert covnet.evaluate(run)["slice"] == metrics_of(run)["slice"]
 
 
-def test_a_branch_from_scratch_is_scaled_as_its_final_weights_need(trained):
+def test_a_branch_that_trains_is_scaled_as_its_final_weights_need(trained):
     network, root = covnet.load(trained).network, Settings([TINY]).datamodule.location
     paths = pd.read_csv(trained / "split.csv").query("part == 'train'")["path"]
     branch = network.branches["backbone"]
