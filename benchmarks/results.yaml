@@ -49,7 +49,9 @@ tables:
         published: 79.5
   - title: Hu moments beside a CNN, end to end
     note: >
-      SARS-CoV-2.
+      SARS-CoV-2. Two epochs take about 50 minutes on two cores. That row's weights come from its
+      command, but the rescaling that precedes validation was applied to them afterwards; with
+      running statistics alone they score 0.925.
     by_slice: train --data.protocol=published
     by_patient: crossval
     settings: --config vgg16_hu.yaml
