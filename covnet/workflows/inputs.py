@@ -1,6 +1,7 @@
 """Going through any mix of inputs, so that one bad scan does not stop the rest."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -32,7 +33,7 @@ def for_each_scan(
             sources.setdefault(tuple(file.resolve() for file in source.files), source)
 
     def run(source: Source) -> T:
-        scan = read_scan(source)
+        scan = replace(read_scan(source), hu=None)  # a third of its memory, and not needed here
         if not has_lungs(scan.slices):
             raise CovnetError("No lungs found. Is it an axial chest CT in a lung window?")
         return job(source, scan)

@@ -19,7 +19,7 @@ from covnet.training.trained import Predictor
 from covnet.workflows.inputs import for_each_scan
 from covnet.workflows.loading import load
 
-_BATCH = 8
+_BATCH = {"cpu": 4, "cuda": 32}
 _SLICE_COLUMNS = ["path", "slice", "scan", "pooled"]
 _SCAN_COLUMNS = ["scan", "slices"]
 
@@ -83,7 +83,8 @@ def predict(
             )
             if not any(pooled):
                 raise CovnetError("No slice shows open lungs.")
-            batches = ranks.progress(scan.slices.split(_BATCH), source.path.name, "batch")
+            parts = scan.slices.split(_BATCH[runtime.device.type])
+            batches = ranks.progress(parts, source.path.name, "batch")
             logits = torch.cat([model(batch.to(runtime.device)).cpu() for batch in batches])
         if not logits.isfinite().all():
             raise CovnetError("The model's output is not finite. Try --precision=32-true.")
