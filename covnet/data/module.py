@@ -148,8 +148,8 @@ class SliceData(LightningDataModule):
 
     def keep(self, paths: Iterable[str]) -> None:
         """Forget all items but those with these manifest paths."""
-        wanted = set(paths)
-        self.items = [i for i in self.items if relative_path(i, self.location) in wanted]
+        wanted, root = set(paths), self.location
+        self.items = [i for i in self.items if relative_path(i, root) in wanted]
         self._faults = []
 
     def read(self, *, masks: bool = False, split: pd.DataFrame | None = None) -> None:

@@ -52,7 +52,7 @@ def fit_head(task: Classifier, runtime: Runtime, run: RunFolder) -> None:
 def _fused(task: Classifier, runtime: Runtime, rows: list[int], view: int) -> Iterator[Tensor]:
     """Yield what the head sees of some rows: as they are in view 0, augmented in the others."""
     network, slices = task.model.network, task.data.slices()
-    torch.manual_seed(int(np.random.SeedSequence([task.seed, view]).generate_state(1)[0]))
+    task.reseed(view)
     for start in ranks.progress(range(0, len(rows), _BATCH), f"View {view + 1}", "batch"):
         batch = slices[rows[start : start + _BATCH]]
         with runtime.inference():

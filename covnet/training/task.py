@@ -88,11 +88,14 @@ class Task(LightningModule):
         schedule = {"scheduler": self._scheduler, "monitor": "val/loss", "strict": False}
         return {"optimizer": optimizer, "lr_scheduler": schedule | {"frequency": 2**62}}
 
+    def reseed(self, *place: int) -> None:
+        """Seed torch from the run's seed and a place in the run."""
+        torch.manual_seed(int(np.random.SeedSequence([self.seed, *place]).generate_state(1)[0]))
+
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         """Return this rank's share of the global batch's mean loss."""
         # Augmentation and dropout depend on the step alone, so a resume needs no generator state.
-        step = [self.seed, self.current_epoch, batch_index, self.global_rank]
-        torch.manual_seed(int(np.random.SeedSequence(step).generate_state(1)[0]))
+        self.reseed(self.current_epoch, batch_index, self.global_rank)
         # DDP averages over ranks, whose shares of the batch may differ in size.
         loss = self.losses(batch).sum() * (ranks.world() / self.data.step_size)
         self._losses.append(loss.detach())

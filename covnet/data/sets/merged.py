@@ -54,7 +54,7 @@ class Merged(SliceData):
         return Path(os.path.commonpath([m.location.absolute() for m in self._members().values()]))
 
     def fetch(self, root: Path) -> None:
-        """Do nothing: each member fetches its own."""
+        """Create the common folder alone: each member fetches its own."""
         root.mkdir(parents=True, exist_ok=True)
 
     def list_items(self, root: Path, find: Finder) -> Iterator[Item]:
