@@ -36,7 +36,8 @@ def run(command: str, folder: Path) -> dict[str, Any] | None:
     if not (folder / "metrics.json").exists():
         words = [os.path.expandvars(word) for word in command.split()]
         resume = (folder / "config.yaml").exists()
-        arguments = [words[0], f"--resume={folder}"] if resume else [*words, f"--run_dir={folder}"]
+        new = [*words, f"--run_dir={folder}", "--report.audit=false", "--report.errors=0"]
+        arguments = [words[0], f"--resume={folder}"] if resume else new
         print(f"\ncovnet {command}", flush=True)
         if cli.main(arguments) != 0:
             return None

@@ -7,6 +7,8 @@ from covnet.errors import CovnetError
 
 if TYPE_CHECKING:
     from covnet.imaging import read_scan
+    from covnet.workflows.auditing import audit
+    from covnet.workflows.comparison import compare
     from covnet.workflows.crossvalidation import crossval
     from covnet.workflows.evaluation import evaluate
     from covnet.workflows.loading import load, save
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CovnetError",
+    "audit",
+    "compare",
     "crossval",
     "evaluate",
     "load",
@@ -30,6 +34,8 @@ __all__ = [
 
 # Imported on first use, so that `covnet.descriptors` never loads Lightning or timm.
 _HOMES = {
+    "audit": "workflows.auditing",
+    "compare": "workflows.comparison",
     "crossval": "workflows.crossvalidation",
     "evaluate": "workflows.evaluation",
     "load": "workflows.loading",

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import covnet
-from tests.runs import TINY, TINY_UNET
+from tests.runs import FULL_REPORT, TINY, TINY_UNET
 
 
 def pytest_configure():
@@ -50,7 +50,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A finished classification run. Copy it before changing it."""
-    return covnet.train(TINY, overrides={"run_dir": tmp_path_factory.mktemp("run")})
+    return covnet.train(TINY, FULL_REPORT, overrides={"run_dir": tmp_path_factory.mktemp("run")})
 
 
 @pytest.fixture(scope="session")

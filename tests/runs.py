@@ -22,7 +22,9 @@ TINY = {
     # Three test patients with three slices each: a test part of odd size.
     "data": {"name": "phantoms", "people": 15, "depth": 3, "canvas": {"size": 48}, "batch_size": 7},
     "trainer": {"max_epochs": 2, "accelerator": "cpu", "precision": "32-true"},
+    "report": {"audit": False, "errors": 0},
 }
+FULL_REPORT = {"report": {"audit": True, "errors": 3}}
 TINY_UNET = {
     "task": "segmentation",
     "model": {"unet": {"depth": 2, "width": 8}, "augment": False, "optimizer": {"lr": 1e-2}},
@@ -42,20 +44,20 @@ def own_data(root, **settings):
     return {"data": {"name": "folder", "root": str(root), **settings}}
 
 
-def write_pictures(folder, seed, names, *, diseased=False):
+def write_pictures(folder, seed, names, *, diseased=False, size=64):
     """Write one drawn patient's slices under the given file names."""
     folder.mkdir(parents=True, exist_ok=True)
-    phantom = draw_patient([1000, seed], diseased=diseased, slices=len(names), size=64)
+    phantom = draw_patient([1000, seed], diseased=diseased, slices=len(names), size=size)
     for name, pixels in zip(names, phantom.slices, strict=True):
         Image.fromarray(pixels).save(folder / name)
 
 
-def write_class_folders(root, classes=("normal", "covid"), patients=6):
+def write_class_folders(root, classes=("normal", "covid"), patients=6, size=64):
     """Write root/class/patient/N.png."""
     for number, name in enumerate(classes):
         for patient in range(number * 100, number * 100 + patients):
             folder = root / name / f"person{patient}"
-            write_pictures(folder, patient, ["0.png", "1.png"], diseased=number > 0)
+            write_pictures(folder, patient, ["0.png", "1.png"], diseased=number > 0, size=size)
     return root
 
 

@@ -69,6 +69,27 @@ def make_parser() -> argparse.ArgumentParser:
     add_configs(sub, "other data, such as data/covid_ct.yaml; --data.KEY=VALUE works too")
     sub.add_argument("--out", metavar="DIR", help="a new folder for the tables and the report")
 
+    sub = command("compare", "compare runs with the first, paired over patients")
+    sub.epilog = "Runs that differ in their seed alone are pooled."
+    sub.add_argument("runs", metavar="RUN", nargs="+", help="runs with the same test part")
+    sub.add_argument(
+        "--metric",
+        action="append",
+        help="accuracy, auc, balanced_accuracy, sensitivity or specificity; default: the first two",
+    )
+    sub.add_argument("--level", choices=["slice", "scan"], default="slice")
+    sub.add_argument(
+        "--margin", type=float, default=0.02, help="the largest difference that counts as equal"
+    )
+    sub.add_argument("--out", metavar="CSV", help="a new file for the table")
+
+    sub = command("audit", "look for copies, shared patients and shortcuts in a dataset")
+    sub.epilog = (
+        "example:\n  covnet audit --config data/folder.yaml --data.root=my_scans --out audit"
+    )
+    add_configs(sub, "the data, such as data/folder.yaml; --data.KEY=VALUE works too")
+    sub.add_argument("--out", metavar="DIR", help="a new folder; by default under runs/audit/")
+
     predict = command("predict", "classify pictures, NIfTI volumes and DICOM series")
     segment = command("segment", "mark lungs and lesions, and grade each scan")
     for sub in (predict, segment):
@@ -82,6 +103,7 @@ def make_parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--folder_scans", action="store_true", help="take a folder's pictures as one scan"
     )
+    predict.add_argument("--saliency", metavar="DIR", help="a new folder for saliency maps")
     segment.add_argument("--out", metavar="DIR", required=True, help="a new folder for the masks")
 
     sub = command("cache", "list or clear the cache of slices and features")

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,8 @@ import pytorch_lightning  # noqa: F401 (sets its loggers' levels on import)
 import covnet
 from covnet import ranks
 from covnet.errors import CovnetError, listing
-from covnet.evaluation.summary import summary
+from covnet.evaluation.results import read_appendix
+from covnet.evaluation.summary import comparison_summary, summary
 from covnet.storage.cache import Cache
 from covnet.training.run_folder import RunFolder
 from covnet.workflows.prediction import scans_path
@@ -55,6 +57,9 @@ def _fit(workflow: Callable[..., Path], args: Namespace, overrides: list[str]) -
         run = RunFolder(covnet.resume(args.resume, overrides))
     if run.metrics.exists():
         log.info("\n%s", summary(json.loads(run.metrics.read_text(encoding="utf-8"))))
+        findings = read_appendix(run.path).findings
+        if flagged := [finding["check"].lower() for finding in findings if finding["flagged"]]:
+            log.info("%-16s%s", "Audit flags:", "; ".join(flagged))
         log.info("%-16s%s", "Report:", run.path / "report.html")
     log.info("%-16s%s", "Run:", run.path)
     return 0
@@ -69,6 +74,26 @@ def evaluate(args: Namespace, overrides: list[str]) -> int:
     return 0
 
 
+def compare(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet compare`."""
+    options = {"metrics": args.metric} if args.metric else {}
+    table = covnet.compare(
+        *args.runs, level=args.level, margin=args.margin, out=args.out, **options
+    )
+    log.info("%s", comparison_summary(table, args.level, args.margin))
+    return 0
+
+
+def audit(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet audit`."""
+    out = Path(args.out or time.strftime("runs/audit/%Y%m%d-%H%M%S"))
+    for finding in covnet.audit(*args.config, overrides=overrides, out=out).findings:
+        mark = "!" if finding["flagged"] else " "
+        log.info("%s %s: %s", mark, finding["check"], finding["text"])
+    log.info("\n! marks what could flatter a model. Report: %s", out / "report.html")
+    return 0
+
+
 def predict(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet predict`."""
     found = covnet.predict(
@@ -76,11 +101,13 @@ def predict(args: Namespace, overrides: list[str]) -> int:
         *args.inputs,
         out=args.out,
         folder_scans=args.folder_scans,
+        saliency=args.saliency,
         accelerator=args.accelerator,
         precision=args.precision,
     )
     positive = f"The positive class is {found.positive}. " if found.positive else ""
     note = f"{positive}Slices: {args.out}. Scans: {scans_path(Path(args.out))}."
+    note += f" Saliency: {args.saliency}." if args.saliency else ""
     return _per_scan(found.scans, note, found.failures)
 
 

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import eigh
+from skimage.exposure import match_histograms
 
 Floats = NDArray[np.float32]
 
@@ -49,6 +50,16 @@ def signature(picture: Floats) -> NDArray[np.uint8]:
     return np.concatenate([thumbnail.ravel(), tone, size], dtype=np.uint8)
 
 
+def tones(signatures: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Return the pictures' grey histograms."""
+    return signatures[:, _TONE]
+
+
+def sizes(signatures: NDArray[np.uint8]) -> NDArray[np.uint32]:
+    """Return the pictures' heights and widths."""
+    return np.stack([_size(row) for row in signatures])
+
+
 def is_blank(signatures: NDArray[np.uint8]) -> NDArray[np.bool_]:
     """Tell which pictures are too flat to show any anatomy."""
     return np.asarray(np.ptp(signatures[:, _THUMBNAIL], axis=1) <= 2)
@@ -89,6 +100,16 @@ def compare(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> Likeness:
         - 0.7 * np.log(0.05 + size)
     )
     return Likeness(anatomy, float(series))
+
+
+def as_copies(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> float:
+    """Return two slices' likeness of anatomy, once the darker has the other's greys.
+
+    Brightening clips soft tissue to white, which would otherwise count as another anatomy.
+    """
+    darker, brighter = sorted((first.copy(), second.copy()), key=lambda row: row[_THUMBNAIL].mean())
+    darker[_THUMBNAIL] = match_histograms(darker[_THUMBNAIL], brighter[_THUMBNAIL])
+    return compare(darker, brighter).anatomy
 
 
 class Lookalikes:
@@ -155,12 +176,12 @@ def traits(signatures: NDArray[np.uint8], rows: list[int], groups: NDArray[np.in
         A unit vector for each of ``rows``.
     """
     layouts = np.stack([_shrink(_thumbnail(signatures[row]), _LAYOUT_SIDE).ravel() for row in rows])
-    sizes = np.log(np.stack([_size(signatures[row]) for row in rows]), dtype=np.float32)
+    log_sizes = np.log(sizes(signatures[rows]), dtype=np.float32)
     features = np.hstack(
         [
             _standardised(layouts / np.float32(255)),
             _standardised(signatures[rows, _TONE].astype(np.float32) / np.float32(255)),
-            _SIZE_WEIGHT * _standardised(sizes),
+            _SIZE_WEIGHT * _standardised(log_sizes),
         ]
     )
     _, members, counts = np.unique(groups, return_inverse=True, return_counts=True)

@@ -181,14 +181,17 @@ class SliceData(LightningDataModule):
 
     def split(self) -> None:
         """Fill the manifest's `part` column."""
-        self.manifest = ranks.on_first(self._split)
+        self.manifest = self.manifest.assign(part=ranks.on_first(self.draw_parts))
+        by_patient = self.protocol == "patient"
+        ranks.on_first(lambda: splits.check_parts(self.manifest, by_patient=by_patient))
 
     def follow(self, manifest: pd.DataFrame) -> None:
         """Take the rows, patients and parts of another manifest of the same files."""
         taken = manifest[["path", "slice", "scan", "patient", "part"]]
         self.manifest = self.manifest.drop(columns=["scan", "patient", "part"]).merge(taken)
 
-    def _split(self) -> pd.DataFrame:
+    def draw_parts(self) -> pd.Series:
+        """Return each row's part, whether or not the split is fit to train on."""
         manifest, by_patient = self.manifest, self.protocol == "patient"
         if self._has_own_split():
             parts = manifest["part"]
@@ -200,9 +203,7 @@ class SliceData(LightningDataModule):
             parts = splits.split_by_slice(
                 manifest, self.published, self.fold, self.folds, self.seed
             )
-        manifest = manifest.assign(part=parts)
-        splits.check_parts(manifest, by_patient=by_patient)
-        return manifest
+        return parts
 
     def rows(self, *parts: str) -> list[int]:
         """Return the manifest rows of some parts."""

@@ -41,7 +41,12 @@ class Phantom:
 
 
 def draw_patient(
-    seed: int | Sequence[int], *, diseased: bool, slices: int = 8, size: int = 128
+    seed: int | Sequence[int],
+    *,
+    diseased: bool,
+    slices: int = 8,
+    size: int = 128,
+    decoys: bool = True,
 ) -> Phantom:
     """Draw one patient's chest from the apex of the lungs to their base.
 
@@ -50,6 +55,8 @@ def draw_patient(
         diseased: Whether every slice has lesions.
         slices: How many slices to draw.
         size: Their height and width in pixels.
+        decoys: Give healthy lungs their markings. Without, the lesions alone tell the classes
+            apart, as a test of saliency needs; but so does a histogram.
 
     Raises:
         ValueError: If there is no slice to draw, or no room for lungs.
@@ -64,7 +71,7 @@ def draw_patient(
     if size < MIN_SIZE:
         raise ValueError(f"A phantom needs a size of at least {MIN_SIZE} pixels, not {size}.")
     chest = _Chest(np.random.default_rng(seed), size)
-    drawn = [chest.draw((index + 0.5) / slices, diseased) for index in range(slices)]
+    drawn = [chest.draw((index + 0.5) / slices, diseased, decoys) for index in range(slices)]
     grey, lungs, lesions = (np.stack(part) for part in zip(*drawn, strict=True))
     return Phantom(grey, lungs, lesions)
 
@@ -105,7 +112,9 @@ class _Chest:
         self.marking_blur = uniform(0.004, 0.008)
         self.lesion_layout = rng.standard_normal((2, 9, 9), dtype=np.float32)
 
-    def draw(self, level: float, diseased: bool) -> tuple[NDArray[np.uint8], Mask, Mask]:
+    def draw(
+        self, level: float, diseased: bool, decoys: bool
+    ) -> tuple[NDArray[np.uint8], Mask, Mask]:
         """Return the grey values, lungs and lesions of one slice."""
         lungs = self._lungs(level)
         density = self._tissues(level)
@@ -119,7 +128,7 @@ class _Chest:
 
         healthy = _window(density + haze)
         if not diseased:
-            return healthy, lungs, np.zeros_like(lungs)
+            return healthy if decoys else _window(density), lungs, np.zeros_like(lungs)
         gathered = _rearrange(haze, patches, lungs)
         return _rearrange(healthy, density + gathered, lungs), lungs, self._highest(patches, lungs)
 

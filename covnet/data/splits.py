@@ -117,6 +117,12 @@ def check_parts(manifest: pd.DataFrame, *, by_patient: bool) -> None:
                 )
 
 
+def part_sizes(manifest: pd.DataFrame) -> dict[str, list[int]]:
+    """Return each part's number of slices and of patients."""
+    patients = {part: manifest["patient"][manifest["part"] == part] for part in PARTS}
+    return {part: [len(own), own.nunique()] for part, own in patients.items()}
+
+
 def _parts(manifest: pd.DataFrame, test: np.ndarray) -> pd.Series:
     return pd.Series(np.where(manifest.index.isin(test), "test", "train"), manifest.index)
 

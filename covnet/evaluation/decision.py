@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 from scipy.special import logit
 
 from covnet.evaluation.metrics import class_numbers, probability_columns
+from covnet.evaluation.operating_point import Cuts, choose_cuts
 
 Pooling = Literal["mean", "top_quarter", "max"]
 DECIMALS = 6
@@ -35,10 +36,21 @@ def _pool(probabilities: np.ndarray, pooling: Pooling) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Decision:
-    """How a scan's slices are pooled, and from which probability a scan is called positive."""
+    """What validation settles about a model's answers.
+
+    Attributes:
+        pooling: How a scan's slices are pooled.
+        threshold: The probability above which a scan of a binary task is called positive.
+        specificity: The specificity that the cuts reached on validation.
+        slice_cuts: The probabilities above which a slice is flagged at that specificity.
+        scan_cuts: The same for a scan.
+    """
 
     pooling: Pooling = "mean"
     threshold: float = 0.5
+    specificity: float = 0.9
+    slice_cuts: Cuts = None
+    scan_cuts: Cuts = None
 
     def __post_init__(self) -> None:
         if self.pooling not in get_args(Pooling) or not 0 < self.threshold < 1:
@@ -68,6 +80,17 @@ class Decision:
         predicted = np.array(classes)[(positive > self.threshold).astype(int)]
         return scans.assign(predicted=predicted, margin=margin.round(DECIMALS))
 
+    def with_cuts(
+        self, validation: pd.DataFrame, classes: Sequence[str], specificity: float
+    ) -> "Decision":
+        """Add the cuts that reach a specificity on the validation part's slices and scans."""
+        return replace(
+            self,
+            specificity=specificity,
+            slice_cuts=choose_cuts(validation, classes, specificity),
+            scan_cuts=choose_cuts(self.scan_table(validation, classes), classes, specificity),
+        )
+
 
 def choose_decision(validation: pd.DataFrame, classes: Sequence[str]) -> Decision:
     """Choose the rule with the best balanced accuracy over the validation part's scans.
@@ -96,5 +119,16 @@ def choose_decision(validation: pd.DataFrame, classes: Sequence[str]) -> Decisio
 def common_decision(decisions: Sequence[Decision]) -> Decision:
     """Return the rule for a mean of folds: their usual pooling, at its mean threshold."""
     pooling = Counter(decision.pooling for decision in decisions).most_common(1)[0][0]
-    thresholds = [decision.threshold for decision in decisions if decision.pooling == pooling]
-    return Decision(pooling, round(float(np.mean(thresholds)), DECIMALS))
+    alike = [decision for decision in decisions if decision.pooling == pooling]
+    return Decision(
+        pooling,
+        round(float(np.mean([decision.threshold for decision in alike])), DECIMALS),
+        decisions[0].specificity,
+        _mean_cuts([decision.slice_cuts for decision in decisions]),
+        _mean_cuts([decision.scan_cuts for decision in alike]),
+    )
+
+
+def _mean_cuts(cuts: Sequence[Cuts]) -> Cuts:
+    known = [some for some in cuts if some is not None]
+    return tuple(np.mean(known, 0).round(DECIMALS).tolist()) if known else None

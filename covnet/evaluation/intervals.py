@@ -1,6 +1,7 @@
 """95 % intervals over patients, for figures between 0 and 1."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -49,18 +50,46 @@ def jackknife(value: float, left_out: np.ndarray, units: float) -> Figure:
     return {"value": value, "low": min(max(low, 0.0), value), "high": max(min(high, 1.0), value)}
 
 
+@dataclass(frozen=True)
+class Estimate:
+    """A metric on all patients and without each, which is all that intervals and comparisons need.
+
+    Attributes:
+        value: The metric on all patients; NaN if it is not defined.
+        left_out: The metric without each patient that contributes to it.
+        units: The most independent observations that it can be worth.
+        reason: What to say if it is not defined.
+        bias: How much noise alone may have added to the value.
+    """
+
+    value: float
+    left_out: np.ndarray
+    units: float
+    reason: str
+    bias: float = 0.0
+
+    def figure(self) -> Figure:
+        """Return the value with its interval."""
+        if not np.isfinite(self.value):
+            return undefined(self.reason)
+        figure = jackknife(self.value, self.left_out, self.units)
+        if figure["low"] is not None:
+            figure["low"] = max(figure["low"] - self.bias, 0.0)
+        return figure
+
+
 def from_counts(
     counts: np.ndarray, score: Callable[[np.ndarray], np.ndarray], units: np.ndarray, reason: str
-) -> Figure:
-    """Return a figure that is a function of counts which add up over patients.
+) -> Estimate:
+    """Estimate a metric that is a function of counts which add up over patients.
 
     Args:
         counts: (patients, ...) each patient's counts.
-        score: Maps summed counts, with any leading axes, to the figure.
-        units: (patients,) how much each patient contributes to the figure.
-        reason: What to say if the figure is not defined.
+        score: Maps summed counts, with any leading axes, to the metric.
+        units: (patients,) how much each patient contributes to it.
+        reason: What to say if it is not defined.
     """
     total = counts.sum(0)
     with np.errstate(divide="ignore", invalid="ignore"):
         value, left_out = float(score(total)), score(total - counts[units > 0])
-    return jackknife(value, left_out, units.sum()) if np.isfinite(value) else undefined(reason)
+    return Estimate(value, left_out, units.sum(), reason)

@@ -57,4 +57,4 @@ def pooled_overlap(table: pd.DataFrame) -> dict[str, Figure]:
 
 def _figure(counts: np.ndarray, score: Callable[..., np.ndarray], weight: np.ndarray) -> Figure:
     # Overlap is no share of slices, so their number does not bound its precision.
-    return from_counts(counts, score, np.where(weight > 0, np.inf, 0), _EMPTY)
+    return from_counts(counts, score, np.where(weight > 0, np.inf, 0), _EMPTY).figure()

@@ -1,4 +1,4 @@
-"""Classification metrics of a predictions table, with intervals over patients."""
+"""How well a predictions table tells the classes apart."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import rankdata
 
-from covnet.evaluation.intervals import Figure, from_counts, jackknife, undefined
+from covnet.evaluation.intervals import Estimate, from_counts
 
 
 def probability_columns(classes: Sequence[str]) -> list[str]:
@@ -49,10 +49,15 @@ def _specificity(matrix: np.ndarray) -> np.ndarray:
     return np.asarray(1 - (matrix.sum(-2) - _hits(matrix)) / others)
 
 
-def classification_metrics(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Figure]:
-    """Return the figures of a table with `patient`, `label`, `predicted` and `p_<class>`.
+def _npv(matrix: np.ndarray) -> np.ndarray:
+    not_called = matrix.sum((-2, -1))[..., None] - matrix.sum(-2)
+    return np.asarray(1 - (matrix.sum(-1) - _hits(matrix)) / not_called)
 
-    With two classes the last is the positive one. With more, each figure but accuracy is the mean
+
+def estimates(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Estimate]:
+    """Estimate the metrics of a table with `patient`, `label`, `predicted` and `p_<class>`.
+
+    With two classes the last is the positive one. With more, each metric but accuracy is the mean
     over classes of that class against the rest.
     """
     counts = confusions(table, classes)
@@ -75,22 +80,38 @@ def classification_metrics(table: pd.DataFrame, classes: Sequence[str]) -> dict[
             "sensitivity": (lambda m: _recall(m).mean(-1), everyone, no_class),
             "specificity": (lambda m: _specificity(m).mean(-1), everyone, no_class),
             "ppv": (lambda m: _precision(m).mean(-1), everyone, never),
+            "npv": (lambda m: _npv(m).mean(-1), everyone, "one class was always predicted"),
             "f1": (lambda m: _f1(m).mean(-1), everyone, no_class),
         }
-    figures = {name: from_counts(counts, *score) for name, score in scores.items()}
-    auc = undefined(no_class) if absent else _auc(table, classes)
-    return {"accuracy": figures.pop("accuracy"), "auc": auc, **figures}
+    found = {name: from_counts(counts, *score) for name, score in scores.items()}
+    auc = Estimate(np.nan, np.empty(0), 0, no_class) if absent else _auc(table, classes)
+    return {"accuracy": found.pop("accuracy"), "auc": auc, **found}
+
+
+def mean_rate(table: pd.DataFrame, classes: Sequence[str]) -> Estimate:
+    """Estimate the mean of sensitivity and specificity, of which Youden's index is a rescaling."""
+    counts = confusions(table, classes)
+    return from_counts(
+        counts,
+        lambda m: (_recall(m) + _specificity(m)).mean(-1) / 2,
+        counts.sum((1, 2)),
+        "a class has no slice",
+    )
+
+
+def ranked_classes(classes: Sequence[str]) -> Sequence[str]:
+    """Return the classes that are set against the rest: the positive one, or each of more."""
+    return classes[-1:] if len(classes) == 2 else classes
 
 
 def ranking_scores(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, np.ndarray]:
     """Return the scores that an ROC curve ranks by: the positive class's, or every class's."""
     if "margin" in table:
         return {classes[-1]: table["margin"].to_numpy()}
-    ranked = classes[-1:] if len(classes) == 2 else classes
-    return {name: table[f"p_{name}"].to_numpy() for name in ranked}
+    return {name: table[f"p_{name}"].to_numpy() for name in ranked_classes(classes)}
 
 
-def _auc(table: pd.DataFrame, classes: Sequence[str]) -> Figure:
+def _auc(table: pd.DataFrame, classes: Sequence[str]) -> Estimate:
     patient = pd.factorize(table["patient"])[0]
     values, left_out = zip(
         *(
@@ -102,7 +123,7 @@ def _auc(table: pd.DataFrame, classes: Sequence[str]) -> Figure:
     value = float(np.mean(values))
     # An AUC compares pairs, so it can be more precise than a share of as many slices.
     units = np.inf if 0 < value < 1 else len(table)
-    return jackknife(value, np.mean(left_out, 0), units)
+    return Estimate(value, np.mean(left_out, 0), units, "")
 
 
 def _beaten(scores: np.ndarray, among: np.ndarray) -> np.ndarray:

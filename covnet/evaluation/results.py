@@ -1,21 +1,25 @@
 """A model's predictions on some data, with the figures that follow from them."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from covnet.errors import CovnetError
+from covnet.evaluation.figures import classification_figures
+from covnet.evaluation.intervals import Figure
 from covnet.evaluation.mask_metrics import mean_dice, pooled_overlap
-from covnet.evaluation.metrics import classification_metrics
-from covnet.evaluation.report import render_report
+from covnet.evaluation.operating_point import at_cuts
+from covnet.evaluation.report.appendix import Appendix
+from covnet.evaluation.report.page import run_page
 from covnet.storage.atomic import write_text
 from covnet.storage.tables import read_csv, write_csv
 
 METRICS = "metrics.json"
-_SLICES, _SCANS = "predictions.csv", "scans.csv"
+_SLICES, _SCANS, _APPENDIX = "predictions.csv", "scans.csv", "report.json"
 _DERIVED = ("counts", "slice", "scan")
 
 
@@ -27,13 +31,13 @@ class Results:
         about: The head of `metrics.json`: task, dataset, protocol, classes and so on.
         slices: A row per slice.
         scans: A row per scan.
-        history: A record per training epoch, for the learning curves.
+        appendix: What the report shows beyond the predictions.
     """
 
     about: dict[str, Any]
     slices: pd.DataFrame
     scans: pd.DataFrame
-    history: list[dict[str, float]] = field(default_factory=list)
+    appendix: Appendix = field(default_factory=Appendix)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -44,23 +48,36 @@ class Results:
             by_slice = pooled_overlap(self.slices) | mean_dice(self.slices)
             by_scan = mean_dice(self.scans)
         else:
-            by_slice = classification_metrics(self.slices, self.about["classes"])
-            by_scan = classification_metrics(self.scans, self.about["classes"])
+            by_slice, by_scan = (
+                self._figures(self.slices, "slice"),
+                self._figures(self.scans, "scan"),
+            )
         return {**self.about, "counts": counts, "slice": by_slice, "scan": by_scan}
+
+    def _figures(self, table: pd.DataFrame, level: str) -> dict[str, Figure]:
+        folds = self.about.get("folds") or [self.about | {"counts": {f"{level}s": len(table)}}]
+        cuts = [  # each fold's rows keep the cuts of its own validation part
+            fold.get("decision", {}).get(f"{level}_cuts")
+            for fold in folds
+            for _ in range(fold["counts"][f"{level}s"])
+        ]
+        classes = self.about["classes"]
+        return classification_figures(table, classes) | at_cuts(table, classes, cuts)
 
     def write(self, folder: Path) -> None:
         """Write the tables and the report, and last `metrics.json`, which marks a finished run."""
         write_csv(folder / _SLICES, self.slices)
         write_csv(folder / _SCANS, self.scans)
-        write_text(folder / "report.html", render_report(self.metrics, self.slices, self.history))
+        write_text(folder / _APPENDIX, json.dumps(asdict(self.appendix)) + "\n")
+        write_text(folder / "report.html", run_page(self.metrics, self.slices, self.appendix))
         write_text(folder / METRICS, json.dumps(self.metrics, indent=2, allow_nan=False) + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> "Results":
         """Read what `write` wrote."""
-        metrics = json.loads((folder / METRICS).read_text(encoding="utf-8"))
-        about = {key: value for key, value in metrics.items() if key not in _DERIVED}
-        return cls(about, read_csv(folder / _SLICES), read_csv(folder / _SCANS))
+        about = {k: v for k, v in _read_json(folder / METRICS).items() if k not in _DERIVED}
+        tables = read_csv(folder / _SLICES), read_csv(folder / _SCANS)
+        return cls(about, *tables, read_appendix(folder))
 
     @classmethod
     def pooled(cls, folds: list["Results"]) -> "Results":
@@ -69,4 +86,18 @@ class Results:
         about = {key: value for key, value in folds[0].about.items() if key not in own}
         about["folds"] = [{k: fold.metrics[k] for k in own if k in fold.metrics} for fold in folds]
         slices = pd.concat([fold.slices for fold in folds], ignore_index=True)
-        return cls(about, slices, pd.concat([fold.scans for fold in folds], ignore_index=True))
+        scans = pd.concat([fold.scans for fold in folds], ignore_index=True)
+        return cls(about, slices, scans, Appendix.pooled([fold.appendix for fold in folds]))
+
+
+def read_appendix(folder: Path) -> Appendix:
+    """Return a run's appendix. Deleting it, for the pictures that it holds, leaves an empty one."""
+    path = folder / _APPENDIX
+    return Appendix(**_read_json(path)) if path.exists() else Appendix()
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError) as error:
+        raise CovnetError(f"Cannot read {path}: {error}. Restore the run's file.") from error

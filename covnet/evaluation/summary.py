@@ -1,6 +1,9 @@
-"""`metrics.json` in words, for the terminal and the report."""
+"""Figures in words, for the terminal and the report."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import pandas as pd
 
 from covnet.evaluation.intervals import Figure
 
@@ -23,7 +26,16 @@ def metric_title(name: str) -> str:
     >>> metric_title("auc"), metric_title("mean_lesion_dice")
     ('AUC', 'mean lesion Dice')
     """
-    words = {"auc": "AUC", "ppv": "PPV", "npv": "NPV", "f1": "F1", "iou": "IoU", "dice": "Dice"}
+    words = {
+        "youden": "Youden's index",
+        "brier": "Brier score",
+        "auc": "AUC",
+        "ppv": "PPV",
+        "npv": "NPV",
+        "f1": "F1",
+        "iou": "IoU",
+        "dice": "Dice",
+    }
     return " ".join(words.get(word, word) for word in name.split("_"))
 
 
@@ -39,7 +51,8 @@ def figure_text(figure: Figure | None) -> str:
         return f"not defined: {figure['reason']}"
     if figure["low"] is None:
         return f"{figure['value']:.3f} ({figure['reason']})"
-    return f"{figure['value']:.3f} ({figure['low']:.3f}–{figure['high']:.3f})"
+    to = " to " if figure["low"] < 0 else "–"
+    return f"{figure['value']:.3f} ({figure['low']:.3f}{to}{figure['high']:.3f})"
 
 
 def facts(metrics: dict[str, Any]) -> dict[str, str]:
@@ -61,11 +74,19 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
         lines["Positive class"] = metrics["positive"]
     elif "classes" in metrics:
         lines["Classes"] = f"{', '.join(metrics['classes'])} (figures are means over classes)"
+    if counts := metrics.get("features"):
+        lines["Features"] = " + ".join(f"{count:,} ({key})" for key, count in counts.items())
     if decision := metrics.get("decision"):
         lines["Scan rule"] = f"{metric_title(decision['pooling'])} of its slices"
         if metrics.get("positive"):
             lines["Scan rule"] += f", positive above {decision['threshold']:g}"
     return lines
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> str:
+    """Lay out rows in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def summary(metrics: dict[str, Any]) -> str:
@@ -75,7 +96,39 @@ def summary(metrics: dict[str, Any]) -> str:
         (metric_title(n), figure_text(metrics["slice"][n]), figure_text(metrics["scan"].get(n)))
         for n in names
     ]
-    first, second = (max(len(row[column]) for row in rows) + 3 for column in (0, 1))
-    table = [f"{name:<{first}}{left:<{second}}{right}".rstrip() for name, left, right in rows]
     context = [f"{key + ':':<16}{value}" for key, value in facts(metrics).items()]
-    return "\n".join([*table, "In brackets: 95 % intervals over patients.", "", *context])
+    return "\n".join([text_table(rows), "In brackets: 95 % intervals over patients.", "", *context])
+
+
+def comparison_summary(table: pd.DataFrame, level: str, margin: float) -> str:
+    """Return a comparison's table, with what it takes to read it."""
+
+    def seeded(name: str, seeds: int) -> str:
+        return f"{name} ({seeds} seeds)" if seeds > 1 else name
+
+    records = table.to_dict("records")
+    rows = [("", f"by {level}", "own", "baseline", "difference", "verdict")]
+    for row in records:
+        texts = {
+            key: "" if pd.isna(row[key]) else f"{row[key]:{'' if 'value' in key else '+'}.3f}"
+            for key in ("value", "baseline_value", "difference", "low", "high")
+        }
+        interval = f" ({texts['low']} to {texts['high']})" if texts["low"] else ""
+        rows.append(
+            (
+                seeded(row["model"], row["seeds"]),
+                metric_title(row["metric"]),
+                texts["value"],
+                texts["baseline_value"],
+                texts["difference"] + interval,
+                row["verdict"] + f" within {margin:g}" * (row["verdict"] == "equal"),
+            )
+        )
+    lines = [
+        f"Baseline: {seeded(records[0]['baseline'], records[0]['baseline_seeds'])}\n",
+        text_table(rows),
+        "\nIn brackets: intervals over patients, which hold together with 95 %.",
+    ]
+    if (table[["seeds", "baseline_seeds"]] == 1).any(axis=None):
+        lines.append("With one seed, a verdict holds for the trained model and not for its recipe.")
+    return "\n".join(lines)

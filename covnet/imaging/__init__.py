@@ -2,7 +2,7 @@
 
 from covnet.imaging.canvas import Canvas
 from covnet.imaging.finding import find_scans
-from covnet.imaging.names import is_litter, natural_key
+from covnet.imaging.names import free_name, is_litter, natural_key
 from covnet.imaging.reading import read_mask, read_scan
 from covnet.imaging.resizing import resize
 from covnet.imaging.scan import Scan
@@ -16,6 +16,7 @@ __all__ = [
     "Scan",
     "Source",
     "find_scans",
+    "free_name",
     "is_litter",
     "lung_window",
     "natural_key",

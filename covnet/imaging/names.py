@@ -1,6 +1,8 @@
-"""What file names say: their order, and whether a person put the file there."""
+"""What file names say: their order, whether a person made the file, what to call outputs."""
 
 import re
+from itertools import count
+from pathlib import Path
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "$recycle.bin", "@eadir", "icon\r"}
 
@@ -24,3 +26,12 @@ def natural_key(text: str) -> tuple[tuple[str | int, ...], str]:
     """
     parts = re.split(r"(\d+)", text.casefold())
     return tuple(int(part) if index % 2 else part for index, part in enumerate(parts)), text
+
+
+def free_name(path: Path, taken: set[str]) -> str:
+    """Return the input's name, numbered if an earlier input had it too."""
+    stem = path.resolve().name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    name = next(name for name in names if name.casefold() not in taken)
+    taken.add(name.casefold())
+    return name

@@ -49,6 +49,12 @@ class PictureGrid:
             image.save(path)
 
 
+def picture_format(path: Path) -> str:
+    """Name how a readable picture is stored, such as `PNG RGBA`, whatever its suffix says."""
+    with Image.open(path, formats=_FORMATS) as image:
+        return f"{image.format} {image.mode}"
+
+
 def read_picture(path: Path) -> Scan:
     """Read a picture of any mode and depth as one grey slice."""
     with _decoded(path) as (image, grid):

@@ -16,8 +16,8 @@ _TORCHVISION = {"googlenet": "googlenet", "shufflenet": "shufflenet_v2_x1_0"}
 
 
 def _pool(maps: Tensor, pooling: Pooling) -> Tensor:
-    if pooling == "logits":
-        raise ValueError("it has no class scores to take as logits")
+    if pooling in ("logits", "stages"):
+        raise ValueError(f"it has no {pooling} to take")
     return maps.flatten(1) if pooling == "flatten" else maps.mean((2, 3))
 
 
@@ -87,7 +87,7 @@ class TorchvisionBackbone(PretrainedCNN):
     def __init__(self, name: str, spec: BranchSpec, size: int) -> None:
         from torchvision import models
 
-        if spec.pooling == "flatten":
+        if spec.pooling in ("flatten", "stages"):
             raise ValueError("it has only its own pooling, and logits")
         # GoogLeNet's weights expect this input transform; its auxiliary heads would lie unused.
         options = {
@@ -124,9 +124,10 @@ class TimmBackbone(PretrainedCNN):
         is_vgg = name.startswith("vgg")
         pooling: Pooling = "flatten" if is_vgg and spec.pooling == "auto" else spec.pooling
         options: dict[str, Any] = {"num_classes": 0} if pooling == "auto" else {}
-        if pooling in ("avg", "flatten"):
+        if pooling in ("avg", "flatten", "stages"):
             # VGG stops ahead of its last max pool, which `forward` replaces by an average pool.
-            options = {"features_only": True, "out_indices": (-2 if is_vgg else -1,)}
+            stages = (-3, -2, -1) if pooling == "stages" else (-1,)
+            options = {"features_only": True, "out_indices": [i - is_vgg for i in stages]}
         if getattr(get_pretrained_cfg(name.partition(".")[0]), "fixed_input_size", False):
             options["img_size"] = size
         model: Any = create_timm(name, pretrained=spec.pretrained, weights=spec.weights, **options)
@@ -138,9 +139,13 @@ class TimmBackbone(PretrainedCNN):
         output = super().forward(slices)
         if self.pooling in ("auto", "logits"):
             return output
-        (maps,) = output
-        if getattr(self.model, "output_fmt", None) == "NHWC":
-            maps = maps.permute(0, 3, 1, 2)
+        channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
+        stages = [maps.permute(0, 3, 1, 2) if channels_last else maps for maps in output]
+        if self.pooling == "stages":
+            return torch.cat(
+                [p for maps in stages for p in (maps.mean((2, 3)), maps.amax((2, 3)))], 1
+            )
+        (maps,) = stages
         return _pool(nn.functional.avg_pool2d(maps, 2) if self.is_vgg else maps, self.pooling)
 
 

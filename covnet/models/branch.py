@@ -77,8 +77,8 @@ class Branch(nn.Module):
         self.extractor.train()
         if spec.frozen:
             self.extractor.requires_grad_(False)
-        has_weights = any(True for _ in self.extractor.parameters())
-        self.learns = has_weights and not spec.frozen
+        self.has_weights = any(True for _ in self.extractor.parameters())
+        self.learns = self.has_weights and not spec.frozen
         self.static = not self.learns and not after_window
         self.kept = self.features if spec.keep is None else spec.keep
         if not 0 < self.kept <= self.features:
@@ -92,7 +92,9 @@ class Branch(nn.Module):
                 "beforehand. Freeze it and drop any window, or set its `keep` to null."
             )
         self.selection = EntropySelection(self.features, spec.keep) if spec.keep else nn.Identity()
-        shared = spec.scaling == "block" or (spec.scaling == "auto" and has_weights)
+        shared = spec.scaling == "block" or (
+            spec.scaling == "auto" and self.has_weights and spec.pooling != "stages"
+        )
         self.scaler = (
             nn.Identity()
             if spec.scaling == "none"

@@ -11,7 +11,7 @@ from covnet.models.branch import Branch, Extractors
 from covnet.models.fitted import FITTED_HEADS
 from covnet.models.specs import BranchSpec, NetworkSpec
 from covnet.models.window import LearnedWindow
-from covnet.segmentation import UNet, fuzzy_lungs, lung_box, segment, threshold_lungs
+from covnet.segmentation import UNet, fuzzy_lungs, lung_box, lung_field, segment, threshold_lungs
 
 
 class FusionNetwork(nn.Module):
@@ -89,10 +89,14 @@ class FusionNetwork(nn.Module):
     def fuse(self, slices: Tensor, known: Mapping[str, Tensor] = {}) -> Tensor:
         """Return what the head sees: all branches' selected and scaled features, side by side."""
         features = {**known, **self.extract(slices, [k for k in self.branches if k not in known])}
+        return torch.cat(self.blocks(features), 1)
+
+    def blocks(self, features: Mapping[str, Tensor]) -> list[Tensor]:
+        """Select and scale each branch's features."""
         blocks = [b.scaler(b.selection(features[key])) for key, b in self.branches.items()]
         if self.is_fitted:  # a distance would otherwise hear only the longest block
             blocks = [block / block.size(1) ** 0.5 for block in blocks]
-        return torch.cat(blocks, 1)
+        return blocks
 
     def extract(self, slices: Tensor, keys: list[str]) -> dict[str, Tensor]:
         """Return the unscaled features of some branches, for slices that are on the canvas."""
@@ -103,14 +107,17 @@ class FusionNetwork(nn.Module):
             spec = self.spec.branches[key]
             view = (spec.region, spec.mask)
             if view not in views:
-                views[view] = self._view(windowed, slices, spec)
+                views[view] = self.view(windowed, slices, spec)
             features[key] = self.branches[key](views[view])
         return features
 
-    def _view(self, windowed: Tensor, slices: Tensor, spec: BranchSpec) -> Tensor:
+    def view(self, windowed: Tensor, slices: Tensor, spec: BranchSpec) -> Tensor:
+        """Return a branch's region of the windowed slices, finding it in the plain ones."""
         if spec.region == "slice":
             return windowed
         masks = self._region(slices, spec)
+        if spec.region == "outside_lungs":
+            return windowed * ~lung_field(masks)
         if spec.region != "lung_box":
             return windowed * masks
         size = (slices.size(2), slices.size(3))

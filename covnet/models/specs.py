@@ -7,7 +7,8 @@ from covnet.errors import CovnetError
 from covnet.imaging import Canvas
 from covnet.segmentation import UNetSpec
 
-Pooling = Literal["auto", "avg", "flatten", "logits"]
+Pooling = Literal["auto", "avg", "flatten", "stages", "logits"]
+Region = Literal["slice", "lungs", "lung_box", "lesions", "outside_lungs"]
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,17 @@ class BranchSpec:
         weights: A local file with those weights, in place of the download.
         frozen: Keep the extractor's weights as they are, and cache its features.
         pooling: How a CNN's last feature map becomes a vector. `auto` flattens for VGG and
-            small_cnn, and takes the architecture's own pooling for the rest. `logits` takes a
-            pretrained model's class scores.
+            small_cnn, and takes the architecture's own pooling for the rest. `stages` takes the
+            mean and the maximum of a timm model's last three stages. `logits` takes a pretrained
+            model's class scores.
         region: What the extractor sees. Around lungs and lesions the slice is black; `lung_box`
-            is the slice cropped to the lungs.
+            is the slice cropped to the lungs. `outside_lungs` blanks the lungs and all between
+            them, as a control.
         mask: How the lungs are found. Lesions always come from the U-Net.
         size: The side in pixels that the extractor sees. By default the canvas's.
         scaling: `standard` standardises each feature. `block` centres each and divides all by one
-            number, which keeps rarely active features small. `auto` is `block` for a CNN.
+            number, which keeps rarely active features small. `auto` is `block` for a CNN's last
+            map, and otherwise `standard`.
         keep: Keep only this many features, those of highest entropy over the training part.
     """
 
@@ -39,7 +43,7 @@ class BranchSpec:
     weights: str | None = None
     frozen: bool = False
     pooling: Pooling = "auto"
-    region: Literal["slice", "lungs", "lung_box", "lesions"] = "slice"
+    region: Region = "slice"
     mask: Literal["threshold", "fuzzy", "unet"] = "threshold"
     size: int | None = None
     scaling: Literal["auto", "standard", "block", "none"] = "auto"

@@ -1,7 +1,7 @@
 """Lung masks, open-lung slices, the U-Net and lesion share, in plain torch."""
 
 from covnet.segmentation.augmentation import MaskAugmentation
-from covnet.segmentation.classical import fuzzy_lungs, threshold_lungs
+from covnet.segmentation.classical import fuzzy_lungs, lung_field, threshold_lungs
 from covnet.segmentation.clustering import cluster_validity
 from covnet.segmentation.drawing import overlay
 from covnet.segmentation.grading import Involvement, involvement
@@ -24,6 +24,7 @@ __all__ = [
     "is_open",
     "lung_area",
     "lung_box",
+    "lung_field",
     "overlay",
     "segment",
     "segmentation_loss",

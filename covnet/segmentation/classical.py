@@ -18,6 +18,7 @@ _BLANK_RANGE = 4  # grey levels
 _SOFT_TISSUE = 0.62
 _AMPLE_LUNG = 0.04  # of the picture
 _FRAME = 2  # pixels
+_FIELD_MARGIN = 0.04  # of the side
 
 
 def threshold_lungs(slices: Tensor) -> Tensor:
@@ -44,6 +45,30 @@ def fuzzy_lungs(slices: Tensor) -> Tensor:
     Unlike :func:`threshold_lungs`, whose shapes it shares, it adapts to each slice's window.
     """
     return _mask_each(slices, lambda picture: fuzzy_regions(picture)[1])
+
+
+def lung_field(lungs: Tensor) -> Tensor:
+    """Widen ``(B, 1, H, W)`` lung masks until they neither show nor outline any disease.
+
+    A mask misses dense lesions, and its dents then give them away. So this takes the convex hull
+    with a margin, and the whole slice where there is no mask.
+
+    Example:
+        >>> lungs = torch.zeros(1, 1, 64, 64, dtype=torch.bool)
+        >>> lungs[..., 10:54, 8:26] = lungs[..., 10:54, 38:56] = True
+        >>> lung_field(lungs)[0, 0, 32, [2, 7, 32]]
+        tensor([False,  True,  True])
+    """
+    fields = np.zeros(lungs.shape, np.uint8)
+    margin = max(round(_FIELD_MARGIN * max(lungs.shape[2:])), 1)
+    for (field,), (mask,) in zip(fields, lungs.cpu().numpy().astype(np.uint8), strict=True):
+        if mask.any():
+            hull = cv2.convexHull(cv2.findNonZero(mask))
+            cv2.fillConvexPoly(field, hull, 1)
+            cv2.polylines(field, [hull], isClosed=True, color=1, thickness=2 * margin)
+        else:
+            field.fill(1)
+    return torch.from_numpy(fields).bool().to(lungs.device)
 
 
 def outside_air(slices: Tensor) -> Tensor:

@@ -48,8 +48,13 @@ def overlay(slices: Tensor, lungs: Tensor, lesions: Tensor) -> NDArray[np.uint8]
         if len(slices) > 1:
             cv2.putText(tile, str(index), (4, 16), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (255, 255, 0))
         tiles.append(tile)
+    return contact_sheet(tiles)
+
+
+def contact_sheet(tiles: list[NDArray[np.uint8]]) -> NDArray[np.uint8]:
+    """Lay pictures of one size out in rows of four."""
     columns = min(len(tiles), _COLUMNS)
-    tiles += [np.zeros_like(tiles[0])] * (-len(tiles) % columns)
+    tiles = tiles + [np.zeros_like(tiles[0])] * (-len(tiles) % columns)
     return np.vstack([np.hstack(tiles[i : i + columns]) for i in range(0, len(tiles), columns)])
 
 

@@ -53,6 +53,7 @@ class Classifier(Task):
         augmentation: Random changes to training batches. With null, the features of frozen
             backbones and of descriptors are computed once and cached.
         balance: Weight the loss so that every class counts the same.
+        specificity: Sensitivity is also reported at this specificity, fixed on validation.
         optimizer: How the weights are trained.
     """
 
@@ -68,6 +69,7 @@ class Classifier(Task):
         pretrain: HeadSpec | None = None,
         augmentation: Augmentation | None = None,
         balance: bool = True,
+        specificity: float = 0.9,
         optimizer: Optimization = Optimization(),
     ) -> None:
         super().__init__(optimizer)
@@ -82,7 +84,9 @@ class Classifier(Task):
                     "without that stage, set --model.pretrain=null."
                 )
             backbone = replace(backbone, frozen=True)
-        self.pretrain = pretrain
+        if not 0 < specificity < 1:
+            raise CovnetError("model.specificity must lie between 0 and 1, such as 0.9.")
+        self.pretrain, self.specificity = pretrain, specificity
         self.planned_unet: tuple[UNetSpec, Canvas] | None = None
         named = {"backbone": backbone, **(branches or {})}
         self.branches = {key: branch for key, branch in named.items() if branch is not None}
@@ -183,7 +187,8 @@ class Classifier(Task):
         """Score the slices, and choose this epoch's rule for whole scans."""
         classes = self.model.classes
         table = slice_table(self.data.manifest.loc[rows], values, classes)
-        self.model.decision = choose_decision(table, classes)
+        rule = choose_decision(table, classes)
+        self.model.decision = rule.with_cuts(table, classes, self.specificity)
         probabilities, labels = torch.from_numpy(values), self.labels[rows]
         scores = {"accuracy": multiclass_accuracy(probabilities, labels, len(classes), "micro")}
         if len(labels.unique()) == len(classes):

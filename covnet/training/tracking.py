@@ -1,5 +1,7 @@
 """Weights & Biases, without prompts and without anything that could identify a patient."""
 
+import base64
+import io
 import logging
 import os
 import secrets
@@ -9,8 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from PIL import Image
+
 from covnet import ranks
-from covnet.evaluation.curves import roc_lines
+from covnet.evaluation.metrics import confusions
+from covnet.evaluation.report.curves import charts
 from covnet.evaluation.results import Results
 from covnet.storage.atomic import write_text
 
@@ -45,11 +50,13 @@ class Tracking:
         mode: `auto` follows `WANDB_MODE`; without it, online if you are logged in, else offline.
         project: The W&B project. By default `WANDB_PROJECT`, or else covnet.
         entity: The W&B team or user.
+        pictures: Also upload the report's most confident errors, which show patients' slices.
     """
 
     mode: Literal["auto", "offline", "disabled"] = "auto"
     project: str | None = None
     entity: str | None = None
+    pictures: bool = False
 
 
 def public(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,8 +136,8 @@ def _logged_in() -> bool:
     return authenticate_session(host=host, source="covnet", prompt=False) is not None
 
 
-def log_results(run: "Run", results: Results) -> None:
-    """Send the figures and the ROC curves. Classes go by number, since their names are folders'."""
+def log_results(run: "Run", results: Results, *, pictures: bool) -> None:
+    """Send the figures and the curves. Classes go by number, since their names are folders'."""
     import wandb
 
     metrics = results.metrics
@@ -139,10 +146,22 @@ def log_results(run: "Run", results: Results) -> None:
         for name, figure in metrics[level].items():
             for key, suffix in (("value", ""), ("low", "_low"), ("high", "_high")):
                 run.summary[f"test/{level}/{name}{suffix}"] = figure[key]
-    classes = metrics.get("classes", [])
-    if classes and (lines := roc_lines(results.slices, classes)):
-        xs, ys = (
-            [points.tolist() for points in axis] for axis in zip(*lines.values(), strict=True)
-        )
-        keys = [f"class {classes.index(name)}" for name in lines]
-        run.log({"test/roc": wandb.plot.line_series(xs, ys, keys, "ROC", "1 - specificity")})
+    if not (classes := metrics.get("classes")):
+        return
+    numbered = {name: f"class {number}" for number, name in enumerate(classes)}
+    logged: dict[str, Any] = {}
+    for key, chart in charts(results.slices, classes).items():
+        xs, ys = ([p.tolist() for p in axis] for axis in zip(*chart.lines.values(), strict=True))
+        names = [numbered.get(name, name) for name in chart.lines]
+        logged[f"test/{key}"] = wandb.plot.line_series(xs, ys, names, chart.title, chart.x)
+    confusion = confusions(results.slices, classes).sum(0).astype(int).tolist()
+    logged["test/confusion"] = wandb.Table([f"called {n}" for n in numbered.values()], confusion)
+    if pictures and (mistakes := results.appendix.mistakes):
+        logged["test/errors"] = [
+            wandb.Image(
+                Image.open(io.BytesIO(base64.b64decode(mistake["jpeg"]))),
+                caption=f"{numbered[mistake['label']]}, called {numbered[mistake['predicted']]}",
+            )
+            for mistake in mistakes
+        ]
+    run.log(logged)

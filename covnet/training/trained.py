@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 from covnet.evaluation.decision import Decision, common_decision
+from covnet.evaluation.saliency import Explanation, explain
 from covnet.imaging import Canvas
 from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, WindowSpec
 from covnet.models.branch import Extractors
@@ -49,20 +51,40 @@ class Predictor(nn.Module):
         return self.network.classes
 
     @property
+    def device(self) -> torch.device:
+        """Where the model's tensors lie."""
+        return next(chain(self.parameters(), self.buffers())).device
+
+    @property
     def canvas(self) -> Canvas:
         """The size and fit that slices are brought to."""
         return self.network.spec.canvas
+
+    @property
+    def networks(self) -> list[FusionNetwork]:
+        """The networks whose probabilities are averaged."""
+        return [module for module in self.modules() if isinstance(module, FusionNetwork)]
 
     def forward(self, slices: Tensor) -> Tensor:
         """Return the logits."""
         logits: Tensor = self.network(slices)
         return logits
 
+    def explain(self, picture: Tensor, target: str | None = None) -> Explanation:
+        """Trace the evidence for a class, by default the most probable, in one (1, H, W) slice."""
+        on_canvas = self.canvas(picture[None]).to(self.device)
+        if target is None:
+            with torch.no_grad():
+                target = self.classes[int(self.eval()(on_canvas).argmax())]
+        if target not in self.classes:
+            raise CovnetError(f"The model's classes are {', '.join(self.classes)}, not {target!r}.")
+        return explain(self.networks, on_canvas, target)
+
     def open_slices(self, volume: Tensor) -> Tensor:
         """Say which of a volume's slices count towards its answer."""
         if self.selector is not None:
-            device = next(self.parameters()).device
-            margins = [self.selector(self.canvas(part).to(device)) for part in volume.split(32)]
+            parts = (self.canvas(part).to(self.device) for part in volume.split(32))
+            margins = [self.selector(part) for part in parts]
             return torch.cat(margins).cpu() > 0
         if self.open_lungs == "all":
             return torch.ones(len(volume), dtype=torch.bool)
@@ -83,8 +105,7 @@ class FoldMean(Predictor):
     def __init__(self, folds: Sequence[Predictor]) -> None:
         super().__init__(folds[0].network, common_decision([fold.decision for fold in folds]))
         self.open_lungs, self.selector = folds[0].open_lungs, folds[0].selector
-        self.networks = [fold.network for fold in folds]
-        self.others = nn.ModuleList(self.networks[1:])
+        self.others = nn.ModuleList(fold.network for fold in folds[1:])
 
     def forward(self, slices: Tensor) -> Tensor:
         """Return the logits."""

@@ -89,7 +89,8 @@ def stack(layers: Iterable[Mapping[str, Any]]) -> Config:
     {'branches': {'hu': {}, 'hog': {'size': 64}}}
     """
     portable = {field.name for field in fields(SliceData)} - {"root", "positive"}
-    stacked: Config = {"model": {}, "data": {"name": DEFAULT_DATASET}, "trainer": {}, "wandb": {}}
+    stacked: Config = {"model": {}, "data": {"name": DEFAULT_DATASET}, "trainer": {}}
+    stacked |= {"report": {}, "wandb": {}}
     sections = list(stacked)
     for dotted in layers:
         layer = _merge({}, dotted)

@@ -6,7 +6,7 @@ from typing import Any
 
 from covnet import ranks
 from covnet.errors import CovnetError
-from covnet.evaluation.results import Results
+from covnet.evaluation.results import Results, read_appendix
 from covnet.models.branch import Extractors
 from covnet.storage.tables import read_csv
 from covnet.training.checkpoint import names_code
@@ -35,7 +35,7 @@ def evaluate(
         run: A run, one of its checkpoints, or a cross-validation.
         *configs: Overlays that name the other data. Classes are matched by name, and slices that
             the model was trained on are left out.
-        overrides: `data` and `trainer` settings by dotted key.
+        overrides: `data`, `trainer` and `report` settings by dotted key.
         out: A new folder for the tables and the report. The run itself is never written to.
         extractors: Your own extractor classes, by the name that a branch gives.
 
@@ -44,7 +44,7 @@ def evaluate(
     """
     keys = override_keys(overrides)
     is_other = bool(configs) or "data.name" in keys
-    allowed = ("trainer.", *(["data."] if is_other else _WHERE_AND_HOW))
+    allowed = ("trainer.", "report.", *(["data."] if is_other else _WHERE_AND_HOW))
     if fixed := [key for key in keys if not key.startswith(allowed)]:
         raise CovnetError(
             f"A trained run's {', '.join(fixed)} cannot change. To score it on other data, add an "
@@ -60,15 +60,22 @@ def evaluate(
     target = None if out is None else RunFolder(Path(out).expanduser())
     if target is not None:
         ranks.on_first(target.require_empty)
-    if is_other:
-        results = _on_other_data(load(path, extractors), folder, settings, runtime)
-    elif folder.folds:
-        folds = [(fold, Settings([_data_settings(fold)], overrides)) for fold in folder.folds]
+
+    def scored(source: Path, run: RunFolder, own: Settings) -> Results:
+        model = load(source, extractors)
+        results = (_on_other_data if is_other else _on_test_part)(model, run, own, runtime)
+        if target is None:
+            return results
+        # Of the run's own data only the test part is read, so its stored audit has to serve.
+        reporting = own.reporting if is_other else replace(own.reporting, audit=False)
+        return reporting.completed(results, model, own.datamodule)
+
+    if folder.folds and not is_other:
         results = Results.pooled(
-            [_on_test_part(load(f.path, extractors), f, own, runtime) for f, own in folds]
+            [scored(f.path, f, Settings([_data_settings(f)], overrides)) for f in folder.folds]
         )
     else:
-        results = _on_test_part(load(path, extractors), folder, settings, runtime)
+        results = scored(path, folder, settings)
     if target is not None:
         ranks.on_first(lambda: results.write(target.path))
     return results.metrics
@@ -78,7 +85,8 @@ def _data_settings(run: RunFolder) -> Config:
     """Return what scoring needs of a run's settings. The rest may name code, and is not parsed."""
     config = read_config(run.config)
     precision = (config.get("trainer") or {}).get("precision")
-    kept = {"data": config.get("data") or {}, "trainer": {"precision": precision}}
+    kept = {key: config.get(key) or {} for key in ("data", "report")}
+    kept["trainer"] = {"precision": precision}
     if names_code(kept):
         raise CovnetError(f"{run.config} names Python classes in its data settings. Restore it.")
     return kept
@@ -101,7 +109,8 @@ def _on_test_part(
         data.adopt_classes(model.classes)
     data.read(masks=isinstance(model, Masker), split=test)
     results = score(model, data, data.rows("test"), runtime)
-    return replace(results, about=results.about | {"patients": patients})
+    about = results.about | {"patients": patients}
+    return replace(results, about=about, appendix=replace(read_appendix(run.path), mistakes=[]))
 
 
 def _on_other_data(
@@ -120,6 +129,7 @@ def _on_other_data(
     if seen.all():
         ranks.fail("The model was trained on all of this data. Omit --config for its test part.")
     results = score(model, data, list(data.manifest.index[~seen]), runtime)
+    data.manifest["part"] = None  # the data's own split plays no role here
     patients = data.manifest["patient"]
     about = {
         "protocol": "external",

@@ -13,8 +13,9 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from covnet import ranks
 from covnet.data.manifest import SPLIT_COLUMNS
-from covnet.data.splits import PARTS, check_parts
+from covnet.data.splits import check_parts, part_sizes
 from covnet.errors import CovnetError
+from covnet.evaluation.report.appendix import Appendix
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.branch import Extractors
 from covnet.storage.atomic import write_text
@@ -86,7 +87,7 @@ def fit_and_test(
     sent = settings.stored()
     sent["trainer"]["precision"] = runtime.precision
     with tracked(settings.tracking, run.path, recipe, sent) as wandb_run:
-        about, history = {}, []
+        about, histories = {}, []
         if isinstance(task, Classifier) and task.model.network.is_fitted:
             if not resuming:
                 task.prepare(data, runtime, settings.seed)
@@ -97,15 +98,18 @@ def fit_and_test(
         else:
             task.prepare(data, runtime, settings.seed)
             _train(settings, _trainer_options(settings, runtime, run, wandb_run), run, resuming)
-            about, history = {"best_epoch": task.best["epoch"] + 1}, task.history
-            log.info("Best epoch: %d of %d", about["best_epoch"], len(history))
+            about, histories = {"best_epoch": task.best["epoch"] + 1}, [task.history]
+            log.info("Best epoch: %d of %d", about["best_epoch"], len(task.history))
         if not settings.config.test:
             return
-        results = score(read_model(run.best, extractors), data, data.rows("test"), runtime)
-        results = replace(results, about=results.about | about, history=history)
+        best = read_model(run.best, extractors)
+        results = score(best, data, data.rows("test"), runtime)
+        known = Appendix(parts=part_sizes(data.manifest), histories=histories)
+        results = replace(results, about=results.about | about, appendix=known)
+        results = settings.reporting.completed(results, best, data)
         ranks.on_first(lambda: results.write(run.path))
         if wandb_run is not None:
-            log_results(wandb_run, results)
+            log_results(wandb_run, results, pictures=settings.tracking.pictures)
 
 
 def _train(settings: Settings, options: dict[str, Any], run: RunFolder, resuming: bool) -> None:
@@ -153,8 +157,8 @@ def _trainer_options(
 
 def _announce(settings: Settings, runtime: Runtime, run: RunFolder) -> None:
     data, model = settings.datamodule, settings.model.model
-    parts = data.manifest.groupby("part")["patient"].agg(["size", "nunique"])
-    slices, patients = (" / ".join(f"{n:,}" for n in parts[c][list(PARTS)]) for c in parts)
+    columns = zip(*part_sizes(data.manifest).values(), strict=True)
+    slices, patients = (" / ".join(f"{n:,}" for n in column) for column in columns)
     lines = {
         "Run": run.path,
         "Data": f"{data.title}, protocol {data.protocol}",

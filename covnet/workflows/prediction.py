@@ -18,8 +18,10 @@ from covnet.training.hardware import start
 from covnet.training.trained import Predictor
 from covnet.workflows.inputs import for_each_scan
 from covnet.workflows.loading import load
+from covnet.workflows.saliency_folder import SaliencyFolder
 
 _BATCH = {"cpu": 4, "cuda": 32}
+_EXPLAINED = 4
 _SLICE_COLUMNS = ["path", "slice", "scan", "pooled"]
 _SCAN_COLUMNS = ["scan", "slices"]
 
@@ -51,6 +53,7 @@ def predict(
     *inputs: str | Path,
     out: str | Path | None = None,
     folder_scans: bool = False,
+    saliency: str | Path | None = None,
     accelerator: str = "auto",
     precision: str | None = None,
     extractors: Extractors = {},
@@ -62,6 +65,8 @@ def predict(
         *inputs: Files and folders.
         out: The CSV for the slices. The scans go beside it, in `<name>_scans.csv`.
         folder_scans: Take the pictures in one folder as one scan, not each as its own.
+        saliency: A new folder for `shares.csv` and saliency maps: of each picture, and of the
+            four slices of a volume that speak most for its answer.
         accelerator: `auto`, `cpu` or `gpu`.
         precision: By default, chosen from the hardware.
         extractors: Your own extractor classes, by the name that a branch gives.
@@ -69,6 +74,7 @@ def predict(
     if out is not None:
         _check_replaceable(Path(out), _SLICE_COLUMNS)
         _check_replaceable(scans_path(Path(out)), _SCAN_COLUMNS)
+    maps = None if saliency is None else SaliencyFolder(Path(saliency).expanduser())
     model = load(run, extractors)
     if not isinstance(model, Predictor):
         raise CovnetError(f"{run} is a U-Net. Use `covnet segment` with it.")
@@ -91,7 +97,12 @@ def predict(
         name = source.path.parent if is_picture and folder_scans else source.path
         rows = (str(source.path), np.arange(len(logits)), str(name), pooled)
         table = pd.DataFrame(dict(zip(_SLICE_COLUMNS, rows, strict=True)))
-        return slice_table(table, logits.softmax(1).numpy(), model.classes)
+        table = slice_table(table, logits.softmax(1).numpy(), model.classes)
+        if maps is not None:
+            answer = _scan_table(table, model)["predicted"].item()
+            telling = table[table["pooled"]].nlargest(_EXPLAINED, f"p_{answer}")["slice"]
+            maps.add(source, {i: model.explain(scan.slices[i], answer) for i in sorted(telling)})
+        return table
 
     tables, failures = for_each_scan(inputs, classify, "Predicting")
     answers = ["predicted", *probability_columns(model.classes)]
@@ -101,6 +112,8 @@ def predict(
         else pd.DataFrame(columns=_SLICE_COLUMNS + answers)
     )
     scans = _scan_table(slices, model).reindex(columns=_SCAN_COLUMNS + answers)
+    if maps is not None:
+        maps.write_shares()
     if out is not None:
         write_csv(Path(out), slices)
         write_csv(scans_path(Path(out)), scans)

@@ -22,7 +22,15 @@ from covnet.workflows.stages import stages
 
 log = logging.getLogger(__name__)
 
-_MAY_CHANGE = ("trainer.", "wandb.", "data.root", "data.labels", "data.num_workers", "test")
+_MAY_CHANGE = (
+    "trainer.",
+    "wandb.",
+    "report.",
+    "data.root",
+    "data.labels",
+    "data.num_workers",
+    "test",
+)
 POOLING_WAIT_SECONDS = 600
 
 

@@ -22,7 +22,7 @@ from covnet.models import FusionNetwork
 from covnet.training.features import FeatureCache
 from covnet.training.hardware import Runtime
 from covnet.training.task import by_row
-from covnet.training.trained import FoldMean, Masker, Predictor
+from covnet.training.trained import Masker, Predictor
 
 
 def score(model: Predictor | Masker, data: SliceData, rows: list[int], runtime: Runtime) -> Results:
@@ -41,8 +41,7 @@ def score(model: Predictor | Masker, data: SliceData, rows: list[int], runtime: 
         slices = with_dice(_overlaps(model, data, table, runtime))
         return Results(about, slices, scan_counts(slices))
     classes = model.classes
-    networks = model.networks if isinstance(model, FoldMean) else [model.network]
-    probabilities = np.mean([_probabilities(n, data, rows, runtime) for n in networks], 0)
+    probabilities = np.mean([_probabilities(n, data, rows, runtime) for n in model.networks], 0)
     if not np.isfinite(probabilities).all():
         ranks.fail("The model's output is not finite. Try --trainer.precision=32-true.")
     slices = slice_table(table[ROW_COLUMNS], probabilities, classes)

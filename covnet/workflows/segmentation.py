@@ -1,14 +1,13 @@
 """`covnet segment`."""
 
 from dataclasses import asdict, dataclass, fields
-from itertools import count
 from pathlib import Path
 
 import pandas as pd
 from PIL import Image
 
 from covnet.errors import CovnetError
-from covnet.imaging import Scan, Source
+from covnet.imaging import Scan, Source, free_name
 from covnet.segmentation import Involvement, involvement, overlay
 from covnet.storage.atomic import atomic_path
 from covnet.storage.tables import write_csv
@@ -61,7 +60,7 @@ def segment(
         with runtime.inference():
             lungs, lesions = model.segment(scan.slices)
         shares = involvement(lungs, lesions)
-        name = _free_name(source.path, taken)
+        name = free_name(source.path, taken)
         scan.write_mask(lungs, folder.path / f"{name}_lungs")
         scan.write_mask(lesions, folder.path / f"{name}_lesions")
         with atomic_path(folder.path / f"{name}_overlay.png") as scratch:
@@ -74,12 +73,3 @@ def segment(
     if rows:
         write_csv(folder.path / "scans.csv", scans)
     return Segmentations(scans, failures)
-
-
-def _free_name(path: Path, taken: set[str]) -> str:
-    """Return the input's name, numbered if an earlier input had it too."""
-    stem = path.resolve().name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
-    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
-    name = next(name for name in names if name.casefold() not in taken)
-    taken.add(name.casefold())
-    return name

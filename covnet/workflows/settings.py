@@ -20,6 +20,7 @@ from covnet.training.segmenter import Segmenter
 from covnet.training.task import Task
 from covnet.training.tracking import Tracking
 from covnet.workflows.configs import Config, find_config, parse_value, read_config, stack
+from covnet.workflows.reporting import Reporting
 
 Source = str | Path | Config
 """A config file, or its contents."""
@@ -107,6 +108,7 @@ class Settings(LightningCLI):
         add("--recipe", type=str, help="The run's family name. By default the first config's.")
         add("--run_dir", type=str | None, help="By default a new folder under runs/<recipe>/.")
         add("--test", type=bool, default=True, help="False leaves the test part untouched.")
+        parser.add_class_arguments(Reporting, "report")
         parser.add_class_arguments(Tracking, "wandb")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
@@ -129,6 +131,7 @@ class Settings(LightningCLI):
         del config["data.name"]
         built = self.parser.instantiate(config)
         self.model, self.datamodule = built.model, built.data
+        self.reporting: Reporting = built.report
         self.tracking: Tracking = built.wandb
         self.trainer_options: dict[str, Any] = vars(built.trainer) | self._counts()
 

@@ -28,7 +28,7 @@ def unet_stage(settings: Settings) -> Config | None:
     recipe = read_config(find_config(str(task.segmenter)))
     if recipe.get("task") != "segmentation":
         raise CovnetError(f"model.segmenter must be a U-Net's recipe or run, not {task.segmenter}.")
-    shared = {key: own[key] for key in ("seed_everything", "trainer", "wandb", "test")}
+    shared = {key: own[key] for key in ("seed_everything", "trainer", "report", "wandb", "test")}
     alone = Settings([recipe, {"seed_everything": own["seed_everything"]}]).stored()
     limits = [config["trainer"]["max_epochs"] or -1 for config in (own, alone)]
     shared["trainer"]["max_epochs"] = min((limit for limit in limits if limit > 0), default=-1)

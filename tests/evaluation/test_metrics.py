@@ -1,34 +1,32 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import special, stats
 from sklearn import metrics as reference
+from torchmetrics.functional.classification import (
+    binary_calibration_error,
+    multiclass_calibration_error,
+)
 
 from covnet.evaluation.decision import Decision, choose_decision, slice_table
-from covnet.evaluation.metrics import _one_against_rest, classification_metrics
+from covnet.evaluation.figures import classification_figures
+from covnet.evaluation.metrics import _one_against_rest
+from covnet.evaluation.operating_point import at_cuts, choose_cuts
 from covnet.evaluation.results import Results
-
-BINARY = ["clear", "ill"]
-
-
-def simulated(rng, patients, shift=1.0, depth=12):
-    """Scores of unit variance, half of it shared by a patient's slices."""
-    patient = np.repeat(np.arange(patients), rng.integers(1, 2 * depth, patients))
-    truth = patient % 2
-    noise = (rng.normal(size=patients)[patient] + rng.normal(size=len(patient))) / np.sqrt(2)
-    positive = special.expit(noise + shift * (2 * truth - 1))
-    rows = pd.DataFrame({"patient": patient, "scan": patient, "label": np.array(BINARY)[truth]})
-    return slice_table(rows, np.column_stack([1 - positive, positive]), BINARY)
+from tests.evaluation.simulation import BINARY, simulated
 
 
 def values(table, classes):
     return {
-        name: figure["value"] for name, figure in classification_metrics(table, classes).items()
+        name: figure["value"] for name, figure in classification_figures(table, classes).items()
     }
 
 
 def test_binary_figures_equal_scikit_learns():
-    table = simulated(np.random.default_rng(0), 30).round(1)  # rounding makes ties
+    table = simulated(np.random.default_rng(0), 30)
+    tied = (table["p_ill"] * 20).astype(int) / 20 + 0.025
+    table = table.assign(p_ill=tied, p_clear=1 - tied)
     truth, called = table["label"] == "ill", table["predicted"] == "ill"
     assert values(table, BINARY) == pytest.approx(
         {
@@ -40,6 +38,12 @@ def test_binary_figures_equal_scikit_learns():
             "ppv": reference.precision_score(truth, called),
             "npv": reference.precision_score(~truth, ~called),
             "f1": reference.f1_score(truth, called),
+            "youden": reference.balanced_accuracy_score(truth, called, adjusted=True),
+            "error_rate": reference.zero_one_loss(truth, called),
+            "brier": reference.brier_score_loss(truth, table["p_ill"]),
+            "calibration_error": binary_calibration_error(
+                torch.tensor(table["p_ill"].to_numpy()), torch.tensor(truth.to_numpy()), 10
+            ).item(),
         }
     )
 
@@ -59,6 +63,14 @@ def test_multiclass_figures_equal_scikit_learns():
     assert found["f1"] == pytest.approx(reference.f1_score(truth, called, average="macro"))
     others = [reference.recall_score(truth != k, called != k) for k in range(3)]
     assert found["specificity"] == pytest.approx(np.mean(others))
+    assert found["youden"] == pytest.approx(found["sensitivity"] + np.mean(others) - 1)
+    npv = [reference.precision_score(truth != k, called != k) for k in range(3)]
+    assert found["npv"] == pytest.approx(np.mean(npv))
+    brier = reference.brier_score_loss(truth, probabilities, scale_by_half=True)
+    error = multiclass_calibration_error(torch.tensor(probabilities), torch.tensor(truth), 3, 10)
+    assert (found["brier"], found["calibration_error"]) == pytest.approx(
+        (brier, error.item()), abs=1e-5
+    )
 
 
 def test_auc_without_each_patient_equals_recomputing_it():
@@ -76,7 +88,7 @@ def test_independent_slices_get_wilsons_interval_and_copies_add_nothing():
         method="wilson"
     )
     for copies in (1, 10):
-        figure = classification_metrics(pd.concat([table] * copies), BINARY)["accuracy"]
+        figure = classification_figures(pd.concat([table] * copies), BINARY)["accuracy"]
         assert (figure["low"], figure["high"]) == pytest.approx(tuple(wilson), abs=0.005)
 
 
@@ -88,14 +100,14 @@ def test_intervals_cover_the_truth(patients):
         "sensitivity": stats.norm.cdf(1),
         "auc": stats.norm.cdf(2**0.5),
     }
-    trials = [classification_metrics(simulated(rng, patients), BINARY) for _ in range(300)]
+    trials = [classification_figures(simulated(rng, patients), BINARY) for _ in range(300)]
     for name, value in truth.items():
         assert 0.92 <= np.mean([t[name]["low"] <= value <= t[name]["high"] for t in trials]) <= 0.99
 
 
 def test_what_cannot_be_computed_says_why():
     table = simulated(np.random.default_rng(4), 10)
-    figures = classification_metrics(table[table["label"] == "ill"], BINARY)
+    figures = classification_figures(table[table["label"] == "ill"], BINARY)
     assert figures["auc"] == {
         "value": None,
         "low": None,
@@ -103,7 +115,7 @@ def test_what_cannot_be_computed_says_why():
         "reason": "no slice of clear",
     }
     assert figures["specificity"]["value"] is None
-    assert classification_metrics(table[table["patient"] < 2], BINARY)["auc"]["low"] is None
+    assert classification_figures(table[table["patient"] < 2], BINARY)["auc"]["low"] is None
 
 
 def scans_of(positives):
@@ -126,18 +138,33 @@ def test_the_scan_rule_follows_validation():
     assert scans["predicted"].equals(scans["label"])
 
 
-def test_names_stay_text_in_the_report(tmp_path):
-    classes = ["a & $b", "<script>alert(1)</script> $\\x$"]
-    rows = pd.DataFrame({"patient": range(8), "scan": range(8), "label": classes * 4})
-    slices = slice_table(rows, np.tile([[0.8, 0.2], [0.3, 0.7]], (4, 1)), classes)
-    about = {
-        "task": "classification",
-        "dataset": "x",
-        "protocol": "published",
-        "patients": "inferred",
-    }
-    about |= {"classes": classes, "positive": classes[1]}
-    Results(about, slices, Decision().scan_table(slices, classes)).write(tmp_path)
-    page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "<script" not in page
-    assert all(text in page for text in ("&lt;script&gt;", "split is by slice", "inferred", "<svg"))
+def test_the_fixed_specificity_comes_from_validation_alone():
+    rng = np.random.default_rng(5)
+    validation, test = simulated(rng, 40), simulated(rng, 40)
+    (cut,) = cuts = choose_cuts(validation, BINARY, 0.9)
+    rates, _, thresholds = reference.roc_curve(
+        validation["label"] == "ill", validation["p_ill"], drop_intermediate=False
+    )
+    assert cut == thresholds[rates > 0.1][0]
+    found, truth = at_cuts(test, BINARY, [cuts] * len(test)), test["label"] == "ill"
+    flagged = test["p_ill"] > cut
+    assert [figure["value"] for figure in found.values()] == pytest.approx(
+        [reference.recall_score(truth, flagged), reference.recall_score(~truth, ~flagged)]
+    )
+    nine = validation.groupby("label").head(9)
+    assert choose_cuts(nine, BINARY, 0.9) is None
+    assert "too few" in at_cuts(test, BINARY, [None])["specificity_reached"]["reason"]
+
+
+def test_each_fold_keeps_its_own_cuts():
+    table = simulated(np.random.default_rng(6), 20)
+    about = {"task": "classification", "classes": BINARY}
+    folds = [
+        Results(
+            about | {"decision": {"slice_cuts": [cut]}}, part, Decision().scan_table(part, BINARY)
+        )
+        for cut, part in ((0.0, table[table["patient"] < 10]), (1.0, table[table["patient"] >= 10]))
+    ]
+    ill = table[table["label"] == "ill"]
+    figure = Results.pooled(folds).metrics["slice"]["sensitivity_at_fixed_specificity"]
+    assert figure["value"] == pytest.approx((ill["patient"] < 10).mean())

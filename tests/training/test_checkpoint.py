@@ -107,7 +107,9 @@ def test_stored_runs_of_every_format_open_whole(version, tmp_path):
 
     run = shutil.copytree(folder / "run", tmp_path / "run")
     stored, data = json.loads((run / "metrics.json").read_text()), {"data.root": folder / "scans"}
-    assert covnet.evaluate(run, overrides=data)["slice"] == stored["slice"]
+    again = covnet.evaluate(run, overrides=data, out=tmp_path / "out")
+    assert stored["slice"].items() <= again["slice"].items()
+    assert covnet.compare(run, tmp_path / "out")["difference"].tolist() == [0, 0]
     other = own_data(write_class_folders(tmp_path / "other", patients=2))
     assert covnet.evaluate(run, other)["counts"]["slices"] == 8
     covnet.resume(run, data | {"trainer.max_epochs": 2})

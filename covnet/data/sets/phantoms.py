@@ -24,10 +24,12 @@ class Phantoms(SliceData):
     Args:
         people: The number of patients.
         depth: Slices per patient.
+        decoys: Scatter as much haze in healthy lungs, so that no histogram tells the label.
     """
 
     people: int = 100
     depth: int = 8
+    decoys: bool = True
 
     title = "generated phantoms"
 
@@ -45,7 +47,7 @@ class Phantoms(SliceData):
                 "--config data/folder.yaml."
             )
         sample = draw_patient(0, diseased=True, slices=1, size=_SMALLEST).slices.tobytes()
-        return Cache().generated(digest(self.people, self.depth, self._size, sample))
+        return Cache().generated(digest(self.people, self.depth, self.decoys, self._size, sample))
 
     def fetch(self, root: Path) -> None:
         """Draw the patients."""
@@ -54,7 +56,9 @@ class Phantoms(SliceData):
     def _draw(self, root: Path) -> None:
         for number in range(self.people):
             diseased = number % 2 == 1
-            phantom = draw_patient(number, diseased=diseased, slices=self.depth, size=self._size)
+            phantom = draw_patient(
+                number, diseased=diseased, slices=self.depth, size=self._size, decoys=self.decoys
+            )
             layers = {
                 "images": phantom.slices,
                 "lungs": phantom.lungs.astype(np.uint8) * 255,

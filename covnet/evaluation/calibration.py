@@ -1,0 +1,56 @@
+"""Whether a predictions table's probabilities mean what they say."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from covnet.evaluation.intervals import Estimate, from_counts
+from covnet.evaluation.metrics import class_numbers, probability_columns
+
+_BINS = 10
+
+
+def _errors(table: pd.DataFrame, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the (rows, classes) probabilities, and what each lacks to the truth."""
+    probabilities = table[probability_columns(classes)].to_numpy(float)
+    truth = np.eye(len(classes))[class_numbers(table["label"], classes)]
+    return probabilities, truth - probabilities
+
+
+def binned(table: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
+    """Return (patients, bins, 3) sums of rows, of their probabilities and of their errors.
+
+    The probability is the positive class's or, with more classes, the most probable one's.
+    """
+    probabilities, errors = _errors(table, classes)
+    picked = np.arange(len(table)), 1 if len(classes) == 2 else probabilities.argmax(1)
+    patient, names = pd.factorize(table["patient"])
+    place = (probabilities[picked] * _BINS).astype(int).clip(max=_BINS - 1)
+    sums = np.zeros((len(names), _BINS, 3))
+    values = np.column_stack([np.ones(len(table)), probabilities[picked], errors[picked]])
+    np.add.at(sums, (patient, place), values)
+    return sums
+
+
+def calibration_error(table: pd.DataFrame, classes: Sequence[str]) -> Estimate:
+    """Estimate the mean gap between probability and frequency, over ten bins of equal width."""
+    sums = binned(table, classes)
+    estimate = from_counts(
+        sums,
+        lambda s: np.abs(s[..., 2]).sum(-1) / s[..., 0].sum(-1),
+        np.full(len(sums), np.inf),
+        "no slices",
+    )
+    # Noise leaves a gap in every bin, even of a perfect model. This is its expected size.
+    noise = np.sqrt(2 / np.pi * len(sums) * sums[..., 2].var(0))
+    gaps = np.abs(sums[..., 2].sum(0))
+    return replace(estimate, bias=float(np.minimum(noise, gaps).sum() / len(table)))
+
+
+def brier(table: pd.DataFrame, classes: Sequence[str]) -> Estimate:
+    """Estimate the mean squared error of the probabilities, halved so that it runs from 0 to 1."""
+    squares = pd.Series(np.square(_errors(table, classes)[1]).sum(1) / 2, table.index)
+    sums = squares.groupby(table["patient"]).agg(["sum", "count"]).to_numpy()
+    return from_counts(sums, lambda s: s[..., 0] / s[..., 1], sums[:, 1], "no slices")

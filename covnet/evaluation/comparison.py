@@ -1,0 +1,83 @@
+"""Whether one model beats another on the same patients."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from covnet.errors import CovnetError
+from covnet.evaluation.intervals import Estimate
+from covnet.evaluation.metrics import estimates
+
+# Which patients contribute to these depends on the labels alone, so they pair up between models.
+METRICS = ("accuracy", "auc", "balanced_accuracy", "sensitivity", "specificity")
+_FEWEST_PATIENTS = 5
+_RISK = 0.05
+
+
+def compare_tables(
+    models: Mapping[str, Sequence[pd.DataFrame]],
+    classes: Sequence[str],
+    metrics: Sequence[str] = ("accuracy", "auc"),
+    margin: float = 0.02,
+) -> pd.DataFrame:
+    """Compare each model with the first, on each metric.
+
+    Args:
+        models: Each model's predictions, a table for each seed, all with the same rows in order.
+        classes: The class names.
+        metrics: What to compare.
+        margin: The largest difference that counts as equal.
+
+    Returns:
+        A row per model and metric. All rows' intervals hold together with 95 % (Bonferroni).
+    """
+    if not metrics or not set(metrics) <= set(METRICS):
+        raise CovnetError(f"Compare on one or more of: {', '.join(METRICS)}.")
+    if not 0 <= margin < 1:
+        raise CovnetError(f"The margin is {margin:g}. Give a share, such as 0.02 for two points.")
+    (first, baseline), *others = [
+        (name, [estimates(table, classes) for table in seeds]) for name, seeds in models.items()
+    ]
+    risk = _RISK / (len(others) * len(metrics))
+    rows = []
+    for name, seeds in others:
+        for metric in metrics:
+            own, base = ([seed[metric] for seed in side] for side in (seeds, baseline))
+            names = {"model": name, "baseline": first, "metric": metric}
+            counts = {"seeds": len(own), "baseline_seeds": len(base)}
+            rows.append(names | counts | _paired(own, base, risk, margin))
+    return pd.DataFrame(rows)
+
+
+def _paired(
+    own: list[Estimate], base: list[Estimate], risk: float, margin: float
+) -> dict[str, float | str]:
+    """Compare the means over seeds, allowing for other patients and for other seeds."""
+    value, base_value = (float(np.mean([e.value for e in side])) for side in (own, base))
+    difference = value - base_value
+    found = {"value": value, "baseline_value": base_value, "difference": difference}
+    left_out = np.mean([e.left_out for e in own], 0) - np.mean([e.left_out for e in base], 0)
+    patients = len(left_out)
+    if patients < _FEWEST_PATIENTS or not np.isfinite(left_out).all():
+        reason = "too few patients" if np.isfinite(difference) else own[0].reason
+        return {**found, "low": np.nan, "high": np.nan, "verdict": f"not defined: {reason}"}
+    # Models that agree on all patients so far may still differ on the next one.
+    parts = [(max((patients - 1) * left_out.var(), patients**-2), patients - 1)]
+    parts += [
+        (np.var([e.value for e in side], ddof=1) / len(side), len(side) - 1)
+        for side in (own, base)
+        if len(side) > 1
+    ]
+    variance = sum(part for part, _ in parts)
+    freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)  # Satterthwaite
+    half = stats.t.ppf(1 - risk / 2, freedom) * np.sqrt(variance)
+    low, high = max(difference - half, -1.0), min(difference + half, 1.0)
+    return {**found, "low": low, "high": high, "verdict": _verdict(low, high, margin)}
+
+
+def _verdict(low: float, high: float, margin: float) -> str:
+    if -margin <= low and high <= margin:
+        return "equal"
+    return "better" if low > 0 else "worse" if high < 0 else "inconclusive"

@@ -1,0 +1,53 @@
+"""What a report shows beyond the predictions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypedDict
+
+from covnet.evaluation.audit import Finding
+
+History = list[dict[str, float]]
+
+
+class Mistake(TypedDict):
+    """A misclassified slice, with its saliency as a base64 JPEG."""
+
+    path: str
+    slice: int
+    label: str
+    predicted: str
+    probability: float
+    shares: dict[str, float]
+    jpeg: str
+
+
+@dataclass(frozen=True)
+class Appendix:
+    """Plain data, stored beside the report so that a cross-validation can pool it.
+
+    Attributes:
+        model: A sentence that describes the model.
+        parts: The number of slices and patients that trained and that validated.
+        histories: A record per epoch, for each fold.
+        findings: The audit's.
+        mistakes: The most confident errors.
+    """
+
+    model: str = ""
+    parts: dict[str, list[int]] = field(default_factory=dict)
+    histories: list[History] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    mistakes: list[Mistake] = field(default_factory=list)
+
+    @classmethod
+    def pooled(cls, folds: Sequence["Appendix"]) -> "Appendix":
+        """Join the folds'. A check shows a fold that it flags, if there is one."""
+        mistakes = sorted((m for f in folds for m in f.mistakes), key=lambda m: -m["probability"])
+        checks = zip(*(fold.findings for fold in folds if fold.findings), strict=False)
+        return replace(
+            folds[0],
+            parts={},
+            histories=[history for fold in folds for history in fold.histories],
+            findings=[max(same, key=lambda finding: finding["flagged"]) for same in checks],
+            mistakes=mistakes[: max(len(fold.mistakes) for fold in folds)],
+        )

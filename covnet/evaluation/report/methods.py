@@ -1,0 +1,86 @@
+"""The paragraph that a paper can quote."""
+
+from importlib.metadata import version
+from typing import Any
+
+from covnet.evaluation.report.appendix import Appendix
+from covnet.evaluation.summary import figure_text
+from covnet.models import FusionNetwork
+from covnet.models.branch import Branch
+
+_REGIONS = {
+    "slice": "",
+    "lungs": " of the lungs",
+    "lung_box": " of the slice cropped to the lungs",
+    "lesions": " of the lesions",
+    "outside_lungs": " of the slice with its lungs blanked",
+}
+_HEADS = {
+    "fc": "a fully connected head",
+    "svm": "an RBF support vector machine",
+    "linear_svm": "a linear support vector machine",
+    "knn": "nearest neighbours",
+    "adaboost": "AdaBoost",
+    "bagging": "bagged trees",
+    "rusboost": "RUSBoost",
+}
+
+
+def _of_branch(branch: Branch) -> str:
+    state = "" if not branch.has_weights else "trained " if branch.learns else "frozen "
+    return f"{branch.kept:,} {state}{branch.name} features{_REGIONS[branch.spec.region]}"
+
+
+def describe(network: FusionNetwork) -> str:
+    """Return a sentence about a network."""
+    canvas, branches = network.spec.canvas, list(map(_of_branch, network.branches.values()))
+    features = " and ".join(filter(None, (", ".join(branches[:-1]), branches[-1])))
+    fitted = "stretched" if canvas.fit == "stretch" else "padded"
+    return (
+        f"Slices were {fitted} to {canvas.size} × {canvas.size} pixels, and classified by "
+        f"{_HEADS[network.spec.head.kind]} over {features}."
+    )
+
+
+def _design(metrics: dict[str, Any]) -> str:
+    if metrics["protocol"] == "external":
+        return (
+            "The model was tested on other data than it was trained on, without the "
+            f"{metrics['left_out']:,} slices that both had in common."
+        )
+    folds = f" into {len(metrics['folds'])} folds, each tested once" if "folds" in metrics else ""
+    if metrics["protocol"] == "patient":
+        return f"The data was split by patient{folds}, so that no patient was in two parts."
+    return (
+        f"The data was split by slice{folds}, so that a patient's slices could lie in both "
+        "training and test; the figures overstate what new patients would get."
+    )
+
+
+def methods(metrics: dict[str, Any], appendix: Appendix) -> str:
+    """Return the paragraph for a classifier's results."""
+    counts, figures = metrics["counts"], metrics["slice"]
+    dataset = metrics["dataset"].replace("your own", "our own")
+    sentences = [
+        f"We classified chest CT slices ({dataset}) as {' or '.join(metrics['classes'])} with "
+        f"covnet {version('covnet')}.",
+        appendix.model,
+        _design(metrics),
+    ]
+    if metrics["patients"] == "inferred":
+        sentences.append("Patients were inferred from file order and picture likeness.")
+    if parts := appendix.parts:
+        sentences.append(
+            "Training used {:,} slices of {:,} patients, and validation {:,} of {:,}.".format(
+                *parts["train"], *parts["val"]
+            )
+        )
+    sentences += [
+        "Weights and feature scaling were fitted on the training part; any stopping epoch, "
+        "calibration and thresholds were chosen on the validation part.",
+        f"On {counts['slices']:,} test slices of {counts['patients']:,} patients, accuracy was "
+        f"{figure_text(figures['accuracy'])} and the AUC {figure_text(figures['auc'])}.",
+        "Brackets are 95 % Wilson intervals at the effective sample size from a jackknife over "
+        "patients; they do not include the spread between training seeds.",
+    ]
+    return " ".join(filter(None, sentences))

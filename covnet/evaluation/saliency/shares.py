@@ -1,0 +1,36 @@
+"""Each branch's part in a decision."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import permutations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MOST_EXACT = 5
+_ORDERS = 120
+
+
+@torch.no_grad()
+def shapley_values(blocks: Sequence[Tensor], score: Callable[[Tensor], Tensor]) -> np.ndarray:
+    """Divide a score among (1, D) blocks of scaled features, of which zero is the training mean.
+
+    A block's value is what it adds to the score, averaged over the orders in which the blocks
+    could replace their means. Beyond five blocks, 120 random orders stand for all.
+    """
+
+    @cache
+    def with_only(present: frozenset[int]) -> float:
+        return score(torch.cat([b * (i in present) for i, b in enumerate(blocks)], 1)).item()
+
+    count, rng = len(blocks), np.random.default_rng(0)
+    orders = (
+        list(permutations(range(count)))
+        if count <= _MOST_EXACT
+        else [tuple(rng.permutation(count).tolist()) for _ in range(_ORDERS)]
+    )
+    values = np.zeros(count)
+    for order in orders:
+        values[list(order)] += np.diff([with_only(frozenset(order[:n])) for n in range(count + 1)])
+    return values / len(orders)

@@ -1,0 +1,133 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from scipy import ndimage
+from torch import nn
+
+import covnet
+from covnet.data.phantom import draw_patient
+from covnet.evaluation.saliency import draw, explain
+from covnet.evaluation.saliency.shares import shapley_values
+from covnet.imaging import Canvas
+from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec
+from covnet.training.trained import FoldMean
+from tests.runs import TINY, phantom_hu, write_pictures
+from tests.scans import write_dicom
+
+PICTURE = torch.from_numpy(draw_patient(1, diseased=True, slices=1, size=96).slices / 255).float()
+
+
+def network_of(**branches):
+    torch.manual_seed(0)
+    return FusionNetwork(NetworkSpec(["a", "b"], branches, Canvas(96), HeadSpec(hidden=[]))).eval()
+
+
+def test_grad_cam_finds_the_phantoms_lesions_and_depends_on_the_weights(tmp_path):
+    settings = {"data.decoys": False, "data.people": 60, "trainer.max_epochs": 6, "test": False}
+    model = covnet.load(covnet.train("demo.yaml", settings, {"run_dir": str(tmp_path)}))
+    new = [draw_patient([3000, n], diseased=True, slices=4, size=80) for n in range(12)]
+    slices = torch.from_numpy(np.concatenate([p.slices for p in new])[:, None] / 255).float()
+    called = model(slices).argmax(1).numpy() == 1
+    assert called.mean() > 0.8
+
+    def maps():
+        return [model.explain(one, "covid").maps["backbone"].numpy() for one in slices[called]]
+
+    def hits(heats):  # within half a cell of the map
+        lesions = np.concatenate([p.lesions for p in new])[called]
+        pairs = zip(heats, lesions, strict=True)
+        return np.mean([ndimage.distance_transform_edt(~m).flat[h.argmax()] <= 4 for h, m in pairs])
+
+    learnt = maps()
+    torch.manual_seed(0)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.reset_parameters()
+    random = maps()
+    change = np.mean([np.abs(a - b).mean() for a, b in zip(learnt, random, strict=True)])
+    print(
+        f"peaks at lesions: {hits(learnt):.2f}, randomised: {hits(random):.2f}; change {change:.2f}"
+    )
+    assert hits(learnt) >= 0.8
+    assert hits(random) < 0.6
+    assert change > 0.1
+
+
+def test_the_map_equals_grad_cam_by_hand():
+    network = network_of(net=BranchSpec("test_resnet", pretrained=False, frozen=True, size=224))
+    kept = []
+    layer = network.branches["net"].extractor.model.layer4
+    hook = layer.register_forward_hook(lambda *call: kept.append(call[2]))
+    (logits,) = network(PICTURE[None].requires_grad_())
+    hook.remove()
+    (gradient,) = torch.autograd.grad(logits[1] - logits[0], kept)
+    cam = (gradient.mean((2, 3), keepdim=True) * kept[0]).sum(1, keepdim=True).relu().detach()
+    cam = nn.functional.interpolate(cam - cam.min(), (96, 96), mode="bilinear")[0, 0]
+    found = explain([network], PICTURE[None], "b").maps["net"]
+    torch.testing.assert_close(found, cam / cam.max(), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"name": "test_resnet", "frozen": True, "pooling": "stages", "region": "lung_box"},
+        {"name": "test_vit", "frozen": True},
+        {"name": "test_convnext"},
+        {"name": "test_mambaout"},
+        {"name": "shufflenet", "region": "lungs"},
+        {"name": "small_cnn"},
+        *({"name": name} for name in ("hu", "hog", "lbp", "daisy", "sfta", "surf", "nhr")),
+    ],
+    ids=lambda settings: settings["name"],
+)
+def test_every_kind_of_branch_has_a_map_and_keeps_no_gradient(settings):
+    network = network_of(one=BranchSpec(pretrained=False, **settings))
+    with torch.inference_mode():
+        maps = [explain([network], PICTURE[None].clone(), name).maps["one"] for name in "ab"]
+    heat = max(maps, key=torch.std)
+    assert heat.shape == (96, 96)
+    assert (heat.min() >= 0, heat.max(), heat.std() > 0.01) == (True, 1, True)
+    assert all(parameter.grad is None for parameter in network.parameters())
+
+
+def test_a_linear_head_gives_each_branch_its_own_term():
+    network = network_of(hu=BranchSpec(), lbp=BranchSpec())
+    weight = network.head[0].weight
+    terms = (network.fuse(PICTURE[None])[0] * (weight[1] - weight[0])).split([7, 59])
+    found = explain([network], PICTURE[None], "b")
+    assert list(found.log_odds.values()) == pytest.approx([t.sum().item() for t in terms], abs=1e-4)
+    assert sum(map(abs, found.shares.values())) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("count", [3, 7])
+def test_shapley_values_split_an_interaction_and_add_up(count):
+    blocks = [torch.full((1, 1), 2.0)] * count
+    values = shapley_values(blocks, lambda x: x[0, 0] * x[0, 1] + x[0, 2])
+    assert values[:3] == pytest.approx([2, 2, 2], abs=0 if count == 3 else 0.4)
+    assert values.sum() == pytest.approx(6)
+
+
+@pytest.mark.parametrize(("kind", "maps"), [("svm", 1), ("bagging", 0)])
+def test_fitted_heads_are_explained_as_far_as_they_have_a_gradient(kind, maps, tmp_path):
+    head = {"model": {"backbone": None, "head": {"kind": kind}}, "run_dir": str(tmp_path)}
+    model = covnet.load(covnet.train(TINY, head))
+    found = FoldMean([model, model]).explain(PICTURE)
+    assert (len(found.maps), abs(found.shares["hu"])) == (maps, 1)
+    assert draw(found).width == 224 * (1 + maps)
+
+
+def test_predict_writes_maps_and_shares(trained, tmp_path):
+    write_pictures(tmp_path / "in", 0, ["a.png"])
+    write_dicom(tmp_path / "in/series", phantom_hu(0, slices=12))
+    found = covnet.predict(trained, tmp_path / "in", saliency=tmp_path / "maps")
+    shares = pd.read_csv(tmp_path / "maps/shares.csv")
+    assert shares.groupby("path").size().tolist() == [1, 4]
+    assert shares.groupby("path")["explained"].first().tolist() == found.scans["predicted"].tolist()
+    assert shares[["share_backbone", "share_hu"]].abs().sum(axis=1).tolist() == pytest.approx(
+        [1] * 5, abs=1e-3
+    )
+    assert {Image.open(tmp_path / "maps" / name).width for name in shares["picture"]} == {3 * 224}
+    with pytest.raises(covnet.CovnetError, match="not empty"):
+        covnet.predict(trained, tmp_path / "in", saliency=tmp_path / "maps")
