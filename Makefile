@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test
+.PHONY: install demo test test-oldest
 
 install: .venv/installed
 
@@ -19,3 +19,10 @@ test: install
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 -q
+
+# Needs Python 3.11, the oldest that is supported, and downloads an old torch.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	sed -n 's/^    "\([a-z0-9-]*\).*>=\(.*\)",/\1==\2/p' pyproject.toml > .venv-oldest/bounds.txt
+	.venv-oldest/bin/pip install --constraint .venv-oldest/bounds.txt --editable ".[dev]"
+	.venv-oldest/bin/pytest --numprocesses 2 -q

@@ -9,83 +9,81 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from importlib import import_module
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
 
-from benchmarks.measure import CPU, hardware, markdown_table
+import covnet
+from benchmarks.measure import CPU, hardware
+from benchmarks.results_page import METRICS, Figures, Table, cell, comparisons, page
 from covnet import cli
-from covnet.evaluation.summary import figure_text
 from covnet.storage.atomic import write_text
 from covnet.storage.cache import digest
 
 HERE = Path(__file__).parent
 FIGURES, PAGE = HERE / "results.json", HERE.parent / "docs" / "results.md"
+RUNS = Path("runs", "results")
 
 
-def commands(table: dict[str, Any], row: dict[str, Any]) -> list[str]:
-    """Return a row's command under its paper's split, and by patient."""
-    settings = f"{table['settings']} {row.get('settings', '')}".strip()
-    return [f"{table['by_slice']} {settings}", f"{table['by_patient']} {settings}"]
+def run(command: str) -> Path:
+    """Run or continue a command unless it has finished, and return its folder."""
+    earlier, _, last = command.rpartition(" ; ")
+    words = [os.path.expandvars(word) for word in last.split()]
+    named = [Path(word.partition("=")[2]) for word in words if word.startswith("--run_dir=")]
+    folder = named[0] if named else RUNS / digest(command)[:8]
+    if (folder / "metrics.json").exists():
+        return folder
+    words += ["--report.audit=false", "--report.errors=0"]
+    if earlier:
+        words = [str(run(earlier)) if word == "RUN" else word for word in words]
+        words.append(f"--out={folder}")
+    elif (folder / "config.yaml").exists():
+        words = [words[0], f"--resume={folder}"]
+    else:
+        words.append(f"--run_dir={folder}")
+    print(f"\ncovnet {command}", flush=True)
+    if status := cli.main(words):
+        raise SystemExit(status)
+    return folder
 
 
-def run(command: str, folder: Path) -> dict[str, Any] | None:
-    """Run or continue a command, and return its metrics if it succeeds."""
-    if not (folder / "metrics.json").exists():
-        words = [os.path.expandvars(word) for word in command.split()]
-        resume = (folder / "config.yaml").exists()
-        new = [*words, f"--run_dir={folder}", "--report.audit=false", "--report.errors=0"]
-        arguments = [words[0], f"--resume={folder}"] if resume else new
-        print(f"\ncovnet {command}", flush=True)
-        if cli.main(arguments) != 0:
-            return None
-    return json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
+def _prepare(table: Table) -> None:
+    for first in table.get("first", []):
+        if first.startswith("benchmarks."):
+            import_module(first).main()
+        else:
+            run(first)
 
 
-def measure(plan: dict[str, Any], figures: dict[str, Any], only: str) -> Iterator[None]:
-    """Add the missing figures, yielding after each."""
-    on_gpu = torch.cuda.is_available()
-    for table in plan["tables"]:
-        for row in table["rows"]:
-            for command in commands(table, row):
-                if command in figures or not re.search(only, command):
-                    continue
-                if row.get("gpu") and not on_gpu:
-                    continue
-                for folder, first in table.get("first", {}).items():
-                    run(first, Path(folder))
-                if metrics := run(command, Path("runs", "results", digest(command)[:8])):
-                    figures[command] = {
-                        **{name: metrics["slice"][name] for name in ("accuracy", "auc")},
-                        "hardware": hardware(torch.device("cuda") if on_gpu else CPU),
-                    }
-                    yield
-
-
-def page(plan: dict[str, Any], figures: dict[str, Any]) -> str:
-    """Return the Markdown page."""
-    machines = "; ".join(sorted({figure["hardware"] for figure in figures.values()}))
-    parts = [plan["introduction"].strip().format(hardware=machines)]
-    header = ["row", "overrides", "published, %", "ours, paper's split", "ours, by patient"]
-    for table in plan["tables"]:
-        rows = []
-        for row in table["rows"]:
-            missing = "needs a GPU" if row.get("gpu") else "not run yet"
-            cells = [
-                " / ".join(figure_text(figures[command][name]) for name in ("accuracy", "auc"))
-                if command in figures
-                else missing
-                for command in commands(table, row)
-            ]
-            overrides = f"`{row['settings']}`" if "settings" in row else ""
-            rows.append([row["name"], overrides, row.get("published", ""), *cells])
-        first = [f"{c} --run_dir={folder}" for folder, c in table.get("first", {}).items()]
-        shown = "\n".join(f"covnet {command}" for command in [*first, *commands(table, {})])
-        parts += [f"## {table['title']}", table["note"].strip(), f"```\n{shown}\n```"]
-        parts.append(markdown_table(header, rows))
-    return "\n\n".join(parts) + "\n"
+def measure(table: Table, figures: Figures, only: str, transferred: set[str]) -> Iterator[None]:
+    """Add a table's missing figures, yielding after each."""
+    device = torch.device("cuda") if torch.cuda.is_available() else CPU
+    for row, column in product(table["rows"], table["columns"]):
+        for command in cell(table, row, column):
+            if command in figures or not re.search(only, command):
+                continue
+            if row.get("gpu") and device == CPU:
+                continue
+            _prepare(table)
+            folder = run(command)
+            metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
+            figures[command] = {name: metrics["slice"][name] for name in METRICS}
+            figures[command]["hardware"] = hardware(device)
+            if command not in transferred:  # all rows' checkpoints would take some 100 GB
+                for checkpoint in folder.rglob("*.ckpt"):
+                    checkpoint.unlink()
+            yield
+    for key, rows in comparisons(table).items():
+        commands = [command for own in rows.values() for command in own]
+        if key not in figures and set(commands) <= set(figures) and re.search(only, commands[-1]):
+            found = covnet.compare(*map(run, commands))
+            names = {str(run(own[0])): name for name, own in rows.items()}
+            found = found.assign(model=found["model"].map(names)).drop(columns="baseline")
+            figures[key] = {"rows": found.round(6).to_dict("records")}
+            yield
 
 
 def main() -> None:
@@ -94,21 +92,26 @@ def main() -> None:
     parser.add_argument("--only", default="", help="measure the commands that match this pattern")
     parser.add_argument("--anew", action="store_true", help="forget their stored figures first")
     args = parser.parse_args()
+    if args.anew and any(RUNS.glob("*")):
+        parser.error(f"move {RUNS} away first, or its finished runs would be taken as new")
     os.environ.setdefault("COVNET_DATA", "data")
     plan = yaml.safe_load((HERE / "results.yaml").read_text(encoding="utf-8"))
-    planned = {c for table in plan["tables"] for row in table["rows"] for c in commands(table, row)}
-    figures = {
-        command: figure
-        for command, figure in json.loads(FIGURES.read_text(encoding="utf-8")).items()
-        if command in planned and not (args.anew and re.search(args.only, command))
-    }
-    if args.anew and any(Path("runs", "results").glob("*")):
-        parser.error("move runs/results/ away first, or its finished runs would be taken as new")
+    needs = {}
+    for table in plan["tables"]:
+        for row, column in product(table["rows"], table["columns"]):
+            needs |= {command: [command] for command in cell(table, row, column)}
+        for key, rows in comparisons(table).items():
+            needs[key] = [command for own in rows.values() for command in own]
+    stored = json.loads(FIGURES.read_text(encoding="utf-8"))
+    current = {key for key in stored if not (args.anew and re.search(args.only, key))}
+    figures = {key: stored[key] for key in needs if {key, *needs[key]} <= current}
+    transferred = {key.partition(" ; ")[0] for key in needs if " ; " in key}
     write_text(PAGE, page(plan, figures))
-    for _ in measure(plan, figures, args.only):
-        lines = (f"{json.dumps(key)}: {json.dumps(figures[key])}" for key in sorted(figures))
-        write_text(FIGURES, "{\n" + ",\n".join(lines) + "\n}\n")
-        write_text(PAGE, page(plan, figures))
+    for table in plan["tables"]:
+        for _ in measure(table, figures, args.only, transferred):
+            lines = (f"{json.dumps(key)}: {json.dumps(figures[key])}" for key in sorted(figures))
+            write_text(FIGURES, "{\n" + ",\n".join(lines) + "\n}\n")
+            write_text(PAGE, page(plan, figures))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,4 @@
-# The rows of docs/results.md. A row's command is `by_slice` or `by_patient`, then the table's
-# settings, then its own.
+# The tables of docs/results.md. results_page.py says how a cell's command is put together.
 introduction: |
   # Results
 
@@ -17,11 +16,90 @@ introduction: |
 
   Measured on: {hardware}. Our copy of SARS-CoV-2 lacks one of the 2,482 slices.
 tables:
+  - title: The flagship on new patients
+    note: >
+      NOTE
+    columns:
+      SARS-CoV-2, five folds: crossval {}
+      its fold 3: train {} --data.fold=3
+      its fold 4: train {} --data.fold=4
+      COVID-CT: train {} --config data/covid_ct.yaml
+    compare: ["SARS-CoV-2, five folds", COVID-CT]
+    rows: &rivals
+      - name: VGG16 + HOG, SVM
+        settings: --config vgg16_hog_svm.yaml
+      - name: flagship
+        settings: --config flagship.yaml
+      - name: flagship, lungs blanked
+        settings: --config flagship.yaml --model.blank_lungs=true
+        control: true
+  - title: From one dataset to the other
+    note: >
+      NOTE
+    columns:
+      SARS-CoV-2 to COVID-CT: crossval {} ; evaluate RUN --config data/covid_ct.yaml
+      COVID-CT to SARS-CoV-2: >-
+        train {} --config data/covid_ct.yaml ; evaluate RUN --config data/sars_cov_2.yaml
+    rows: *rivals
+  - title: The flagship's ablation
+    note: >
+      NOTE
+    first: [benchmarks.development]
+    columns:
+      SARS-CoV-2, development: >-
+        crossval {} --config data/folder.yaml --data.root=$COVNET_DATA/sars-cov-2
+        --data.labels=runs/development/sars_cov_2.csv
+      COVID-CT, development: >-
+        crossval {} --config data/folder.yaml --data.root=$COVNET_DATA/covid-ct
+        --data.labels=runs/development/covid_ct.csv
+    settings: --config flagship.yaml
+    rows:
+      - name: flagship
+      - name: without HOG
+        settings: --model.branches.hog=null
+      - name: with LBP
+        settings: --model.branches.lbp.weight=0.2
+      - name: with Hu
+        settings: --model.branches.hu.weight=0.2
+      - name: without DINOv2
+        settings: --model.backbone=null
+      - name: the default kernel
+        settings: --model.head.gamma=1
+      - name: DINOv2 alone
+        settings: --model.branches.densenet=null --model.branches.hog=null
+      - name: the same, no lung pooling
+        settings: --model.branches.densenet=null --model.branches.hog=null --model.backbone.lung_pooling=false
+      - name: the same, its last block
+        settings: --model.branches.densenet=null --model.branches.hog=null --model.backbone.stages=[11]
+      - name: the same, cropped to the lungs
+        settings: --model.branches.densenet=null --model.branches.hog=null --model.backbone.region=lung_box
+      - name: the same, black around the lungs
+        settings: --model.branches.densenet=null --model.branches.hog=null --model.backbone.region=lungs --model.backbone.lung_pooling=false
+      - name: the same, at 336²
+        settings: --model.branches.densenet=null --model.branches.hog=null --data.canvas.size=336
+  - title: Do Hu, HOG or LBP help VGG16?
+    note: >
+      NOTE
+    columns:
+      SARS-CoV-2, five folds: crossval {}
+      COVID-CT: train {} --config data/covid_ct.yaml
+    settings: --config vgg16_hu.yaml --config frozen.yaml --model.optimizer.patience=3
+    seeds: 5
+    compare: ["SARS-CoV-2, five folds", COVID-CT]
+    rows:
+      - name: VGG16
+        settings: --model.branches.hu=null
+      - name: VGG16 + Hu
+      - name: VGG16 + HOG
+        settings: --model.branches.hu=null --model.branches.hog.scaling=block
+      - name: VGG16 + LBP
+        settings: --model.branches.hu=null --model.branches.lbp={}
   - title: Hu moments beside a frozen CNN
     note: >
       SARS-CoV-2. The paper's split tests on 200 slices.
-    by_slice: train --data.protocol=published
-    by_patient: crossval
+    columns: &five_folds
+      ours, paper's split: train --data.protocol=published {}
+      ours, by patient: crossval {}
     settings: --config vgg16_hu.yaml --config frozen.yaml
     rows:
       - name: VGG16 + Hu
@@ -52,8 +130,7 @@ tables:
       SARS-CoV-2. Two epochs take about 50 minutes on two cores. That row's weights come from its
       command, but the rescaling that precedes validation was applied to them afterwards; with
       running statistics alone they score 0.925.
-    by_slice: train --data.protocol=published
-    by_patient: crossval
+    columns: *five_folds
     settings: --config vgg16_hu.yaml
     rows:
       - name: VGG16 + Hu, two epochs
@@ -76,13 +153,13 @@ tables:
       **Not comparable**: the paper's copy had 1,016 slices, and the public one has 746. ResNet50
       stands in for ResNet101, whose weights were not at hand, and the ResNet18 U-Net for the
       paper's. The paper's split is ten folds by slice, of which this is one.
-    by_slice: train --data.protocol=published
-    by_patient: train
+    columns: &official_part
+      ours, paper's split: train --data.protocol=published {}
+      ours, by patient: train {}
     settings: >-
       --config entropy_ensemble.yaml --model.segmenter=runs/results/unet
       --model.backbone.name=resnet50
-    first:
-      runs/results/unet: train --config unet_resnet18.yaml
+    first: [train --config unet_resnet18.yaml --run_dir=runs/results/unet]
     rows:
       - name: handcrafted, adaboost
         settings: --model.backbone=null --model.branches.inception=null
@@ -106,14 +183,12 @@ tables:
       **Not comparable**: the paper has nine volumes, and this is four others at 128², from
       COVID-19-CT-Seg (Ma et al. 2020). A slice is positive where its mask has a lesion. The
       stand-ins are those above.
-    by_slice: train --data.protocol=published
-    by_patient: crossval
+    columns: *five_folds
     settings: >-
       --config entropy_ensemble.yaml --model.segmenter=runs/results/unet
       --model.backbone.name=resnet50 --config data/masks.yaml --data.root=$COVNET_DATA/volumes
       --data.open_lungs=all --data.folds=4
-    first:
-      runs/results/unet: train --config unet_resnet18.yaml
+    first: [train --config unet_resnet18.yaml --run_dir=runs/results/unet]
     rows:
       - name: handcrafted, adaboost
         settings: --model.backbone=null --model.branches.inception=null
@@ -135,8 +210,7 @@ tables:
   - title: Transfer learning
     note: >
       COVID-CT. The paper's split tests on 75 slices.
-    by_slice: train --data.protocol=published
-    by_patient: train
+    columns: *official_part
     settings: --config resnext101.yaml
     rows:
       - name: ResNeXt101
@@ -151,8 +225,7 @@ tables:
     note: >
       SARS-CoV-2. The paper gives its handcrafted rows for MosMed's four grades only, so those
       figures are **not comparable**.
-    by_slice: train --data.protocol=published
-    by_patient: crossval
+    columns: *five_folds
     settings: --config cov_caf.yaml
     rows:
       - name: HOG
@@ -171,8 +244,7 @@ tables:
     note: >
       SARS-CoV-2, without augmentation. **Not comparable**: the paper has three classes, merged
       from three datasets, and augments before it splits.
-    by_slice: train --data.protocol=published
-    by_patient: crossval
+    columns: *five_folds
     settings: --config vgg16_hog_svm.yaml
     rows:
       - name: HOG, SVM

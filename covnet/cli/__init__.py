@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from covnet.cli.arguments import make_parser
 from covnet.errors import CovnetError, EchoedError
+from covnet.workflows.recipes import BUNDLED, catalogue
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,6 +15,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, overrides = parser.parse_known_args(argv)
     if overrides and "config" not in args:
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
+    if args.command == "recipes":
+        _list_recipes()
+        return 0
     # Imported only now, so that help and argument errors do not wait for torch.
     from covnet.cli import commands
 
@@ -34,3 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
     return status
+
+
+def _list_recipes() -> None:
+    recipes, overlays = catalogue()
+    width = max(map(len, recipes | overlays)) + 2
+    for title, group in (("Recipes", recipes), ("Overlays, as a further --config", overlays)):
+        print(f"{title}:", *(f"  {n:{width}}{text}" for n, text in group.items()), "", sep="\n")
+    print(f"The files are in {BUNDLED}")

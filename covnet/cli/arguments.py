@@ -1,6 +1,7 @@
 """The commands and their own arguments. Settings are left to LightningCLI."""
 
 import argparse
+from importlib.metadata import version
 from typing import Any
 
 _COMMON_SETTINGS = """\
@@ -17,7 +18,9 @@ common settings:
   --run_dir=FOLDER             by default a new folder under runs/<recipe>/
 
 example:
-  covnet %(command)s --config vgg16_hu.yaml --config frozen.yaml
+  covnet %(command)s --config flagship.yaml --config data/folder.yaml --data.root=my_scans
+
+`covnet recipes` lists the recipes and overlays.
 """
 
 
@@ -38,6 +41,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="covnet", description="Classify chest CT. Research software, not a medical device."
     )
+    parser.add_argument("--version", action="version", version=f"covnet {version('covnet')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, **options: Any) -> argparse.ArgumentParser:
@@ -106,6 +110,7 @@ def make_parser() -> argparse.ArgumentParser:
     predict.add_argument("--saliency", metavar="DIR", help="a new folder for saliency maps")
     segment.add_argument("--out", metavar="DIR", required=True, help="a new folder for the masks")
 
+    command("recipes", "list the recipes and overlays")
     sub = command("cache", "list or clear the cache of slices and features")
     sub.add_argument("action", choices=["list", "clear"], nargs="?", default="list")
     return parser

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
-import pytorch_lightning  # noqa: F401 (sets its loggers' levels on import)
 
 import covnet
 from covnet import ranks
@@ -27,9 +26,7 @@ _SHOWN_SCANS = 20
 
 
 def printer() -> logging.Handler:
-    """Return the handler that prints covnet's messages on the first rank, in Lightning's place."""
-    for name in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+    """Return the handler that prints covnet's messages on the first rank."""
     handler = logging.StreamHandler(sys.stdout)
     handler.addFilter(lambda _: ranks.rank() == 0)
     return handler

@@ -24,6 +24,18 @@ def spelling(name: str) -> str:
     return plain(name) + name[len(name.rstrip("+-")) :]
 
 
+class Spellings(dict[str, str]):
+    """Gives every spelling of a class the one that came first.
+
+    >>> list(map(Spellings(), ["Non-COVID", "flu", "noncovid"]))
+    ['Non-COVID', 'flu', 'Non-COVID']
+    """
+
+    def __call__(self, name: str) -> str:
+        """Return the class's first spelling."""
+        return self.setdefault(spelling(name), name)
+
+
 def is_common_class(name: str) -> bool:
     """Say whether a name is one that people give to a class, and not to a patient or a dataset."""
     return spelling(name).removeprefix("non") in _POSITIVE | _NEGATIVE and not name.isdigit()

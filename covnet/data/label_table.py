@@ -4,13 +4,14 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
 
-from covnet.data.classes import spelling
+from covnet.data.classes import Spellings
 from covnet.data.items import Finder, Item
-from covnet.data.sheets import plain, read_sheet
+from covnet.data.sheets import caseless, plain, read_sheet
 from covnet.data.splits import PART_NAMES
 from covnet.errors import CovnetError
 from covnet.imaging import Source, find_scans, natural_key
@@ -42,7 +43,7 @@ def labelled_items(root: Path, path: Path, match: str | None, find: Finder) -> l
     else:
         everything = find(root)
         lookup = _by_tag(everything, match)
-    spellings: dict[str, str] = {}
+    spelt = Spellings()
     items: dict[Path, tuple[Item, object]] = {}
     for number, row in table.iterrows():
         where = f"{path}, row {number}"
@@ -52,16 +53,18 @@ def labelled_items(root: Path, path: Path, match: str | None, find: Finder) -> l
         part = PART_NAMES.get(plain(row.get("part", "")))
         if "part" in table and part is None:
             find.faults.append(f"{where}: the part {row['part']!r} is not train, val or test")
-        label = spellings.setdefault(spelling(row["label"]), row["label"])
+        label = spelt(row["label"])
         faults = len(find.faults)
         sources = lookup(row["key"])
+        find.faults[faults:] = [f"{where}: {fault}" for fault in find.faults[faults:]]
         if not sources and len(find.faults) == faults:
             # A tag's value identifies a person, so the row number has to do.
             find.faults.append(f"{where}: no usable scan under {root} has this {match}")
         for source in sources:
             item = Item(source, label, row.get("patient") or None, part)
             earlier, earlier_row = items.setdefault(source.path, (item, number))
-            if (earlier.label, earlier.patient, earlier.part) != (label, item.patient, part):
+            same_patient = caseless(earlier.patient or "") == caseless(item.patient or "")
+            if (earlier.label, earlier.part) != (label, part) or not same_patient:
                 find.faults.append(f"{where}: contradicts row {earlier_row} about {source.path}")
     if unlisted := [source.path for source in everything if source.path not in items]:
         log.info(
@@ -85,8 +88,20 @@ def _read(path: Path, match: str | None) -> tuple[pd.DataFrame, str]:
 
 
 def _by_path(root: Path, find: Finder) -> Callable[[str], list[Source]]:
+    @cache
+    def entries(folder: Path) -> list[str]:
+        return [path.name for path in folder.iterdir()] if folder.is_dir() else []
+
+    def on_disk(path: Path) -> Path:
+        """Tables made on Windows and macOS spell names in any case."""
+        if path.exists() or path == path.parent:
+            return path
+        folder = on_disk(path.parent)
+        names = [name for name in entries(folder) if caseless(name) == caseless(path.name)]
+        return folder / (names[0] if len(names) == 1 else path.name)
+
     def lookup(text: str) -> list[Source]:
-        return find(Path(os.path.normpath(root / text.replace("\\", "/"))))
+        return find(on_disk(Path(os.path.normpath(root / text.replace("\\", "/")))))
 
     return lookup
 

@@ -5,7 +5,7 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from zipfile import BadZipFile
 
 import pandas as pd
@@ -17,13 +17,18 @@ _HEADER_WITHIN = 20  # rows
 Rows = list[list[str]]
 
 
+def caseless(name: str) -> str:
+    """Return a name in one letter case, and with accents encoded in one way."""
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def plain(name: str) -> str:
     """Reduce a name to its letters and digits, so that spellings of it compare equal.
 
     >>> plain("Non-COVID") == plain("non covid")
     True
     """
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"[\W_]", "", caseless(name))
 
 
 def read_text(path: Path) -> str:
@@ -83,6 +88,21 @@ def read_sheet(
     if len(tables) > 1:
         raise CovnetError(f"{path} holds {len(tables)} tables with these columns. Keep one.")
     return tables[0]
+
+
+def read_file_list(path: Path, suffixes: tuple[str, ...]) -> dict[int, str]:
+    """Read a list with a file on each row, as each file's `caseless` name by its row number.
+
+    Titles above the first file, empty rows, quotes, empty cells and folders are passed over.
+    """
+    names = {}
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        name = caseless(PureWindowsPath(line.strip(' \t,;"\xa0')).name)
+        if name.endswith(suffixes):
+            names[number] = name
+        elif name and names:
+            raise CovnetError(f"{path}, row {number}: {line!r} is not the name of one picture.")
+    return names
 
 
 def _body(path: Path, rows: Rows, at: int, columns: list[str | None]) -> pd.DataFrame:

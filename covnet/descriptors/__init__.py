@@ -4,6 +4,9 @@ Each is a pure function and a stateless module from grey pictures ``(B, 1, H, W)
 ``(B, D)``. Results are float32, or float64 for float64 pictures, whatever autocast says.
 """
 
+from importlib import import_module
+from pkgutil import iter_modules
+
 from torch import nn
 
 from covnet.descriptors.daisy import DAISY, daisy
@@ -14,15 +17,14 @@ from covnet.descriptors.nhr import NHr, nhr
 from covnet.descriptors.sfta import SFTA, sfta
 from covnet.descriptors.surf import SURF, surf
 
+_FILES = {file.name: import_module(f"{__name__}.{file.name}") for file in iter_modules(__path__)}
 DESCRIPTORS: dict[str, type[nn.Module]] = {
-    "hu": HuMoments,
-    "hog": HOG,
-    "lbp": LBP,
-    "daisy": DAISY,
-    "sfta": SFTA,
-    "surf": SURF,
-    "nhr": NHr,
+    name: member
+    for name, file in _FILES.items()
+    for member in nn.Module.__subclasses__()
+    if member.__module__ == file.__name__
 }
+"""Each file's torch module, under the file's name, which is how a recipe asks for it."""
 
 __all__ = [
     "DAISY",

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
+from covnet.models.pooling import pool_stages
 from covnet.models.specs import BranchSpec, Pooling
-from covnet.segmentation import create_timm
+from covnet.segmentation import CLASSICAL_MASKS, create_timm
 
 _TORCHVISION = {"googlenet": "googlenet", "shufflenet": "shufflenet_v2_x1_0"}
 
@@ -126,13 +127,15 @@ class TimmBackbone(PretrainedCNN):
         options: dict[str, Any] = {"num_classes": 0} if pooling == "auto" else {}
         if pooling in ("avg", "flatten", "stages"):
             # VGG stops ahead of its last max pool, which `forward` replaces by an average pool.
-            stages = (-3, -2, -1) if pooling == "stages" else (-1,)
-            options = {"features_only": True, "out_indices": [i - is_vgg for i in stages]}
+            stages = spec.stages if pooling == "stages" else [-1]
+            indices = [i - (is_vgg and i < 0) for i in stages]
+            options = {"features_only": True, "out_indices": indices}
         if getattr(get_pretrained_cfg(name.partition(".")[0]), "fixed_input_size", False):
             options["img_size"] = size
         model: Any = create_timm(name, pretrained=spec.pretrained, weights=spec.weights, **options)
         super().__init__(model, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
         self.is_vgg, self.pooling = is_vgg, pooling
+        self.find_lungs = CLASSICAL_MASKS[spec.mask] if spec.lung_pooling else None
 
     def forward(self, slices: Tensor) -> Tensor:
         """Return the features."""
@@ -142,9 +145,8 @@ class TimmBackbone(PretrainedCNN):
         channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
         stages = [maps.permute(0, 3, 1, 2) if channels_last else maps for maps in output]
         if self.pooling == "stages":
-            return torch.cat(
-                [p for maps in stages for p in (maps.mean((2, 3)), maps.amax((2, 3)))], 1
-            )
+            lungs = self.find_lungs(slices.detach()) if self.find_lungs else None
+            return pool_stages(stages, lungs)
         (maps,) = stages
         return _pool(nn.functional.avg_pool2d(maps, 2) if self.is_vgg else maps, self.pooling)
 

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from covnet.descriptors import DESCRIPTORS
-from covnet.errors import CovnetError, suggestion
+from covnet.errors import CovnetError
 from covnet.imaging import resize
 from covnet.models.backbones import OTHER_CNNS, create_cnn
 from covnet.models.scaling import Scaler
 from covnet.models.selection import EntropySelection
 from covnet.models.specs import BranchSpec
+from covnet.segmentation.pretrained import check_timm_name
 
 Extractors = Mapping[str, Callable[..., nn.Module]]
 """A user's own extractor classes, by the name that a branch gives."""
@@ -22,14 +23,7 @@ def _extractor(name: str, spec: BranchSpec, size: int, own: Extractors) -> nn.Mo
     if name in known:
         return known[name](**spec.options)
     if name not in OTHER_CNNS:
-        import timm
-
-        if not timm.is_model(name) and ":" not in name:
-            hint = suggestion(name.lower(), [*known, *OTHER_CNNS, *timm.list_models()])
-            raise CovnetError(
-                f"There is no backbone or descriptor named {name!r}.{hint} Choose a timm model, "
-                f"{', '.join([*OTHER_CNNS, *known])}, or pass your own class in `extractors`."
-            )
+        check_timm_name(name, [*OTHER_CNNS, *known, "a class that you pass in `extractors`"])
     if spec.options:
         raise CovnetError(f"{name} takes no options; they are for descriptors.")
     return create_cnn(name, spec, size)
@@ -69,7 +63,7 @@ class Branch(nn.Module):
             self.extractor = _extractor(self.name, spec, self.size, extractors).eval()
             with torch.no_grad():
                 _, self.features = self.extractor(torch.zeros(1, 1, self.size, self.size)).shape
-        except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        except (TypeError, ValueError, LookupError, RuntimeError, AssertionError) as error:
             raise CovnetError(
                 f"The branch {key!r} ({self.name}) cannot run at {self.size}² with these "
                 f"settings: {error}. Check its options, pooling and size."

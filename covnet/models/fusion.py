@@ -11,7 +11,7 @@ from covnet.models.branch import Branch, Extractors
 from covnet.models.fitted import FITTED_HEADS
 from covnet.models.specs import BranchSpec, NetworkSpec
 from covnet.models.window import LearnedWindow
-from covnet.segmentation import UNet, fuzzy_lungs, lung_box, lung_field, segment, threshold_lungs
+from covnet.segmentation import CLASSICAL_MASKS, UNet, lung_box, lung_field, segment
 
 
 class FusionNetwork(nn.Module):
@@ -93,9 +93,12 @@ class FusionNetwork(nn.Module):
 
     def blocks(self, features: Mapping[str, Tensor]) -> list[Tensor]:
         """Select and scale each branch's features."""
-        blocks = [b.scaler(b.selection(features[key])) for key, b in self.branches.items()]
-        if self.is_fitted:  # a distance would otherwise hear only the longest block
-            blocks = [block / block.size(1) ** 0.5 for block in blocks]
+        blocks = []
+        for key, branch in self.branches.items():
+            block = branch.scaler(branch.selection(features[key]))
+            if self.is_fitted:  # a distance would otherwise hear only the longest block
+                block = block / (block.size(1) / branch.spec.weight) ** 0.5
+            blocks.append(block)
         return blocks
 
     def extract(self, slices: Tensor, keys: list[str]) -> dict[str, Tensor]:
@@ -127,7 +130,7 @@ class FusionNetwork(nn.Module):
     @torch.no_grad()
     def _region(self, slices: Tensor, spec: BranchSpec) -> Tensor:
         if not spec.needs_unet:
-            return (threshold_lungs if spec.mask == "threshold" else fuzzy_lungs)(slices.detach())
+            return CLASSICAL_MASKS[spec.mask](slices.detach())
         assert self.unet is not None
         assert self.spec.unet_canvas is not None
         # One at a time, since `segment` takes its slices to be one scan.

@@ -24,8 +24,10 @@ class BranchSpec:
         frozen: Keep the extractor's weights as they are, and cache its features.
         pooling: How a CNN's last feature map becomes a vector. `auto` flattens for VGG and
             small_cnn, and takes the architecture's own pooling for the rest. `stages` takes the
-            mean and the maximum of a timm model's last three stages. `logits` takes a pretrained
+            mean and the maximum of several stages of a timm model. `logits` takes a pretrained
             model's class scores.
+        stages: Which stages, or blocks of a transformer, counted from 0 or back from -1.
+        lung_pooling: Pool those stages inside the lungs as well.
         region: What the extractor sees. Around lungs and lesions the slice is black; `lung_box`
             is the slice cropped to the lungs. `outside_lungs` blanks the lungs and all between
             them, as a control.
@@ -35,6 +37,7 @@ class BranchSpec:
             number, which keeps rarely active features small. `auto` is `block` for a CNN's last
             map, and otherwise `standard`.
         keep: Keep only this many features, those of highest entropy over the training part.
+        weight: Under a fitted head, the branch's total variance beside the others'.
     """
 
     name: str | None = None
@@ -43,11 +46,23 @@ class BranchSpec:
     weights: str | None = None
     frozen: bool = False
     pooling: Pooling = "auto"
+    stages: list[int] = field(default_factory=lambda: [-3, -2, -1])
+    lung_pooling: bool = False
     region: Region = "slice"
     mask: Literal["threshold", "fuzzy", "unet"] = "threshold"
     size: int | None = None
     scaling: Literal["auto", "standard", "block", "none"] = "auto"
     keep: int | None = None
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.weight <= 0 or not self.stages:
+            raise CovnetError("A branch needs a weight above 0, and at least one of its stages.")
+        if self.lung_pooling and (self.pooling != "stages" or self.mask == "unet"):
+            raise CovnetError(
+                "lung_pooling needs `pooling: stages`, and the threshold or fuzzy mask. Change "
+                "those, or set the branch's lung_pooling to false."
+            )
 
     @property
     def needs_unet(self) -> bool:
@@ -65,6 +80,7 @@ class HeadSpec:
         dropout: fc: the dropout after each hidden layer.
         l2: fc: the weight of a penalty on its squared weights.
         c: SVMs: the cost of a margin violation.
+        gamma: svm: the kernel's gamma, as a multiple of scikit-learn's default. Less is smoother.
         neighbours: knn: how many vote.
         trees: Tree ensembles: the number of trees.
         splits: Tree ensembles: the most splits in a tree. By default 877 for bagging, else 20.
@@ -76,6 +92,7 @@ class HeadSpec:
     dropout: float = 0.5
     l2: float = 0.0
     c: float = 1.0
+    gamma: float = 1.0
     neighbours: int = 1
     trees: int = 30
     splits: int | None = None
@@ -84,8 +101,10 @@ class HeadSpec:
     def __post_init__(self) -> None:
         if not 0 <= self.dropout < 1 or self.l2 < 0 or min(self.hidden, default=1) < 1:
             raise CovnetError("model.head needs widths above 0, dropout in [0, 1) and l2 from 0.")
-        if min(self.c, self.neighbours, self.trees, self.splits or 1, self.rate) <= 0:
-            raise CovnetError("model.head needs c, neighbours, trees, splits and rate above 0.")
+        if min(self.c, self.gamma, self.neighbours, self.trees, self.splits or 1, self.rate) <= 0:
+            raise CovnetError(
+                "model.head needs c, gamma, neighbours, trees, splits and rate above 0."
+            )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Lung masks, open-lung slices, the U-Net and lesion share, in plain torch."""
 
 from covnet.segmentation.augmentation import MaskAugmentation
-from covnet.segmentation.classical import fuzzy_lungs, lung_field, threshold_lungs
+from covnet.segmentation.classical import CLASSICAL_MASKS, fuzzy_lungs, lung_field, threshold_lungs
 from covnet.segmentation.clustering import cluster_validity
 from covnet.segmentation.drawing import overlay
 from covnet.segmentation.grading import Involvement, involvement
@@ -11,6 +11,7 @@ from covnet.segmentation.pretrained import create_timm
 from covnet.segmentation.unet import UNet, UNetSpec, segmentation_loss
 
 __all__ = [
+    "CLASSICAL_MASKS",
     "Involvement",
     "MaskAugmentation",
     "OpenLungSVM",

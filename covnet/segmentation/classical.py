@@ -47,6 +47,9 @@ def fuzzy_lungs(slices: Tensor) -> Tensor:
     return _mask_each(slices, lambda picture: fuzzy_regions(picture)[1])
 
 
+CLASSICAL_MASKS = {"threshold": threshold_lungs, "fuzzy": fuzzy_lungs}
+
+
 def lung_field(lungs: Tensor) -> Tensor:
     """Widen ``(B, 1, H, W)`` lung masks until they neither show nor outline any disease.
 

@@ -1,12 +1,12 @@
 """Creating timm models, with errors that name the remedy."""
 
-from difflib import get_close_matches
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from covnet.errors import CovnetError
+from covnet.errors import CovnetError, suggestion
 
 
 def create_timm(
@@ -26,7 +26,7 @@ def create_timm(
     """
     import timm  # Takes seconds, which commands that build no network should not wait for.
 
-    _check_name(name)
+    check_timm_name(name)
     if not pretrained:
         return timm.create_model(name, pretrained=False, **timm_options)
 
@@ -59,7 +59,8 @@ def create_timm(
         raise CovnetError(f"{problem} ({cause}). {remedy}") from error
 
 
-def _check_name(name: str) -> None:
+def check_timm_name(name: str, others: Collection[str] = ()) -> None:
+    """Refuse a name that timm lacks, saying which `others` would do as well."""
     import timm
 
     # Names also come from checkpoints, which must not choose what is downloaded or read.
@@ -70,9 +71,9 @@ def _check_name(name: str) -> None:
         )
     architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
-        close = get_close_matches(architecture.lower(), timm.list_models())
-        hint = f"Did you mean {', '.join(close)}?" if close else "See timm.list_models()."
-        raise CovnetError(f"timm has no model named {name!r}. {hint}")
+        hint = suggestion(architecture.lower(), [*others, *timm.list_models()])
+        choices = ", ".join(["a model of timm.list_models()", *others])
+        raise CovnetError(f"There is no model named {name!r}.{hint} Choose {choices}.")
     tagged = timm.models.get_arch_pretrained_cfgs(architecture)
     if tag and name not in tagged:
         known = ", ".join(tagged) or architecture

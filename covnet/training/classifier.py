@@ -52,6 +52,7 @@ class Classifier(Task):
         pretrain: Train the backbone first, alone under this head, and then freeze it.
         augmentation: Random changes to training batches. With null, the features of frozen
             backbones and of descriptors are computed once and cached.
+        blank_lungs: A control: every branch sees the slice with its lungs blanked.
         balance: Weight the loss so that every class counts the same.
         specificity: Sensitivity is also reported at this specificity, fixed on validation.
         optimizer: How the weights are trained.
@@ -68,6 +69,7 @@ class Classifier(Task):
         segmenter: str | None = None,
         pretrain: HeadSpec | None = None,
         augmentation: Augmentation | None = None,
+        blank_lungs: bool = False,
         balance: bool = True,
         specificity: float = 0.9,
         optimizer: Optimization = Optimization(),
@@ -90,6 +92,11 @@ class Classifier(Task):
         self.planned_unet: tuple[UNetSpec, Canvas] | None = None
         named = {"backbone": backbone, **(branches or {})}
         self.branches = {key: branch for key, branch in named.items() if branch is not None}
+        if blank_lungs:
+            self.branches = {
+                key: replace(branch, region="outside_lungs", mask="fuzzy")
+                for key, branch in self.branches.items()
+            }
         self.head, self.window, self.segmenter, self.balance = head, window, segmenter, balance
         # In a list, so that kornia's modules stay out of the checkpoint and keep their mode.
         self._augment = [augmentation.build()] if augmentation else []

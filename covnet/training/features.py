@@ -47,7 +47,8 @@ class FeatureCache:
     def _identity(self, key: str) -> str:
         branch, network = self.network.branches[key], self.network
         spec = branch.spec
-        settings = (branch.name, sorted(spec.options.items()), spec.pooling, branch.size)
+        pooling = (spec.stages, spec.lung_pooling) if spec.pooling == "stages" else spec.pooling
+        settings = (branch.name, sorted(spec.options.items()), pooling, branch.size)
         region: tuple[object, ...] = (spec.region, spec.mask, network.spec.canvas)
         if spec.needs_unet and network.unet is not None:
             region += (network.spec.unet_canvas, _weights_hash(network.unet))

@@ -1,5 +1,6 @@
 """Devices, precision and processes: from `trainer` settings to a Trainer that is right for them."""
 
+import logging
 import os
 import warnings
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.fl
 _ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 # The other ranks wait while the first downloads a dataset or infers patients.
 _PATIENCE = timedelta(hours=4)
+_LIGHTNING_LOGS = ("pytorch_lightning", "lightning_fabric")
 _HARMLESS = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
     r"The '(train|val)_dataloader' does not have many workers",
@@ -69,11 +71,18 @@ class Runtime:
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """Hide Lightning's warnings about choices that are deliberate here."""
+    """Hide Lightning's tips and progress notes, and its warnings about deliberate choices."""
+    logs = {log: log.level for log in map(logging.getLogger, _LIGHTNING_LOGS)}
     with warnings.catch_warnings():
         for message in _HARMLESS:
             warnings.filterwarnings("ignore", message)
-        yield
+        for log, level in logs.items():
+            log.setLevel(max(level, logging.WARNING))
+        try:
+            yield
+        finally:
+            for log, level in logs.items():
+                log.setLevel(level)
 
 
 def _launched(*variables: str) -> int:
@@ -135,6 +144,7 @@ def make_trainer(options: dict[str, Any]) -> Trainer:
     return trainer
 
 
+@quiet_lightning()
 def start(options: dict[str, Any]) -> Runtime:
     """Start and connect the run's processes, so that all can share the work ahead of training."""
     trainer = make_trainer({**options, "logger": False, "callbacks": None})

@@ -1,4 +1,4 @@
-"""Finding config files and stacking them."""
+"""Reading config files and stacking them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
@@ -14,27 +14,6 @@ from covnet.errors import CovnetError, suggestion
 
 Config = dict[str, Any]
 DEFAULT_DATASET = "sars_cov_2"
-
-_PACKAGE = Path(__file__).parents[1]
-# A wheel carries the configs inside the package; a checkout has them beside it.
-BUNDLED = next(p / "configs" for p in (_PACKAGE, _PACKAGE.parent) if (p / "configs").is_dir())
-
-
-def bundled_names() -> list[str]:
-    """Return the recipes and overlays that ship with covnet."""
-    return sorted(path.relative_to(BUNDLED).as_posix() for path in BUNDLED.rglob("*.yaml"))
-
-
-def find_config(name: str | Path) -> Path:
-    """Return the file of that name, or else the bundled one."""
-    for path in (Path(name).expanduser(), BUNDLED / name, BUNDLED / f"{name}.yaml"):
-        if path.is_file():
-            return path
-    known = bundled_names()
-    raise CovnetError(
-        f"There is no config {name}.{suggestion(str(name), known)} Give a file's path, or one of: "
-        f"{', '.join(known)}."
-    )
 
 
 def parse_value(text: str) -> Any:

@@ -28,8 +28,9 @@ from covnet.training.head_fitting import fit_head
 from covnet.training.run_folder import RunFolder
 from covnet.training.tracking import log_results, tracked
 from covnet.training.trained import Masker, Predictor, read_model
-from covnet.workflows.configs import Config, bundled_names
+from covnet.workflows.configs import Config
 from covnet.workflows.open_lungs import fit_selector, keep_open_slices
+from covnet.workflows.recipes import bundled_names
 from covnet.workflows.scoring import score
 from covnet.workflows.settings import Settings
 from covnet.workflows.stages import plan_unet_stage

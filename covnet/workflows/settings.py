@@ -16,10 +16,12 @@ from covnet.data.sets import dataset_class
 from covnet.errors import CovnetError, suggestion
 from covnet.models import BranchSpec
 from covnet.training.classifier import Classifier
+from covnet.training.hardware import quiet_lightning
 from covnet.training.segmenter import Segmenter
 from covnet.training.task import Task
 from covnet.training.tracking import Tracking
-from covnet.workflows.configs import Config, find_config, parse_value, read_config, stack
+from covnet.workflows.configs import Config, parse_value, read_config, stack
+from covnet.workflows.recipes import find_config
 from covnet.workflows.reporting import Reporting
 
 Source = str | Path | Config
@@ -79,6 +81,7 @@ class Settings(LightningCLI):
     model: Task
     datamodule: SliceData
 
+    @quiet_lightning()
     def __init__(self, configs: Sequence[Source], overrides: Overrides = ()) -> None:
         files = [find_config(c) for c in configs if not isinstance(c, dict)]
         layers = [c if isinstance(c, dict) else read_config(find_config(c)) for c in configs]

@@ -13,7 +13,8 @@ from covnet.training.classifier import Classifier
 from covnet.training.run_folder import RunFolder
 from covnet.training.segmenter import Segmenter
 from covnet.training.trained import Masker, Predictor, read_model
-from covnet.workflows.configs import Config, find_config, read_config, stack
+from covnet.workflows.configs import Config, read_config, stack
+from covnet.workflows.recipes import find_config
 from covnet.workflows.settings import Settings
 
 

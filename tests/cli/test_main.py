@@ -1,10 +1,13 @@
+import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from covnet.cli import main
-from tests.runs import ROOT, TINY, as_file, contents
+from covnet.workflows.recipes import bundled_names
+from tests.runs import COVNET, ROOT, TINY, as_file, contents
 
 
 @pytest.mark.parametrize(
@@ -62,8 +65,26 @@ def test_the_full_help_has_every_setting(capsys):
     )
 
 
-def test_the_short_help_does_not_wait_for_torch():
-    command = [sys.executable, "-X", "importtime", "train.py", "--help"]
+def test_a_normal_run_prints_nothing_from_libraries(tmp_path):
+    command = [*COVNET, "train", "-c", "demo.yaml", "--data.people=16", "--trainer.max_epochs=1"]
+    environment = os.environ | {"WANDB_MODE": "offline", "TQDM_DISABLE": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.strip()) == (0, "")
+    assert "Report:" in done.stdout
+
+
+def test_every_config_is_listed_with_a_description(capsys):
+    assert main(["recipes"]) == 0
+    recipes, overlays = capsys.readouterr().out.split("Overlays")
+    assert all(re.search(rf" {name} +\w", recipes + overlays) for name in bundled_names())
+    assert ("demo.yaml" in recipes, "frozen.yaml" in overlays) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"), [("train.py --help", "--data.protocol"), ("-m covnet recipes", "demo")]
+)
+def test_help_does_not_wait_for_torch(arguments, shown):
+    command = [sys.executable, "-X", "importtime", *arguments.split()]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
-    assert "--data.protocol" in done.stdout
+    assert shown in done.stdout
     assert "torch" not in done.stderr

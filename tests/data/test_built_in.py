@@ -123,6 +123,38 @@ def test_covid_ct_keeps_its_split_and_notices_a_missing_file(host):
         data.read()
 
 
+LISTS = {
+    "byte-order mark": "\ufeff{}\r\n",
+    "semicolons": "{};;\n;;\n",
+    "tabs": "{}\t\n",
+    "stray spaces": "  {} \xa0\n",
+    "empty rows": "\n\n{}\n\n",
+    "title": "Training set\nfile\n{}\n",
+    "backslashes": '"C:\\scans\\CT_COVID\\{}"\n',
+    "letter case": "covid%TRAIN.PNG",
+}
+
+
+@pytest.mark.parametrize("form", LISTS)
+def test_a_split_list_reads_like_the_clean_one(host, form):
+    clean, faults = CovidCT().listing()
+    path = CovidCT().location / "Data-split/COVID/trainCT_COVID.txt"
+    path.write_bytes(LISTS[form].format("COVID%train.png").encode())
+    assert CovidCT().listing() == (clean, faults) == (clean, [])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("COVID%train.png", "row 2: covid%train.png is in the train list too"), ("etc", "row 2")],
+)
+def test_an_ambiguous_split_list_names_the_row(host, row, message):
+    CovidCT().find()
+    path = CovidCT().location / "Data-split/COVID/testCT_COVID.txt"
+    path.write_text(f"COVID%test.png\n{row}")
+    with pytest.raises(CovnetError, match=message):
+        CovidCT().find()
+
+
 def test_real_covid_ct_has_the_official_parts(real_data):
     data = CovidCT(root=str(real_data / "covid-ct"))
     data.find()

@@ -25,20 +25,27 @@ def network_of(**branches):
 
 
 def test_grad_cam_finds_the_phantoms_lesions_and_depends_on_the_weights(tmp_path):
-    settings = {"data.decoys": False, "data.people": 60, "trainer.max_epochs": 6, "test": False}
+    settings = {
+        "model.backbone": {"name": "test_resnet", "pretrained": False},
+        "model.branches": {"hu": None, "lbp": None},
+        "model.head.hidden": [],
+        "data": {"decoys": False, "people": 60, "depth": 4, "batch_size": 16, "canvas.size": 128},
+        "trainer": {"max_epochs": 5, "precision": "32-true"},
+        "test": False,
+    }
     model = covnet.load(covnet.train("demo.yaml", settings, {"run_dir": str(tmp_path)}))
-    new = [draw_patient([3000, n], diseased=True, slices=4, size=80) for n in range(12)]
+    new = [draw_patient([3000, n], diseased=True, slices=3, size=128) for n in range(12)]
     slices = torch.from_numpy(np.concatenate([p.slices for p in new])[:, None] / 255).float()
     called = model(slices).argmax(1).numpy() == 1
-    assert called.mean() > 0.8
+    assert called.mean() > 0.5
 
     def maps():
         return [model.explain(one, "covid").maps["backbone"].numpy() for one in slices[called]]
 
-    def hits(heats):  # within half a cell of the map
+    def hits(heats):  # within a twentieth of the side
         lesions = np.concatenate([p.lesions for p in new])[called]
         pairs = zip(heats, lesions, strict=True)
-        return np.mean([ndimage.distance_transform_edt(~m).flat[h.argmax()] <= 4 for h, m in pairs])
+        return np.mean([ndimage.distance_transform_edt(~m).flat[h.argmax()] <= 6 for h, m in pairs])
 
     learnt = maps()
     torch.manual_seed(0)

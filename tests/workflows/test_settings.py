@@ -4,7 +4,7 @@ import yaml
 from covnet import CovnetError
 from covnet.cli.arguments import make_parser
 from covnet.models import BranchSpec
-from covnet.workflows.configs import bundled_names
+from covnet.workflows.recipes import bundled_names
 from covnet.workflows.settings import Settings
 from tests.runs import ROOT
 

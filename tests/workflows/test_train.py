@@ -9,7 +9,8 @@ from sklearn.metrics import roc_auc_score
 
 import covnet
 from covnet import CovnetError
-from covnet.workflows.configs import BUNDLED, read_config
+from covnet.workflows.configs import read_config
+from covnet.workflows.recipes import BUNDLED
 from covnet.workflows.settings import Settings
 from tests.runs import (
     TINY,
@@ -35,7 +36,11 @@ SMALLER = {
 
 def test_a_run_writes_its_files(trained):
     files = {"config.yaml", "split.csv", "best.ckpt", "last.ckpt", "predictions.csv", "scans.csv"}
-    assert {path.name for path in contents(trained)} == files | {"metrics.json", "report.html"}
+    assert {path.name for path in contents(trained)} == files | {
+        "metrics.json",
+        "report.html",
+        "report.json",
+    }
     split, table = (pd.read_csv(trained / name) for name in ("split.csv", "predictions.csv"))
     assert list(split) == ["path", "slice", "scan", "patient", "label", "part", "fingerprint"]
     assert list(table) == [*list(split)[:5], "predicted", "p_non-covid", "p_covid"]

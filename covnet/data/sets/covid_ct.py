@@ -1,17 +1,18 @@
 """COVID-CT (Yang, He, Zhao et al. 2020, arXiv:2003.13865)."""
 
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from covnet.data.download import download
 from covnet.data.items import Finder, Item, unwrap
 from covnet.data.module import SliceData
-from covnet.data.sheets import read_sheet, read_text
+from covnet.data.sheets import caseless, read_file_list, read_sheet
 from covnet.data.splits import PARTS
 from covnet.errors import CovnetError
 
 URL = "https://raw.githubusercontent.com/UCSD-AI4H/COVID-CT/master/"
 _LABELS = {"COVID": "covid", "NonCOVID": "non-covid"}
+_SUFFIXES = (".png", ".jpg")
 _TABLES = ("COVID-CT-MetaInfo.xlsx", "NonCOVID-CT-MetaInfo.csv")
 _PICTURES = {group: f"Images-processed/CT_{group}" for group in _LABELS}
 _LISTS = {(g, part): f"Data-split/{g}/{part}CT_{g}.txt" for g in _LABELS for part in PARTS}
@@ -25,14 +26,25 @@ def _by_hand(root: Path) -> str:
 
 
 def patient_ids(root: Path) -> dict[str, str]:
-    """Return the patient of each file name, from the dataset's two tables."""
+    """Return the patient of each `caseless` file name, from the dataset's two tables."""
     ids = {}
-    for name in _TABLES:
+    for table in _TABLES:
         columns = {"file": ["File name", "image name"], "patient": ["Patient ID"]}
-        for file, patient in read_sheet(root / name, columns)[["file", "patient"]].to_numpy():
+        for file, patient in read_sheet(root / table, columns)[["file", "patient"]].to_numpy():
             # The workbook leaves the suffix off some names.
-            ids[file if file.lower().endswith((".png", ".jpg")) else f"{file}.png"] = patient
+            name = caseless(file)
+            ids[name if name.endswith(_SUFFIXES) else f"{name}.png"] = patient
     return ids
+
+
+def _official_parts(root: Path, group: str) -> dict[str, str]:
+    parts: dict[str, str] = {}
+    for part in PARTS:
+        path = root / _LISTS[group, part]
+        for row, name in read_file_list(path, _SUFFIXES).items():
+            if parts.setdefault(name, part) != part:
+                raise CovnetError(f"{path}, row {row}: {name} is in the {parts[name]} list too.")
+    return parts
 
 
 class CovidCT(SliceData):
@@ -72,14 +84,9 @@ class CovidCT(SliceData):
                 raise CovnetError(f"{base / name} is missing. {_by_hand(root)}")
         patients = patient_ids(base)
         for group, label in _LABELS.items():
-            parts = {
-                PureWindowsPath(line.strip()).name: part
-                for part in PARTS
-                for line in read_text(base / _LISTS[group, part]).splitlines()
-                if line.strip()
-            }
+            parts = _official_parts(base, group)
             for source in find(base / _PICTURES[group]):
-                name = source.path.name
+                name = caseless(source.path.name)
                 if (part := parts.pop(name, None)) is None:
                     find.faults.append(f"{source.path}: in none of the lists in Data-split/")
                 # The papers draw their own split by slice.

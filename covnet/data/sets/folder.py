@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from covnet.data.classes import is_common_class, spelling
+from covnet.data.classes import Spellings, is_common_class
 from covnet.data.items import Finder, Item, subfolders
 from covnet.data.label_table import labelled_items
 from covnet.data.module import SliceData
@@ -59,7 +59,7 @@ class Folder(SliceData):
         # A lone folder inside a class is what unzipping leaves, not a patient.
         by_patient = {f for f in classes if self.patient_folders and len(subfolders(f)) > 1}
         members: dict[Path, list[Item]] = {folder: [] for folder in classes}
-        spellings: dict[str, str] = {}
+        spelt = Spellings()
         for source in find(base):
             folder = next((f for f in (source.path, *source.path.parents) if f in classes), None)
             if folder is None:
@@ -67,9 +67,8 @@ class Folder(SliceData):
                 continue
             inner = source.path.relative_to(folder).parts
             named = len(inner) > 1 and folder in by_patient and not source.patient
-            label = spellings.setdefault(spelling(folder.name), folder.name)
             members[folder].append(
-                Item(source, label, inner[0] if named else None, classes[folder])
+                Item(source, spelt(folder.name), inner[0] if named else None, classes[folder])
             )
         for folder, items in members.items():
             if not items and not any(str(folder) in fault for fault in find.faults):

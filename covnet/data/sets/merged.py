@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from covnet.data.classes import spelling
+from covnet.data.classes import Spellings, spelling
 from covnet.data.items import Finder, Item
 from covnet.data.module import SliceData
 from covnet.data.sets import dataset_class
@@ -59,16 +59,15 @@ class Merged(SliceData):
 
     def list_items(self, root: Path, find: Finder) -> Iterator[Item]:
         """List each member, keeping its patients apart from the others'."""
-        spellings: dict[str, str] = {}
+        spelt = Spellings()
         for key, data in self._members().items():
             items, faults = data.listing()
             find.faults += faults
             classes = _classes(key, self.sets[key], {item.label for item in items})
             for item in items:
                 if (label := classes[item.label]) is not None:
-                    label = spellings.setdefault(spelling(label), label)
                     patient = item.patient and f"{key}:{item.patient}"
-                    yield replace(item, label=label, patient=patient, part=None)
+                    yield replace(item, label=spelt(label), patient=patient, part=None)
 
 
 def _classes(key: str, member: Member, labels: set[str]) -> dict[str, str | None]:

@@ -19,7 +19,7 @@ def _both_sides(margins: Tensor) -> Tensor:
 
 
 class KernelSVM(FittedHead):
-    """An SVM with an RBF kernel of scikit-learn's default width, one class against another."""
+    """An SVM with an RBF kernel, one class against another."""
 
     tensors = ("vectors", "duals", "intercepts", "gamma")
     vectors: Tensor
@@ -32,7 +32,7 @@ class KernelSVM(FittedHead):
         from sklearn.svm import SVC
 
         rows = torch.from_numpy(features.read())
-        gamma = 1 / (features.width * rows.var(correction=0).clamp_min(1e-12))
+        gamma = self.spec.gamma / (features.width * rows.var(correction=0).clamp_min(1e-12))
         svm = SVC(
             C=self.spec.c,
             kernel="precomputed",

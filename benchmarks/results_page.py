@@ -1,0 +1,87 @@
+"""The tables that `results.yaml` plans: their commands, and their page.
+
+A table's cell is a column's command with `{}` replaced by the table's settings and the row's. After
+` ; ` a second command can follow, in which `RUN` is the first one's folder.
+"""
+
+from statistics import mean
+from typing import Any
+
+from benchmarks.measure import markdown_table
+from covnet.evaluation.summary import figure_text, metric_title
+
+Table = Row = Figures = dict[str, Any]
+METRICS = ("accuracy", "auc")
+
+
+def cell(table: Table, row: Row, column: str) -> list[str]:
+    """Return a cell's command, or one for each seed."""
+    settings = f"{table.get('settings', '')} {row.get('settings', '')}".strip()
+    seeds = [f" --seed_everything={seed}" for seed in range(table.get("seeds", 0))] or [""]
+    return [table["columns"][column].replace("{}", settings + seed) for seed in seeds]
+
+
+def comparisons(table: Table) -> dict[str, dict[str, list[str]]]:
+    """Return, under each comparison's key, the commands of its rows. The first is the baseline."""
+    rows = [row for row in table["rows"] if not row.get("control")]
+    return {
+        f"compare: {table['title']}: {column}": {r["name"]: cell(table, r, column) for r in rows}
+        for column in table.get("compare", [])
+    }
+
+
+def _text(commands: list[str], row: Row, figures: Figures) -> str:
+    if not all(command in figures for command in commands):
+        return "needs a GPU" if row.get("gpu") else "not run"
+    if len(commands) == 1:
+        return " / ".join(figure_text(figures[commands[0]][name]) for name in METRICS)
+    values = ([figures[command][name]["value"] for command in commands] for name in METRICS)
+    return " / ".join(f"{mean(v):.3f} [{min(v):.3f}–{max(v):.3f}]" for v in values)
+
+
+def _figures(table: Table, figures: Figures) -> str:
+    published = ["published, %"] * any("published" in row for row in table["rows"])
+    rows = [
+        [
+            row["name"],
+            f"`{row['settings']}`" if "settings" in row else "",
+            *[row.get("published", "")] * len(published),
+            *(_text(cell(table, row, column), row, figures) for column in table["columns"]),
+        ]
+        for row in table["rows"]
+    ]
+    return markdown_table(["row", "overrides", *published, *table["columns"]], rows)
+
+
+def _verdicts(table: Table, figures: Figures) -> list[str]:
+    rows = [
+        [
+            column,
+            found["model"],
+            metric_title(found["metric"]),
+            "{difference:+.3f} ({low:+.3f} to {high:+.3f})".format(**found),
+            found["verdict"],
+        ]
+        for column, key in zip(table.get("compare", []), comparisons(table), strict=True)
+        for found in figures.get(key, {}).get("rows", [])
+    ]
+    lead = f"`covnet compare` of a column's runs, with {table['rows'][0]['name']} first:"
+    header = ["data", "row", "metric", "difference", "verdict"]
+    return [lead, markdown_table(header, rows)] if rows else []
+
+
+def page(plan: dict[str, Any], figures: Figures) -> str:
+    """Return the Markdown page."""
+    machines = sorted({figure["hardware"] for figure in figures.values() if "hardware" in figure})
+    parts = [plan["introduction"].strip().format(hardware="; ".join(machines))]
+    for table in plan["tables"]:
+        shown = [
+            f"python -m {first}" if first.startswith("benchmarks.") else f"covnet {first}"
+            for first in table.get("first", [])
+        ]
+        for column in table["columns"]:
+            command = cell(table, {}, column)[0].replace(" ; ", "; covnet ")
+            shown.append(f"covnet {' '.join(command.split())}")
+        parts += [f"## {table['title']}", table["note"].strip(), "\n".join(["```", *shown, "```"])]
+        parts += [_figures(table, figures), *_verdicts(table, figures)]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,88 @@
+import unicodedata
+
+import pandas as pd
+import pytest
+
+from covnet import CovnetError
+from covnet.data.sets.folder import Folder
+from tests.runs import write_pictures
+
+ROWS = [
+    ["path", "label", "patient", "split"],
+    ["Ward/a.png", "NA", "007", "train"],
+    ["Ward/Zoë.png", "covid", "p8", "test"],
+    ["Ward/c.png", "covid", "1e3", "val"],
+]
+CLEAN = "".join(",".join(row) + "\n" for row in ROWS)
+FORMS = {
+    "clean": CLEAN,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "Windows line ends": CLEAN.replace("\n", "\r\n"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "semicolons, announced": "sep=;\n" + CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "case of headings": CLEAN.replace("path,label,patient,split", "File,LABEL,Patient_ID,Split"),
+    "case of paths": CLEAN.replace("Ward", "WARD").replace("a.png", "A.PNG"),
+    "case of labels and parts": CLEAN.replace("covid,1e3,val", "COVID,1e3,Validation"),
+    "case of a repeated patient": CLEAN + "Ward/Zoë.png,covid,P8,test\n",
+    "accents from macOS": unicodedata.normalize("NFD", CLEAN),
+    "stray spaces": CLEAN.replace(",", " , "),
+    "empty rows": CLEAN.replace("\n", "\n,,\n\n"),
+    "empty columns": CLEAN.replace("\n", ",,\n"),
+    "title": "Labels, March\n\n" + CLEAN,
+    "backslashes": CLEAN.replace("/", "\\"),
+}
+EXPECTED = sorted(tuple(row) for row in ROWS[1:])
+
+
+@pytest.fixture
+def root(tmp_path):
+    write_pictures(tmp_path / "Ward", 0, ["a.png", "Zoë.png", "c.png"])
+    return tmp_path
+
+
+def listed(root):
+    items, faults = Folder(root=str(root)).listing()
+    rows = [(i.source.path.relative_to(root).as_posix(), i.label, i.patient, i.part) for i in items]
+    return sorted(rows), faults
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_reads_like_the_clean_one(root, form):
+    (root / "labels.csv").write_bytes(FORMS[form].encode())
+    assert listed(root) == (EXPECTED, [])
+
+
+def test_a_workbook_reads_like_the_clean_one(root):
+    pd.DataFrame([["Labels"], [], *ROWS]).to_excel(root / "labels.xlsx", header=False, index=False)
+    assert listed(root) == (EXPECTED, [])
+
+
+@pytest.mark.parametrize(
+    ("row", "fault"),
+    [
+        ("Ward/gone.png,covid,9,val", "gone.png"),
+        ("Ward/a.png,covid,007,train", "contradicts row 2"),
+        ("Ward/a.png,,007,train", "the label is empty"),
+        ("Ward/a.png,NA,007,later", "'later' is not train, val or test"),
+    ],
+)
+def test_a_faulty_row_is_named(root, row, fault):
+    (root / "labels.csv").write_bytes((CLEAN + row).encode())
+    first, *_ = listed(root)[1]
+    assert ("row 5" in first, fault in first) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a.png,covid,1\n", "no header row"),
+        (b"path,file,label,patient\n", "row 1: .* could each be the path"),
+        (CLEAN.encode() + b"c,d.png,covid,9,val\n", "row 5 has more cells"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_an_ambiguous_table_names_the_cause(root, content, message):
+    (root / "labels.csv").write_bytes(content)
+    with pytest.raises(CovnetError, match=message):
+        listed(root)
