@@ -135,6 +135,8 @@ class TimmBackbone(PretrainedCNN):
         model: Any = create_timm(name, pretrained=spec.pretrained, weights=spec.weights, **options)
         super().__init__(model, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
         self.is_vgg, self.pooling = is_vgg, pooling
+        # These pass the pooled stages on unchanged, so that Grad-CAM has layers to watch.
+        self.taps = nn.ModuleList(nn.Identity() for _ in spec.stages if pooling == "stages")
         self.find_lungs = CLASSICAL_MASKS[spec.mask] if spec.lung_pooling else None
 
     def forward(self, slices: Tensor) -> Tensor:
@@ -146,7 +148,7 @@ class TimmBackbone(PretrainedCNN):
         stages = [maps.permute(0, 3, 1, 2) if channels_last else maps for maps in output]
         if self.pooling == "stages":
             lungs = self.find_lungs(slices.detach()) if self.find_lungs else None
-            return pool_stages(stages, lungs)
+            return pool_stages([tap(s) for tap, s in zip(self.taps, stages, strict=True)], lungs)
         (maps,) = stages
         return _pool(nn.functional.avg_pool2d(maps, 2) if self.is_vgg else maps, self.pooling)
 

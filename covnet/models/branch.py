@@ -21,6 +21,8 @@ Extractors = Mapping[str, Callable[..., nn.Module]]
 def _extractor(name: str, spec: BranchSpec, size: int, own: Extractors) -> nn.Module:
     known: Extractors = {**DESCRIPTORS, **own}
     if name in known:
+        if spec.lung_pooling:
+            raise CovnetError(f"{name} is a descriptor. Give it `region: lungs`, not lung_pooling.")
         return known[name](**spec.options)
     if name not in OTHER_CNNS:
         check_timm_name(name, [*OTHER_CNNS, *known, "a class that you pass in `extractors`"])

@@ -96,9 +96,9 @@ class FusionNetwork(nn.Module):
         blocks = []
         for key, branch in self.branches.items():
             block = branch.scaler(branch.selection(features[key]))
-            if self.is_fitted:  # a distance would otherwise hear only the longest block
-                block = block / (block.size(1) / branch.spec.weight) ** 0.5
-            blocks.append(block)
+            # A fitted head's distances would otherwise hear only the longest block.
+            length = block.size(1) if self.is_fitted else 1
+            blocks.append(block / (length / branch.spec.weight) ** 0.5)
         return blocks
 
     def extract(self, slices: Tensor, keys: list[str]) -> dict[str, Tensor]:

@@ -37,7 +37,7 @@ class BranchSpec:
             number, which keeps rarely active features small. `auto` is `block` for a CNN's last
             map, and otherwise `standard`.
         keep: Keep only this many features, those of highest entropy over the training part.
-        weight: Under a fitted head, the branch's total variance beside the others'.
+        weight: A factor on the variance of the scaled features.
     """
 
     name: str | None = None

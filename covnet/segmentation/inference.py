@@ -84,7 +84,10 @@ def _mark(
     unet: UNet, canvas: Canvas, slices: Tensor, box: Box, views: int
 ) -> tuple[Tensor, Tensor]:
     height, width = slices[..., box[0], box[1]].shape[-2:]
-    maps = torch.cat([_maps(unet, canvas, batch, box, views) for batch in slices.split(_BATCH)])
+    # Filled in place, since a CPU's bf16 autocast refuses to concatenate float16.
+    maps = torch.empty(len(slices), 2, canvas.size, canvas.size, dtype=torch.float16)
+    for target, part in zip(maps.split(_BATCH), slices.split(_BATCH), strict=True):
+        target.copy_(_maps(unet, canvas, part, box, views))
     # On the canvas, labelling the parts takes a fraction of the memory of the scan's own grid.
     maps[:, 0].masked_fill_(_strays(maps[:, 0] > 0.5), 0)
     # Vessels and grazed ribs pass for lesion on one slice; a lesion tends to go on in the next.
@@ -107,7 +110,7 @@ def _maps(unet: UNet, canvas: Canvas, slices: Tensor, box: Box, views: int) -> T
     maps = torch.stack(mirrored).mean(0).cpu()
     # In a crop, air beside the neck looks like lung; only the whole slice tells them apart.
     maps[:, :1] *= 1 - canvas(outside_air(slices)[..., box[0], box[1]].float()).cpu()
-    return maps.half()
+    return maps
 
 
 def _strays(lungs: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def assert_alike(actual, expected, tolerance=1e-5):
         assert_close(ours.cpu(), theirs, rtol=0, atol=tolerance * theirs.abs().max().item())
 
 
-@pytest.mark.parametrize("name", DESCRIPTORS)
+@pytest.mark.parametrize("name", LENGTHS)
 def test_length_at_224_and_no_state(name):
     module = DESCRIPTORS[name]()
     assert module(textures(1, 224, 224)).shape == (1, LENGTHS[name])

@@ -81,6 +81,7 @@ def test_the_map_equals_grad_cam_by_hand():
     [
         {"name": "test_resnet", "frozen": True, "pooling": "stages", "region": "lung_box"},
         {"name": "test_vit", "frozen": True},
+        {"name": "test_vit2", "pooling": "stages", "stages": [1, 3], "lung_pooling": True},
         {"name": "test_convnext"},
         {"name": "test_mambaout"},
         {"name": "shufflenet", "region": "lungs"},

@@ -31,12 +31,14 @@ def fitted(kind, classes, **settings):
 
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize(
-    ("kind", "settings"), [*((kind, {}) for kind in FITTED_HEADS), ("knn", {"neighbours": 4})]
+    ("kind", "settings"),
+    [*((kind, {}) for kind in FITTED_HEADS), ("knn", {"neighbours": 4}), ("svm", {"gamma": 0.25})],
 )
 def test_a_stored_head_decides_as_scikit_learn_does(kind, settings, classes):
     head, estimator, training, (x, y) = fitted(kind, classes, **settings)
     if kind == "svm":
-        estimator = SVC(break_ties=True).fit(*training)
+        gamma = settings["gamma"] / (12 * training[0].var()) if settings else "scale"
+        estimator = SVC(gamma=gamma, break_ties=True).fit(*training)
     elif kind == "knn":
         estimator = KNeighborsClassifier(settings.get("neighbours", 1)).fit(*training)
     before = head(torch.from_numpy(x))

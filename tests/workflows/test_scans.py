@@ -145,3 +145,12 @@ def test_training_on_a_hospitals_tree_leaks_no_header(open_lungs, tmp_path, caps
     assert not covnet.predict(tmp_path / "run", root / "study0").slices["pooled"][0]
     written = b"".join(contents(tmp_path / "run").values()) + "".join(capsys.readouterr()).encode()
     assert not any(text.encode() in written for text in PRIVATE)
+
+
+def test_masks_in_bf16_are_those_in_fp32(trained_unet):
+    full, mixed = (
+        covnet.evaluate(trained_unet, overrides={"trainer.precision": precision})["slice"]
+        for precision in ("32-true", "bf16-mixed")
+    )
+    assert full["lung_dice"]["value"] > 0.5
+    assert mixed["lung_dice"]["value"] == pytest.approx(full["lung_dice"]["value"], abs=0.02)

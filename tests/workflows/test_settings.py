@@ -1,6 +1,9 @@
+import json
+
 import pytest
 import yaml
 
+from benchmarks.results_page import cell, page
 from covnet import CovnetError
 from covnet.cli.arguments import make_parser
 from covnet.models import BranchSpec
@@ -76,6 +79,12 @@ def test_every_row_of_the_results_has_valid_settings():
     plan = yaml.safe_load((ROOT / "benchmarks" / "results.yaml").read_text(encoding="utf-8"))
     for table in plan["tables"]:
         for row in table["rows"]:
-            words = f"{table['by_slice']} {table['settings']} {row.get('settings', '')}".split()
+            words = cell(table, row, next(iter(table["columns"])))[0].partition(" ; ")[0].split()
             args, overrides = make_parser().parse_known_args(words)
             assert Settings(args.config, overrides).model.branches
+
+
+def test_the_results_page_shows_the_stored_figures():
+    plan = yaml.safe_load((ROOT / "benchmarks" / "results.yaml").read_text(encoding="utf-8"))
+    figures = json.loads((ROOT / "benchmarks" / "results.json").read_text(encoding="utf-8"))
+    assert (ROOT / "docs" / "results.md").read_text(encoding="utf-8") == page(plan, figures)

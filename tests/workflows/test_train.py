@@ -24,6 +24,10 @@ from tests.runs import (
 RECIPES = sorted(path.name for path in BUNDLED.glob("*.yaml") if path.name != "frozen.yaml")
 SMALLER = {
     "vgg16": {"data.canvas.size": 32},
+    "vit_small_patch14_dinov2": {
+        "model.branches.densenet.pretrained": False,
+        "data.canvas.size": 56,
+    },
     "resnext101_32x8d": {"model.backbone.name": "test_resnet"},
     "resnet101": {
         "model.backbone.name": "test_resnet",
@@ -80,6 +84,7 @@ def test_an_existing_run_is_never_overwritten(trained):
 def test_every_recipe_trains_saves_loads_and_predicts(recipe, tmp_path):
     model = read_config(BUNDLED / recipe)["model"]
     small = {"data": TINY["data"], "trainer": {"max_epochs": 1, "limit_train_batches": 1}}
+    small["report"] = {"audit": False, "errors": 1}
     part = "unet" if "unet" in model else "backbone"
     overrides = {f"model.{part}.pretrained": False, "data.canvas.size": 80, "run_dir": tmp_path}
     overrides |= SMALLER.get(model[part].get("name"), {})

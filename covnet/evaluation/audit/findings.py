@@ -17,6 +17,8 @@ from covnet.storage.cache import digest
 # Raise this when the search for duplicates or the shortcuts change their results.
 _VERSION = 1
 _EXAMPLES = 5
+# The interval leaves out the luck of training, and there are four shortcuts to be lucky with.
+_ABOVE_CHANCE = 0.55
 _COLUMNS = ["path", "slice", "patient", "label", "part"]
 
 
@@ -115,6 +117,6 @@ def _shared_patients(manifest: pd.DataFrame, origin: str) -> Finding:
 
 
 def _of_shortcut(name: str, auc: Figure) -> Finding:
-    flagged = (auc["low"] or 0) > 0.5
+    flagged = (auc["low"] or 0) > _ABOVE_CHANCE
     text = f"AUC {figure_text(auc)}{', better than chance' * flagged}."
     return _finding(f"The label from {name}", text, flagged)

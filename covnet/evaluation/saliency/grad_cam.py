@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from covnet.imaging import resize
+from covnet.models.backbones import TimmBackbone
 from covnet.models.branch import Branch
 
 _LEAST_SIDE = 7  # a coarser map would point at a quarter of the slice
@@ -26,7 +27,7 @@ def _as_map(output: Tensor) -> Tensor | None:
 
 
 def _layers(branch: Branch, view: Tensor) -> dict[int, nn.Module]:
-    """Return the last layer of each side whose map reaches the features, the smallest first."""
+    """Return the last layer of each side whose map reaches the features."""
     calls: dict[nn.Module, list[object]] = defaultdict(list)
     hooks = [
         module.register_forward_hook(lambda layer, _, output: calls[layer].append(output))
@@ -56,7 +57,7 @@ def _layers(branch: Branch, view: Tensor) -> dict[int, nn.Module]:
     for layer, gradient in zip(outputs, gradients, strict=True):
         if (maps := _as_map(gradient)) is not None and maps.size(2) > 1 and maps.any():
             layers[maps.size(2)] = layer
-    return dict(sorted(layers.items()))
+    return layers
 
 
 def _is_unpadded(extractor: nn.Module) -> bool:
@@ -75,20 +76,21 @@ def grad_cam(branch: Branch, view: Tensor, direction: Tensor) -> Tensor | None:
     from pytorch_grad_cam import GradCAM  # takes a second, which only saliency should cost
 
     view = view.detach().requires_grad_()  # or a frozen backbone would record no graph
-    layers = _layers(branch, view)
-    sides = [side for side in layers if side >= _LEAST_SIDE] or list(layers)[-1:]
-    maps = []
-    for side in sides[: 3 if branch.spec.pooling == "stages" else 1]:
-        method = GradCAM(branch, [layers[side]], reshape_transform=_as_map)
-        try:  # as a context manager it would swallow IndexError
-            heat = torch.from_numpy(method(view, [lambda features: features @ direction]))[None]
-        finally:
-            method.activations_and_grads.release()
-            branch.zero_grad()
+    watched = list(branch.extractor.taps) if isinstance(branch.extractor, TimmBackbone) else []
+    margin = 0
+    if not watched:
+        if not (layers := _layers(branch, view)):
+            return None
+        side = min((side for side in layers if side >= _LEAST_SIDE), default=max(layers))
+        watched = [layers[side]]
         if _is_unpadded(branch.extractor):  # the map then covers only the middle of the view
             stride = 2 ** int(math.log2(branch.size / side))
             margin = round(view.size(2) * (1 - side * stride / branch.size) / 2)
-            inner = view.size(2) - 2 * margin
-            heat = nn.functional.pad(resize(heat, (inner, inner)), (margin,) * 4)
-        maps.append(heat)
-    return torch.stack(maps).mean(0).to(view.device) if maps else None
+    method = GradCAM(branch, watched, reshape_transform=_as_map)
+    try:  # as a context manager it would swallow IndexError
+        heat = torch.from_numpy(method(view, [lambda features: features @ direction]))[None]
+    finally:
+        method.activations_and_grads.release()
+        branch.zero_grad()
+    inner = view.size(2) - 2 * margin
+    return nn.functional.pad(resize(heat, (inner, inner)), (margin,) * 4).to(view.device)

@@ -1,0 +1,34 @@
+"""What a report costs beyond inference, for ResNet18 on all 2,481 slices of SARS-CoV-2.
+
+The model is fitted to phantoms, so that every real slice is a test slice and there are errors to draw.
+"""
+
+from collections import Counter
+
+import covnet
+from benchmarks.fresh import clock, scratch
+from benchmarks.measure import hardware, markdown_table
+from covnet.evaluation.results import Results
+from covnet.workflows import evaluation, reporting
+
+PHANTOMS = {"data": {"name": "phantoms", "people": 20, "depth": 2}, "test": False}
+
+
+def main() -> None:
+    """Print the table."""
+    spent = Counter[str]()
+    clock(spent, "inference", evaluation, "score")
+    clock(spent, "audit", reporting, "audit_data")
+    clock(spent, "saliency", reporting.Reporting, "_mistakes")
+    clock(spent, "metrics, tables and page", Results, "write")
+    with scratch() as folder:
+        settings = {"model.backbone.name": "resnet18", "run_dir": folder / "run"}
+        run = covnet.train("vgg16_hog_svm.yaml", PHANTOMS, overrides=settings)
+        covnet.evaluate(run, "data/sars_cov_2.yaml", out=folder / "out")
+        megabytes = (folder / "out" / "report.html").stat().st_size / 1e6
+    rows = [(stage, f"{seconds:.1f}") for stage, seconds in spent.items()]
+    print(f"\n{hardware()}\n\n{markdown_table(['stage', 'seconds'], rows)}\n\n{megabytes:.2f} MB")
+
+
+if __name__ == "__main__":
+    main()

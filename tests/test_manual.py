@@ -1,0 +1,143 @@
+"""The manual's examples and commands, run on generated data with shrunken models."""
+
+import re
+import shlex
+import shutil
+import subprocess
+
+import pandas as pd
+import pytest
+import yaml
+
+import covnet
+from covnet.cli import main
+from covnet.workflows.configs import read_config, stack
+from covnet.workflows.recipes import BUNDLED
+from tests.runs import (
+    COVNET,
+    ROOT,
+    TINY,
+    metrics_of,
+    phantom_hu,
+    write_class_folders,
+    write_pictures,
+)
+from tests.scans import write_dicom, write_nifti
+
+PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PROGRAMS = {"covnet ": "", "python train.py ": "train ", "python evaluate.py ": "evaluate "}
+# The results' commands need the real data; test_settings.py checks that they parse.
+ELSEWHERE = ("results", "contributing")
+CHANGES = {
+    "--trainer.devices=4": "--trainer.devices=1",
+    "--trainer.max_epochs=200": "--trainer.max_epochs=3",
+}
+QUICK = {
+    "trainer": {"max_epochs": 1, "limit_train_batches": 1},
+    "data": {"canvas.size": 56, "folds": 3},
+    "report": TINY["report"],
+}
+UNTRAINED = {"name": "test_resnet", "pretrained": False}
+SMALLER = {
+    "vgg16_hu.yaml": {"model.backbone": UNTRAINED},
+    "flagship.yaml": {
+        "model.backbone": UNTRAINED | {"stages": [3]},
+        "model.branches.densenet": None,
+    },
+    "demo.yaml": {"data": {"people": 16, "depth": 2, "canvas.size": 80}},
+    "unet_resnet18.yaml": {"model.unet.pretrained": False, "data": TINY["data"]},
+}
+HIDDEN_BY_PYTHON = (DeprecationWarning, PendingDeprecationWarning, ResourceWarning)
+
+
+def blocks(page, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
+    return [text for kind, text in found if kind == language]
+
+
+def commands(page):
+    return [
+        shlex.split(command + line.removeprefix(program), comments=True)
+        for line in "".join(blocks(page, "")).splitlines()
+        for program, command in PROGRAMS.items()
+        if line.startswith(program)
+    ]
+
+
+def write_built_in_sets(folder):
+    for number in range(12):
+        name = ("COVID", "non-COVID")[number // 6]
+        write_pictures(
+            folder / "sars-cov-2" / name, 200 + number, [f"{number}{n}.png" for n in range(8)]
+        )
+    root, rows = folder / "covid-ct", []
+    for number, group in enumerate(["COVID", "NonCOVID"]):
+        (root / "Data-split" / group).mkdir(parents=True)
+        for seed, part in enumerate(["train", "val", "test"], 300 + 3 * number):
+            write_pictures(root / f"Images-processed/CT_{group}", seed, [f"{seed}.png"])
+            (root / f"Data-split/{group}/{part}CT_{group}.txt").write_text(f"{seed}.png")
+            rows.append({"File name": f"{seed}.png", "Patient ID": seed})
+    pd.DataFrame(rows).to_excel(root / "COVID-CT-MetaInfo.xlsx")
+    pd.DataFrame(rows).to_csv(root / "NonCOVID-CT-MetaInfo.csv")
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """What the manual's reader is taken to have. A local recipe hides the bundled one."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COVNET_DATA", str(tmp_path / "data"))
+    write_built_in_sets(tmp_path / "data")
+    write_class_folders(tmp_path / "my_scans")
+    write_nifti(tmp_path / "scan.nii.gz", phantom_hu(0))
+    write_dicom(tmp_path / "export/case_1", phantom_hu(1))
+    for name, changes in SMALLER.items():
+        config = stack([read_config(BUNDLED / name), QUICK, changes])
+        (tmp_path / name).write_text(yaml.safe_dump(config))
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p) and p not in ELSEWHERE])
+def test_commands_succeed(page, workspace, trained, trained_unet, capsys):
+    shutil.copytree(trained, "RUN")
+    shutil.copytree(trained_unet, "UNET_RUN")
+    if any("OTHER_RUN" in words for words in commands(page)):
+        covnet.train(TINY, overrides={"model.backbone": None, "run_dir": "OTHER_RUN"})
+    for words in commands(page):
+        assert main([CHANGES.get(word, word) for word in words]) == 0, capsys.readouterr().err
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p not in ELSEWHERE])
+def test_examples_run_without_warnings(page, workspace, recwarn):
+    for example in blocks(page, "python"):
+        exec(example, {"__name__": "example"})
+    shown = [w for w in recwarn if not issubclass(w.category, HIDDEN_BY_PYTHON)]
+    assert [str(warning.message) for warning in shown] == []
+
+
+def test_a_descriptor_and_a_dataset_are_added_as_the_page_says(tmp_path):
+    for folder in ("covnet", "configs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    for text in blocks("contributing", "python") + blocks("contributing", "yaml"):
+        name, _, content = text.removeprefix("# ").partition("\n")
+        (tmp_path / name).write_text(content)
+    for number in range(12):
+        write_pictures(
+            tmp_path / "clinic", number, [f"p{number}_{('covid', 'normal')[number % 2]}_0.png"]
+        )
+    (words,) = commands("contributing")
+    command = [*COVNET, *words, "--trainer.max_epochs=1", "--run_dir=run"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    metrics = metrics_of(tmp_path / "run")
+    assert (metrics["features"]["bands"], metrics["dataset"]) == (4, "the clinic's pictures")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(
+        r"]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text("utf-8")
+    ):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
