@@ -23,7 +23,7 @@ def figures(rng: np.random.Generator, patients: int) -> dict:
 
 def main() -> None:
     """Print the table."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(2)
     truth = {name: figure["value"] for name, figure in figures(rng, 40_000).items()}
     rows = {f"{metric_title(name)} is covered": [] for name in truth}
     for patients in SIZES:

@@ -1,6 +1,6 @@
 """What a report costs beyond inference, for ResNet18 on all 2,481 slices of SARS-CoV-2.
 
-The model is fitted to phantoms, so that every real slice is a test slice and there are errors to draw.
+The model is fitted to phantoms, so every real slice is a test slice and there are errors to draw.
 """
 
 from collections import Counter

@@ -10,6 +10,7 @@ from covnet.evaluation.intervals import Estimate, from_counts
 from covnet.evaluation.metrics import class_numbers, probability_columns
 
 _BINS = 10
+_FADE = 0.3  # in simulations, this covers calibrated and miscalibrated models alike
 
 
 def _errors(table: pd.DataFrame, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -43,10 +44,11 @@ def calibration_error(table: pd.DataFrame, classes: Sequence[str]) -> Estimate:
         np.full(len(sums), np.inf),
         "no slices",
     )
-    # Noise leaves a gap in every bin, even of a perfect model. This is its expected size.
-    noise = np.sqrt(2 / np.pi * len(sums) * sums[..., 2].var(0))
+    # Noise leaves a gap in every bin, even of a perfect model, but adds little to a real gap.
+    spread = np.sqrt(len(sums) * sums[..., 2].var(0)).clip(min=1e-12)
     gaps = np.abs(sums[..., 2].sum(0))
-    return replace(estimate, bias=float(np.minimum(noise, gaps).sum() / len(table)))
+    noise = np.minimum(np.sqrt(2 / np.pi) * spread, gaps) * np.exp(-_FADE * (gaps / spread) ** 2)
+    return replace(estimate, bias=float(noise.sum() / len(table)))
 
 
 def brier(table: pd.DataFrame, classes: Sequence[str]) -> Estimate:

@@ -23,7 +23,7 @@ def undefined(reason: str) -> Figure:
 
 
 def jackknife(value: float, left_out: np.ndarray, units: float) -> Figure:
-    """Return a figure with a Wilson interval at its effective sample size.
+    """Return a figure with a Clopper-Pearson interval at its effective sample size.
 
     A patient's slices are alike, so they count for fewer than their number. The variance from
     leaving out one patient at a time says for how many (Korn and Graubard's approach to clustered
@@ -40,14 +40,20 @@ def jackknife(value: float, left_out: np.ndarray, units: float) -> Figure:
     variance = (patients - 1) * left_out.var()
     # With no spread to learn from, take a patient's slices to be all alike.
     size = value * (1 - value) / variance if 0 < value < 1 and variance > 1e-12 else patients
-    # A variance from few patients is itself uncertain.
-    size *= (stats.norm.ppf(0.975) / stats.t.ppf(0.975, patients - 1)) ** 2
+    size *= (stats.norm.ppf(0.975) / stats.t.ppf(0.975, _freedom(left_out))) ** 2
     size = min(max(size, min(patients, units)), units)
-    z2 = stats.norm.ppf(0.975) ** 2 / size
-    centre = (value + z2 / 2) / (1 + z2)
-    half = np.sqrt(z2 * value * (1 - value) + z2**2 / 4) / (1 + z2)
-    low, high = float(centre - half), float(centre + half)
+    hits, misses = value * size, (1 - value) * size
+    low = float(stats.beta.ppf(0.025, hits, misses + 1)) if hits > 0 else 0.0
+    high = float(stats.beta.ppf(0.975, hits + 1, misses)) if misses > 0 else 1.0
     return {"value": value, "low": min(max(low, 0.0), value), "high": max(min(high, 1.0), value)}
+
+
+def _freedom(left_out: np.ndarray) -> float:
+    """Return the variance's degrees of freedom: fewer where a few patients make up most of it."""
+    squares = np.square(left_out - left_out.mean())
+    if squares.var() == 0:
+        return len(squares) - 1
+    return float(min(2 * len(squares) * squares.mean() ** 2 / squares.var(), len(squares) - 1))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torchmetrics.functional.classification import (
 
 from covnet.evaluation.decision import Decision, choose_decision, slice_table
 from covnet.evaluation.figures import classification_figures
-from covnet.evaluation.metrics import _one_against_rest
+from covnet.evaluation.metrics import _one_against_rest, estimates
 from covnet.evaluation.operating_point import at_cuts, choose_cuts
 from covnet.evaluation.results import Results
 from tests.evaluation.simulation import BINARY, simulated
@@ -82,14 +82,12 @@ def test_auc_without_each_patient_equals_recomputing_it():
     np.testing.assert_allclose(_one_against_rest(scores, positive, patient)[1], expected)
 
 
-def test_independent_slices_get_wilsons_interval_and_copies_add_nothing():
+def test_independent_slices_get_the_exact_interval_and_copies_add_nothing():
     table = simulated(np.random.default_rng(3), 50, depth=1)
-    wilson = stats.binomtest(sum(table["label"] == table["predicted"]), 50).proportion_ci(
-        method="wilson"
-    )
+    exact = stats.binomtest(sum(table["label"] == table["predicted"]), 50).proportion_ci()
     for copies in (1, 10):
         figure = classification_figures(pd.concat([table] * copies), BINARY)["accuracy"]
-        assert (figure["low"], figure["high"]) == pytest.approx(tuple(wilson), abs=0.005)
+        assert (figure["low"], figure["high"]) == pytest.approx(tuple(exact), abs=0.005)
 
 
 @pytest.mark.parametrize("patients", [20, 100])
@@ -100,7 +98,8 @@ def test_intervals_cover_the_truth(patients):
         "sensitivity": stats.norm.cdf(1),
         "auc": stats.norm.cdf(2**0.5),
     }
-    trials = [classification_figures(simulated(rng, patients), BINARY) for _ in range(300)]
+    tables = (simulated(rng, patients) for _ in range(1000))  # fewer can pass at a true 90 %
+    trials = [{n: e[n].figure() for n in truth} for e in (estimates(t, BINARY) for t in tables)]
     for name, value in truth.items():
         assert 0.92 <= np.mean([t[name]["low"] <= value <= t[name]["high"] for t in trials]) <= 0.99
 

@@ -80,7 +80,7 @@ def methods(metrics: dict[str, Any], appendix: Appendix) -> str:
         "calibration and thresholds were chosen on the validation part.",
         f"On {counts['slices']:,} test slices of {counts['patients']:,} patients, accuracy was "
         f"{figure_text(figures['accuracy'])} and the AUC {figure_text(figures['auc'])}.",
-        "Brackets are 95 % Wilson intervals at the effective sample size from a jackknife over "
-        "patients; they do not include the spread between training seeds.",
+        "Brackets are 95 % Clopper-Pearson intervals at the effective sample size from a jackknife "
+        "over patients; they do not include the spread between training seeds.",
     ]
     return " ".join(filter(None, sentences))
