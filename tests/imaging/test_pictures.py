@@ -97,7 +97,9 @@ def test_a_mask_that_does_not_fit_is_not_written(tmp_path, mask):
 
 @pytest.mark.parametrize("name", ["a.tif", "a.gif"])
 def test_several_pages_are_refused(tmp_path, name):
-    Image.fromarray(GREY).save(tmp_path / name, append_images=[Image.fromarray(~GREY)])
+    Image.fromarray(GREY).save(
+        tmp_path / name, save_all=True, append_images=[Image.fromarray(~GREY)]
+    )
     with pytest.raises(CovnetError, match="several pages"):
         read_scan(tmp_path / name)
 

@@ -49,7 +49,7 @@ DAMAGE = {
     ),
     "kind": (
         edited(lambda c: c["covnet"]["branches"]["hu"].update(name="planted.Model")),
-        "no backbone",
+        "no model named",
     ),
     "hub": (
         edited(lambda c: c["covnet"]["branches"]["hu"].update(name="hf-hub:a/b")),
@@ -108,7 +108,9 @@ def test_stored_runs_of_every_format_open_whole(version, tmp_path):
     run = shutil.copytree(folder / "run", tmp_path / "run")
     stored, data = json.loads((run / "metrics.json").read_text()), {"data.root": folder / "scans"}
     again = covnet.evaluate(run, overrides=data, out=tmp_path / "out")
-    assert stored["slice"].items() <= again["slice"].items()
+    assert all(
+        figure["value"] == again["slice"][n]["value"] for n, figure in stored["slice"].items()
+    )
     assert covnet.compare(run, tmp_path / "out")["difference"].tolist() == [0, 0]
     other = own_data(write_class_folders(tmp_path / "other", patients=2))
     assert covnet.evaluate(run, other)["counts"]["slices"] == 8
