@@ -18,7 +18,7 @@ import yaml
 
 import covnet
 from benchmarks.measure import CPU, hardware
-from benchmarks.results_page import METRICS, Figures, Table, cell, comparisons, page
+from benchmarks.results_page import METRICS, Figures, Table, cell, comparisons, needs_gpu, page
 from covnet import cli
 from covnet.storage.atomic import write_text
 from covnet.storage.cache import digest
@@ -65,7 +65,7 @@ def measure(table: Table, figures: Figures, only: str, transferred: set[str]) ->
         for command in cell(table, row, column):
             if command in figures or not re.search(only, command):
                 continue
-            if row.get("gpu") and device == CPU:
+            if needs_gpu(row, column) and device == CPU:
                 continue
             _prepare(table)
             folder = run(command)

@@ -2,13 +2,14 @@
 introduction: |
   # Results
 
-  Each cell is accuracy / AUC by slice, with 95 % intervals over patients, from one seed. The papers'
-  splits share patients between training and test, so only the last column says what new patients
-  would get. On SARS-CoV-2 it pools five folds of [inferred](patients.md) patients; on COVID-CT it is
-  the official test part. [recipes.md](recipes.md) has the methods.
+  Each cell is accuracy / AUC by slice, with 95 % intervals over patients. The papers' splits share
+  patients between training and test, so they do not say what new patients would get. By patient,
+  SARS-CoV-2 pools five folds of [inferred](patients.md) patients, and COVID-CT has its official test
+  part. [recipes.md](recipes.md) has the methods.
 
-  A table's two commands give its last two columns; add the row's overrides. This measures the rows
-  that are missing, resumably, and rewrites the page from `benchmarks/results.yaml`:
+  A table's commands give its columns of figures, in order, with each row's `OVERRIDES`.
+  This measures the cells that are missing, resumably, and rewrites the page from
+  `benchmarks/results.yaml`:
 
   ```
   COVNET_DATA=data python -m benchmarks.results
@@ -18,7 +19,9 @@ introduction: |
 tables:
   - title: The flagship on new patients
     note: >
-      NOTE
+      VGG16 + HOG has the best accuracy of the papers' recipes, as measured below, on SARS-CoV-2. The
+      [flagship](flagship.md) was chosen without the patients of folds 3 and 4, and without COVID-CT's
+      test part. The last row is a control: what it scores without seeing the lungs.
     columns:
       SARS-CoV-2, five folds: crossval {}
       its fold 3: train {} --data.fold=3
@@ -35,7 +38,8 @@ tables:
         control: true
   - title: From one dataset to the other
     note: >
-      NOTE
+      Each model is tested on every slice of the other set. SARS-CoV-2's model is the mean of its five
+      folds.
     columns:
       SARS-CoV-2 to COVID-CT: crossval {} ; evaluate RUN --config data/covid_ct.yaml
       COVID-CT to SARS-CoV-2: >-
@@ -43,7 +47,9 @@ tables:
     rows: *rivals
   - title: The flagship's ablation
     note: >
-      NOTE
+      Five folds by patient of the development data alone. These train on fewer patients than the
+      rows above, and SARS-CoV-2's calibrate on about six, which lowers their pooled AUC. Differences
+      of a point or two are noise.
     first: [benchmarks.development]
     columns:
       SARS-CoV-2, development: >-
@@ -77,9 +83,15 @@ tables:
         settings: --model.branches.densenet=null --model.branches.hog=null --model.backbone.region=lungs --model.backbone.lung_pooling=false
       - name: the same, at 336²
         settings: --model.branches.densenet=null --model.branches.hog=null --data.canvas.size=336
+      - name: ResNet18 fine-tuned with augmentation, at 160²
+        settings: >-
+          --model.branches.densenet=null --model.branches.hog=null --model.backbone.name=resnet18
+          --model.backbone.frozen=false --model.backbone.pooling=avg --model.backbone.lung_pooling=false
+          --model.head.kind=fc --model.augmentation={} --model.optimizer.pretrained_lr=1e-3
+          --model.optimizer.schedule=cosine --trainer.max_epochs=6 --data.canvas.size=160
   - title: Do Hu, HOG or LBP help VGG16?
     note: >
-      NOTE
+      FIVESEEDS
     columns:
       SARS-CoV-2, five folds: crossval {}
       COVID-CT: train {} --config data/covid_ct.yaml
@@ -127,16 +139,14 @@ tables:
         published: 79.5
   - title: Hu moments beside a CNN, end to end
     note: >
-      SARS-CoV-2. Two epochs take about 50 minutes on two cores. That row's weights come from its
-      command, but the rescaling that precedes validation was applied to them afterwards; with
-      running statistics alone they score 0.925.
+      SARS-CoV-2. On a CPU, an epoch of VGG16 takes ten minutes or more.
     columns: *five_folds
     settings: --config vgg16_hu.yaml
     rows:
       - name: VGG16 + Hu, two epochs
         settings: --trainer.max_epochs=2
         published: 93.0
-        gpu: true
+        gpu: ["ours, by patient"]
       - name: VGG16 + Hu
         published: 93.0
         gpu: true
@@ -209,7 +219,8 @@ tables:
         published: 96.8
   - title: Transfer learning
     note: >
-      COVID-CT. The paper's split tests on 75 slices.
+      COVID-CT. The paper's split tests on 75 slices. One epoch shows that the schedule runs, and not
+      what it reaches.
     columns: *official_part
     settings: --config resnext101.yaml
     rows:
@@ -243,7 +254,9 @@ tables:
   - title: HOG beside frozen CNNs
     note: >
       SARS-CoV-2, without augmentation. **Not comparable**: the paper has three classes, merged
-      from three datasets, and augments before it splits.
+      from three datasets, and augments before it splits. With HOG's weight and the kernel's gamma at
+      their defaults, VGG16 + HOG + SVM fell short of 98 % on the paper's split, so that test part has been
+      scored twice; the [settings](recipes.md#vgg16_hog_svmyaml) were chosen without it.
     columns: *five_folds
     settings: --config vgg16_hog_svm.yaml
     rows:

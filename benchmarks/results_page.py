@@ -21,6 +21,11 @@ def cell(table: Table, row: Row, column: str) -> list[str]:
     return [table["columns"][column].replace("{}", settings + seed) for seed in seeds]
 
 
+def needs_gpu(row: Row, column: str) -> bool:
+    """Say whether a cell would take a CPU too long. A row's `gpu` is true, or lists columns."""
+    return row.get("gpu") is True or column in row.get("gpu", [])
+
+
 def comparisons(table: Table) -> dict[str, dict[str, list[str]]]:
     """Return, under each comparison's key, the commands of its rows. The first is the baseline."""
     rows = [row for row in table["rows"] if not row.get("control")]
@@ -30,9 +35,10 @@ def comparisons(table: Table) -> dict[str, dict[str, list[str]]]:
     }
 
 
-def _text(commands: list[str], row: Row, figures: Figures) -> str:
+def _text(table: Table, row: Row, column: str, figures: Figures) -> str:
+    commands = cell(table, row, column)
     if not all(command in figures for command in commands):
-        return "needs a GPU" if row.get("gpu") else "not run"
+        return "needs a GPU" if needs_gpu(row, column) else "not run"
     if len(commands) == 1:
         return " / ".join(figure_text(figures[commands[0]][name]) for name in METRICS)
     values = ([figures[command][name]["value"] for command in commands] for name in METRICS)
@@ -46,7 +52,7 @@ def _figures(table: Table, figures: Figures) -> str:
             row["name"],
             f"`{row['settings']}`" if "settings" in row else "",
             *[row.get("published", "")] * len(published),
-            *(_text(cell(table, row, column), row, figures) for column in table["columns"]),
+            *(_text(table, row, column, figures) for column in table["columns"]),
         ]
         for row in table["rows"]
     ]
@@ -80,8 +86,8 @@ def page(plan: dict[str, Any], figures: Figures) -> str:
             for first in table.get("first", [])
         ]
         for column in table["columns"]:
-            command = cell(table, {}, column)[0].replace(" ; ", "; covnet ")
-            shown.append(f"covnet {' '.join(command.split())}")
+            command, *_ = cell(table, {"settings": "OVERRIDES"}, column)
+            shown.append(f"covnet {command.replace(' ; ', '; covnet ')}")
         parts += [f"## {table['title']}", table["note"].strip(), "\n".join(["```", *shown, "```"])]
         parts += [_figures(table, figures), *_verdicts(table, figures)]
     return "\n\n".join(parts) + "\n"

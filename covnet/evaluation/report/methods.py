@@ -28,7 +28,12 @@ _HEADS = {
 
 def _of_branch(branch: Branch) -> str:
     state = "" if not branch.has_weights else "trained " if branch.learns else "frozen "
-    return f"{branch.kept:,} {state}{branch.name} features{_REGIONS[branch.spec.region]}"
+    spec = branch.spec
+    text = f"{branch.kept:,} {state}{branch.name} features{_REGIONS[spec.region]}"
+    if spec.pooling == "stages":
+        over = "the slice and the lungs" if spec.lung_pooling else "the slice"
+        text += f" (the mean and maximum over {over}, at stage {', '.join(map(str, spec.stages))})"
+    return text
 
 
 def describe(network: FusionNetwork) -> str:
