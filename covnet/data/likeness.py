@@ -23,6 +23,8 @@ _TONE_WEIGHT = 5.0
 _SEARCH_BLOCK = 2_000_000  # Pairs held at once, which bounds the search's memory.
 _ALIGNMENT_STOP = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 12, 2e-3)
 
+_COPY_SIDE = 128
+_SAME_OUTLINE = 0.96
 _LAYOUT_SIDE = 16
 _SIZE_WEIGHT = 0.3  # Two numbers must not count as much as a whole thumbnail or histogram.
 _TRAITS = 32
@@ -102,14 +104,25 @@ def compare(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> Likeness:
     return Likeness(anatomy, float(series))
 
 
-def as_copies(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> float:
-    """Return two slices' likeness of anatomy, once the darker has the other's greys.
+def as_copies(first: Floats, second: Floats) -> float:
+    """Return how well two pictures' fine structure agrees, once their greys and framing do.
 
-    Brightening clips soft tissue to white, which would otherwise count as another anatomy.
+    They are square, of one size, and in [0, 1]. A thumbnail would not do here: a copy that is
+    cropped by a few pixels differs in it as much as the next slice of the scan.
     """
-    darker, brighter = sorted((first.copy(), second.copy()), key=lambda row: row[_THUMBNAIL].mean())
-    darker[_THUMBNAIL] = match_histograms(darker[_THUMBNAIL], brighter[_THUMBNAIL])
-    return compare(darker, brighter).anatomy
+    side = min(len(first), _COPY_SIDE)
+    darker, lighter = sorted((_to_bytes(_shrink(p, side)) for p in (first, second)), key=np.sum)
+    # Brightening clips soft tissue to white, which would otherwise count as another anatomy.
+    fixed, moving = (p.astype(np.float32) for p in (match_histograms(darker, lighter), lighter))
+    outline, warp = _align(_shrink(fixed, side // 4), _shrink(moving, side // 4), enlarge=4)
+    if outline < _SAME_OUTLINE:
+        return 0.0
+    _, warp = _align(fixed, moving, warp, enlarge=1)
+    flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
+    aligned = cv2.warpAffine(moving, warp, fixed.shape, None, flags, cv2.BORDER_REPLICATE)
+    inner = slice(side // 16, -(side // 16) or None)  # the rim may have been cropped
+    details = (_fine_structure(_blur(np.asarray(p), 0.8))[inner, inner] for p in (fixed, aligned))
+    return _correlation(*details)
 
 
 class Lookalikes:
@@ -241,9 +254,11 @@ def _fine_structure(thumbnail: Floats) -> Floats:
     return np.asarray(detail / np.sqrt(_blur(detail * detail, 2.5) + noise**2))
 
 
-def _align(fixed: Floats, moving: Floats) -> tuple[float, Floats]:
-    """Align two half-size thumbnails; return their correlation and the full-size affine warp."""
-    warp = np.eye(2, 3, dtype=np.float32)
+def _align(
+    fixed: Floats, moving: Floats, start: Floats | None = None, enlarge: int = 2
+) -> tuple[float, Floats]:
+    """Align two pictures; return their correlation, and the affine warp for enlarged ones."""
+    warp = np.eye(2, 3, dtype=np.float32) if start is None else start.copy()
     everywhere = np.ones(fixed.shape, dtype=np.uint8)
     try:
         correlation, found = cv2.findTransformECC(
@@ -252,6 +267,6 @@ def _align(fixed: Floats, moving: Floats) -> tuple[float, Floats]:
     except cv2.error:  # OpenCV's way to say that the pictures have too little in common.
         return _correlation(fixed, moving), warp
     warp[:] = found
-    # The centre of half-size pixel x lies at 2x + 0.5.
-    warp[:, 2] = 2 * warp[:, 2] + 0.5 * (1 - warp[:, :2].sum(axis=1))
+    # Enlarged twice, the centre of pixel x lies at 2x + 0.5.
+    warp[:, 2] = enlarge * warp[:, 2] + (enlarge - 1) / 2 * (1 - warp[:, :2].sum(axis=1))
     return correlation, warp

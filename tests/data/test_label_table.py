@@ -54,7 +54,9 @@ def test_a_table_reads_like_the_clean_one(root, form):
 
 
 def test_a_workbook_reads_like_the_clean_one(root):
-    pd.DataFrame([["Labels"], [], *ROWS]).to_excel(root / "labels.xlsx", header=False, index=False)
+    pd.DataFrame([["Labels", "", "", ""], [""] * 4, *ROWS]).to_excel(
+        root / "labels.xlsx", header=False, index=False
+    )
     assert listed(root) == (EXPECTED, [])
 
 

@@ -28,6 +28,7 @@ def test_copies_are_found_however_they_were_saved(tmp_path):
         "same.png": lambda picture: picture.convert("RGB"),
         "larger.png": lambda picture: picture.resize((150, 140), Image.Resampling.BICUBIC),
         "brighter.png": lambda picture: ImageEnhance.Brightness(picture).enhance(1.12),
+        "cropped.png": lambda picture: picture.crop((3, 1, 126, 125)),
         "=packed.jpg": lambda picture: picture,
     }
     for number, (name, change) in enumerate(changes.items()):

@@ -6,7 +6,7 @@ from covnet.data.likeness import Lookalikes, as_copies, is_blank, signature
 from covnet.data.module import SliceData
 
 _CANDIDATES = 2
-# Copies of real slices score 0.97 or more, and about 1 in 700 neighbouring slices above this.
+# Rescaled, brightened and recompressed copies of real slices score 0.98 or more.
 _SAME_ANATOMY = 0.95
 
 Pair = tuple[int, int, bool, float]
@@ -30,6 +30,6 @@ def find_duplicates(data: SliceData) -> list[Pair]:
         search = Lookalikes(signatures, distinct, same_tones=False)
         nearest = search.nearest(np.arange(len(distinct)), items[distinct], range(_CANDIDATES))
         for a, b in sorted({(min(pair), max(pair)) for pair in nearest}):
-            if (likeness := as_copies(signatures[a], signatures[b])) >= _SAME_ANATOMY:
+            if (likeness := as_copies(*slices[[a, b]].slices[:, 0].numpy())) >= _SAME_ANATOMY:
                 pairs.append((a, b, False, round(likeness, 3)))
     return pairs

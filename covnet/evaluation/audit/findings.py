@@ -15,7 +15,7 @@ from covnet.evaluation.summary import figure_text
 from covnet.storage.cache import digest
 
 # Raise this when the search for duplicates or the shortcuts change their results.
-_VERSION = 1
+_VERSION = 2
 _EXAMPLES = 5
 # The interval leaves out the luck of training, and there are four shortcuts to be lucky with.
 _ABOVE_CHANCE = 0.55
