@@ -48,7 +48,8 @@ tables:
   - title: The flagship's ablation
     note: >
       Five folds by patient of the development data alone. These train on fewer patients than the
-      rows above, and SARS-CoV-2's calibrate on about six, which lowers their pooled AUC. Differences
+      rows above. On SARS-CoV-2 the folds' probabilities differ in scale, so the pooled AUC lies well
+      below the folds' own. Differences
       of a point or two are noise.
     first: [benchmarks.development]
     columns:
@@ -91,7 +92,9 @@ tables:
           --model.optimizer.schedule=cosine --trainer.max_epochs=6 --data.canvas.size=160
   - title: Do Hu, HOG or LBP help VGG16?
     note: >
-      FIVESEEDS
+      Not measurably. No mean gains more than half a point, which is less than the spread between
+      seeds. The data cannot rule out a gain of three or four. Cells are means of five seeds of the frozen
+      recipe, by patient, with their range in square brackets.
     columns:
       SARS-CoV-2, five folds: crossval {}
       COVID-CT: train {} --config data/covid_ct.yaml
