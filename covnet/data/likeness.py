@@ -110,7 +110,7 @@ def as_copies(first: Floats, second: Floats) -> float:
     They are square, of one size, and in [0, 1]. A thumbnail would not do here: a copy that is
     cropped by a few pixels differs in it as much as the next slice of the scan.
     """
-    side = min(len(first), _COPY_SIDE)
+    side = min(max(len(first), 16), _COPY_SIDE)
     darker, lighter = sorted((_to_bytes(_shrink(p, side)) for p in (first, second)), key=np.sum)
     # Brightening clips soft tissue to white, which would otherwise count as another anatomy.
     fixed, moving = (p.astype(np.float32) for p in (match_histograms(darker, lighter), lighter))
@@ -120,7 +120,7 @@ def as_copies(first: Floats, second: Floats) -> float:
     _, warp = _align(fixed, moving, warp, enlarge=1)
     flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
     aligned = cv2.warpAffine(moving, warp, fixed.shape, None, flags, cv2.BORDER_REPLICATE)
-    inner = slice(side // 16, -(side // 16) or None)  # the rim may have been cropped
+    inner = slice(side // 16, -(side // 16))  # the rim may have been cropped
     details = (_fine_structure(_blur(np.asarray(p), 0.8))[inner, inner] for p in (fixed, aligned))
     return _correlation(*details)
 

@@ -68,7 +68,7 @@ class Branch(nn.Module):
         except (TypeError, ValueError, LookupError, RuntimeError, AssertionError) as error:
             raise CovnetError(
                 f"The branch {key!r} ({self.name}) cannot run at {self.size}² with these "
-                f"settings: {error}. Check its options, pooling and size."
+                f"settings: {error}. Check its options, pooling, stages and size."
             ) from error
         self.extractor.train()
         if spec.frozen:
