@@ -106,13 +106,25 @@ class FoldMean(Predictor):
         super().__init__(folds[0].network, common_decision([fold.decision for fold in folds]))
         self.open_lungs, self.selector = folds[0].open_lungs, folds[0].selector
         self.others = nn.ModuleList(fold.network for fold in folds[1:])
+        self._shared = [key for key in self.network.branches if self._is_shared(key)]
+
+    def _is_shared(self, key: str) -> bool:
+        """Say whether a branch gives all folds the same features, so that one pass will do."""
+        first, *others = (network.branches[key] for network in self.networks)
+        if not first.static or first.spec.needs_unet:
+            return False
+        weights = first.extractor.state_dict().values()
+        return all(
+            other.spec == first.spec
+            and all(map(torch.equal, weights, other.extractor.state_dict().values()))
+            for other in others
+        )
 
     def forward(self, slices: Tensor) -> Tensor:
         """Return the logits."""
         on_canvas = self.canvas(slices)
-        logs = torch.stack(
-            [network.classify(on_canvas).log_softmax(1) for network in self.networks]
-        )
+        known = self.network.extract(on_canvas, self._shared)
+        logs = torch.stack([net.classify(on_canvas, known).log_softmax(1) for net in self.networks])
         return logs.logsumexp(0).log_softmax(1)
 
     def header(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from covnet import CovnetError
 from covnet.imaging import Canvas
 from covnet.models import BranchSpec, FusionNetwork, NetworkSpec
 from covnet.training.checkpoint import FORMAT
+from covnet.training.trained import FoldMean, Predictor
 from tests.runs import ROOT, contents, own_data, write_class_folders
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -116,3 +117,18 @@ def test_stored_runs_of_every_format_open_whole(version, tmp_path):
     assert covnet.evaluate(run, other)["counts"]["slices"] == 8
     covnet.resume(run, data | {"trainer.max_epochs": 2})
     assert len(torch.load(run / "last.ckpt", weights_only=True)["history"]) == 2
+
+
+@pytest.mark.parametrize(("seeds", "passes"), [((0, 0), 0), ((0, 1), 1)])
+def test_folds_share_a_pass_only_through_the_same_weights(seeds, passes):
+    folds, calls = [], []
+    for number, seed in enumerate(seeds):
+        torch.manual_seed(seed)
+        branch = BranchSpec("test_resnet", pretrained=False, frozen=True, size=32)
+        folds.append(Predictor(FusionNetwork(NetworkSpec(["a", "b"], {"net": branch}))).eval())
+        folds[-1].network.head[-1].bias.data[0] += number
+    slices = torch.rand(2, 1, 40, 40)
+    expected = sum(fold(slices).softmax(1) for fold in folds) / 2
+    folds[1].network.branches["net"].register_forward_hook(lambda *_: calls.append(1))
+    torch.testing.assert_close(FoldMean(folds)(slices).exp(), expected)
+    assert len(calls) == passes
