@@ -48,6 +48,7 @@ dist.init_process_group(
     "gloo", store=store, rank=int(sys.argv[2]), world_size=2, timeout=datetime.timedelta(seconds=5)
 )
 assert ranks.on_first_patiently(lambda: time.sleep(7) or "fitted") == "fitted"
+dist.barrier()  # torch 2.7 can hang if a group is destroyed right after a gather
 dist.destroy_process_group()
 """
     command = [sys.executable, "-c", script, tmp_path / "store"]
