@@ -1,7 +1,6 @@
 import gzip
 import logging
 
-import gdcm
 import nibabel as nib
 import numpy as np
 import pydicom
@@ -12,40 +11,10 @@ from pydicom.encaps import encapsulate
 
 from covnet.errors import CovnetError
 from covnet.imaging import find_scans, read_mask, read_scan
+from tests.imaging.compression import LOSSLESS, recompress
 from tests.scans import ORIENTATIONS, ORIGIN, SPACING, chest_hu, write_dicom, write_nifti
 
 HU = chest_hu()
-LOSSLESS = [
-    "ImplicitVRLittleEndian",
-    "DeflatedExplicitVRLittleEndian",
-    "RLELossless",
-    "JPEGLosslessProcess14_1",
-    "JPEGLSLossless",
-    "JPEG2000Lossless",
-]
-
-
-def recompress(path, syntax):
-    reader, change, writer = (
-        gdcm.ImageReader(),
-        gdcm.ImageChangeTransferSyntax(),
-        gdcm.ImageWriter(),
-    )
-    before = pydicom.dcmread(path)
-    if syntax.endswith("Endian"):
-        before.file_meta.TransferSyntaxUID = getattr(uid, syntax)
-        before.save_as(path)
-        return
-    reader.SetFileName(str(path))
-    assert reader.Read()
-    change.SetTransferSyntax(gdcm.TransferSyntax(getattr(gdcm.TransferSyntax, syntax)))
-    change.SetInput(reader.GetImage())
-    assert change.Change()
-    writer.SetFileName(str(path))
-    writer.SetFile(reader.GetFile())
-    writer.SetImage(change.GetOutput())
-    assert writer.Write()
-    assert pydicom.dcmread(path).file_meta.TransferSyntaxUID.is_compressed
 
 
 def assert_mask_lies_on_its_pixels(folder, stem, stride=1):

@@ -6,11 +6,10 @@ import numpy as np
 import pydicom
 import torch
 from numpy.typing import NDArray
-from pydicom import uid
 from pydicom.dataset import Dataset
 from pydicom.pixels.processing import apply_modality_lut
-from pydicom.pixels.utils import pixel_array
 
+from covnet.imaging.dicom.decoders import decoder_for
 from covnet.imaging.dicom.headers import read_header, transfer_syntax
 from covnet.imaging.dicom.privacy import DAMAGED, unquoted
 from covnet.imaging.dicom.stack import stack_slices
@@ -57,9 +56,7 @@ def _decode(path: Path, plane: NDArray[np.float32]) -> Dataset:
     with unquoted(path, _UNDECODABLE):
         data = pydicom.dcmread(path, force=True)
         syntax = data.file_meta.TransferSyntaxUID = transfer_syntax(data)
-        # GDCM, which pydicom tries first, aborts the process on some damaged JPEG 2000 streams.
-        plugin = "pillow" if syntax in (uid.JPEG2000, uid.JPEG2000Lossless) else ""
-        pixels = pixel_array(data, decoding_plugin=plugin)
+        pixels, _ = decoder_for(syntax).as_array(data)
         plane[:] = apply_modality_lut(pixels, data)
         if (padding := data.get("PixelPaddingValue")) is not None:
             limits = np.array([padding, data.get("PixelPaddingRangeLimit", padding)])
