@@ -12,6 +12,8 @@ from covnet.descriptors.precision import grey_planes
 # Each invariant is a polynomial of this degree in the normalised moments. The signed log turns
 # linear where those moments fall below about 1e-4.
 _LOG_FLOORS = tuple(1e-4**degree for degree in (1, 2, 2, 2, 4, 3, 4))
+# A difference that is below this share of its terms is float64's rounding.
+_CANCELLED = 1e-8
 # Flattened [power, i, k]: the coefficient of c^power t^k in (t + c)^i.
 _BINOMIALS = tuple(
     math.comb(i, k) * (i - k == power) for power in range(4) for i in range(4) for k in range(4)
@@ -109,15 +111,11 @@ def _invariants(eta: Tensor) -> Tensor:
     e, f = n30 + n12, n21 + n03
     e2, f2 = e * e - f * f, 2 * e * f
     e3, f3 = e2 * e - f2 * f, e2 * f + f2 * e
+    third, fourth, seventh = c * c + d * d, e * e + f * f, d * e3 - c * f3
+    # In a mirror-symmetric picture the two terms of the seventh cancel. If they are large, what
+    # rounding leaves of them is far above the log's floor. Detached, the gradient stays true.
+    noise = seventh.abs() < _CANCELLED * (third + fourth) * fourth
+    seventh = seventh - (seventh * noise).detach()
     return torch.stack(
-        [
-            n20 + n02,
-            a * a + b * b,
-            c * c + d * d,
-            e * e + f * f,
-            c * e3 + d * f3,
-            a * e2 + b * f2,
-            d * e3 - c * f3,
-        ],
-        dim=1,
+        [n20 + n02, a * a + b * b, third, fourth, c * e3 + d * f3, a * e2 + b * f2, seventh], dim=1
     )

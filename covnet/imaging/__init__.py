@@ -1,9 +1,11 @@
-"""Pictures, NIfTI volumes and DICOM series in; masks on their own grids out."""
+"""Images, volumes and DICOM series in; masks on their own grids out."""
 
 from covnet.imaging.canvas import Canvas
 from covnet.imaging.finding import find_scans
 from covnet.imaging.names import free_name, is_litter, natural_key
+from covnet.imaging.options import ReadOptions
 from covnet.imaging.reading import read_mask, read_scan
+from covnet.imaging.refusal import MaskError, UnreadableError
 from covnet.imaging.resizing import resize
 from covnet.imaging.scan import Scan
 from covnet.imaging.source import Found, Source
@@ -13,8 +15,11 @@ __all__ = [
     "LUNG_WINDOW",
     "Canvas",
     "Found",
+    "MaskError",
+    "ReadOptions",
     "Scan",
     "Source",
+    "UnreadableError",
     "find_scans",
     "free_name",
     "is_litter",

@@ -7,13 +7,13 @@ from pathlib import Path
 from covnet.imaging.formats import kind_of
 from covnet.imaging.names import is_litter, natural_key
 from covnet.imaging.refusal import UnreadableError
-from covnet.imaging.source import Found, Source
+from covnet.imaging.source import Found, Kind, Source
 
 
 def find_scans(path: str | Path) -> Found:
     """Find the scans in a file or a tree, and account for every other file but litter.
 
-    A picture or NIfTI file is one scan. A DICOM study gives one, its main axial series; a single
+    An image or a volume is one scan. A DICOM study gives one, its main axial series; a single
     DICOM file stands for the series that it belongs to. Bad input is listed, never raised.
     """
     path = Path(path)
@@ -49,7 +49,7 @@ def find_scan(path: Path) -> Source:
             f"It holds {len(found.sources)} scans. Name one of them, such as "
             f"{found.sources[0].path}, or list them with `find_scans`.",
         )
-    raise UnreadableError(path, "It holds no scan. Name a picture, a NIfTI file or a DICOM series.")
+    raise UnreadableError(path, "It holds no scan. Name an image, a volume or a DICOM series.")
 
 
 def _walk(path: Path, found: Found, seen: set[Path]) -> Iterator[Path]:
@@ -74,22 +74,35 @@ def _entries(folder: Path) -> list[Path]:
 
 def _sort_out(files: Iterable[Path], found: Found) -> list[Path]:
     """Enter in `found` all but the DICOM files, and return those."""
-    dicom = []
+    dicom, no_scans, failed = [], [], []
     for file in files:
         try:
             kind = kind_of(file)
-        except UnreadableError as error:
-            found.failed.append((file, error.reason))
-        except OSError as error:
-            found.failed.append((file, _denied(error)))
-        else:
             if kind is None:
-                found.left_out.append((file, "It is not a scan."))
+                no_scans.append(file)
             elif kind == "dicom":
                 dicom.append(file)
             else:
-                found.sources.append(Source(file, kind, (file,)))
-    return dicom
+                found.sources.append(Source(file, kind, _files(file, kind)))
+        except UnreadableError as error:
+            failed.append((file, error.reason))
+        except OSError as error:
+            failed.append((file, _denied(error)))
+    # A header's data file can have any name, and can begin like any format.
+    voxels = {file for source in found.sources for file in source.files[1:]}
+    found.left_out += [(file, "It is not a scan.") for file in no_scans if file not in voxels]
+    found.failed += [(file, reason) for file, reason in failed if file not in voxels]
+    return [file for file in dicom if file not in voxels]
+
+
+def _files(path: Path, kind: Kind) -> tuple[Path, ...]:
+    """A file, and the data file that its header points to."""
+    if kind not in ("metaimage", "nrrd"):
+        return (path,)
+    from covnet.imaging.volumes import metaimage, nrrd
+
+    voxels = (metaimage if kind == "metaimage" else nrrd).data_file(path)
+    return (path,) if voxels == path else (path, voxels)
 
 
 def _denied(error: OSError) -> str:

@@ -9,12 +9,17 @@ _PICTURES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif"),
     *(".pgm", ".ppm", ".jp2"),
 )
-_NIFTI = (".nii", ".nii.gz")
+_VOLUMES: dict[Kind, tuple[str, ...]] = {
+    "nifti": (".nii", ".nii.gz"),
+    "metaimage": (".mha", ".mhd"),
+    "nrrd": (".nrrd", ".nhdr"),
+}
+_VOXELS = (".raw", ".zraw", ".raw.gz")
 _DICOM = (".dcm", ".dicom", ".ima")
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 _OTHER_IMAGES = (
     *(".heic", ".heif", ".avif", ".jxl", ".psd", ".svg", ".npy", ".npz", ".h5", ".mat"),
-    *(".mha", ".mhd", ".nrrd", ".nhdr", ".hdr", ".img", ".raw", ".mgz", ".mp4", ".avi"),
+    *(".hdr", ".img", ".mgz", ".mp4", ".avi"),
 )
 _NO_SCANS = (
     *(".txt", ".md", ".csv", ".tsv", ".xls", ".xlsx", ".ods", ".json", ".xml", ".yaml", ".yml"),
@@ -38,8 +43,13 @@ def kind_of(path: Path) -> Kind | None:
         raise UnreadableError(path, "There is no such file or folder. Check the path or link.")
     if name.endswith(_PICTURES):
         return "picture"
-    if name.endswith(_NIFTI):
-        return "nifti"
+    for kind, suffixes in _VOLUMES.items():
+        if name.endswith(suffixes):
+            return kind
+    if name.endswith(_VOXELS):
+        raise UnreadableError(
+            path, "It holds bare voxels. Name the .mhd or .nhdr file that describes them."
+        )
     if name.endswith(_DICOM):
         return "dicom"
     if name.endswith(_NO_SCANS):

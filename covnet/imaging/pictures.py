@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from covnet.imaging.options import ReadOptions
 from covnet.imaging.refusal import MAX_PIXELS, UnreadableError, check_size
-from covnet.imaging.scan import Scan
-from covnet.imaging.window import window_unitless_
+from covnet.imaging.scan import Scan, windowed
+from covnet.imaging.units import Units, image_units_
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
 _DEEP_MODES = ("I", "F")
-_WHITES = tuple(2**bits - 1 for bits in (1, 8, 10, 12, 14, 16))
 # What takes an upright picture back to its stored layout, by EXIF orientation.
 _TO_STORED = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -55,15 +55,16 @@ def picture_format(path: Path) -> str:
         return f"{image.format} {image.mode}"
 
 
-def read_picture(path: Path) -> Scan:
+def read_picture(path: Path, options: ReadOptions) -> Scan:
     """Read a picture of any mode and depth as one grey slice."""
     with _decoded(path) as (image, grid):
         deep = image.mode.startswith(_DEEP_MODES)
-        values = torch.from_numpy(np.array(image if deep else _grey(image), dtype=np.float32))
-    slices = values[None, None]
-    if deep:
-        return Scan("picture", slices, window_unitless_(slices, path, _WHITES), None, grid)
-    return Scan("picture", slices.div_(255), None, None, grid)
+        values = np.array(image if deep else _grey(image), dtype=np.float32)[None]
+    if not deep:
+        values /= 255
+    units = image_units_(values, path) if deep else Units(hu=False)
+    slices, hu, notes = windowed(values, units, options)
+    return Scan("picture", slices, hu, None, grid, notes=notes)
 
 
 def read_picture_mask(path: Path) -> Tensor:

@@ -2,47 +2,69 @@
 
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from covnet.imaging.finding import find_scan
+from covnet.imaging.options import ReadOptions
 from covnet.imaging.pictures import read_picture, read_picture_mask
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.scan import Scan
 from covnet.imaging.source import Source
 
+_DEFAULTS = ReadOptions()
 
-def read_scan(path: str | Path | Source) -> Scan:
-    """Read a picture, a NIfTI volume or a DICOM series as axial slices in the lung window.
+
+def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Scan:
+    """Read an image, a volume or a DICOM series as axial slices.
 
     Args:
         path: A file, a folder that holds one scan, or a source from `find_scans`. A DICOM file
             stands for the whole series that it belongs to.
+        options: The window, and the orientation of volumes that state none.
 
     Raises:
-        CovnetError: If it gives no whole axial scan. The message names the cause and the remedy.
+        UnreadableError: If it gives no whole axial scan. The message names the cause and the
+            remedy. For a volume of labels it is a `MaskError`.
     """
     source = path if isinstance(path, Source) else find_scan(Path(path))
+    if source.kind == "picture":
+        return read_picture(source.path, options)
     if source.kind == "dicom":
-        from covnet.imaging.dicom.pixels import read_series
+        from covnet.imaging.dicom.reading import read_series
 
-        return read_series(source)
-    if source.kind == "nifti":
-        from covnet.imaging.nifti import read_nifti
+        return read_series(source, options)
+    from covnet.imaging.volumes.reading import read_volume
 
-        return read_nifti(source.path)
-    return read_picture(source.path)
+    return read_volume(source, options)
 
 
-def read_mask(path: str | Path) -> Tensor:
-    """Read a picture or NIfTI mask as (N, H, W) int32 labels, oriented like its scan's slices.
+def read_mask(path: str | Path, like: Scan | None = None) -> Tensor:
+    """Read a mask image or volume as (N, H, W) int32 labels.
 
     Labels are as stored: 0 and 255 in a PNG that `Scan.write_mask` wrote, 0 and 1 in a NIfTI.
+
+    Args:
+        path: The mask.
+        like: Its scan, on whose slices the labels are placed. Without it, the mask's own header
+            is trusted, even if that is a placeholder.
+
+    Raises:
+        UnreadableError: If the mask cannot be read, or does not lie on the scan's grid.
     """
     source = find_scan(Path(path))
     if source.kind == "dicom":
         raise UnreadableError(source.path, "DICOM masks are not supported. Convert it to NIfTI.")
-    if source.kind == "nifti":
-        from covnet.imaging.nifti import read_nifti_mask
+    if source.kind == "picture":
+        labels = read_picture_mask(source.path)
+    else:
+        from covnet.imaging.volumes.masks import read_volume_mask
 
-        return read_nifti_mask(source.path)
-    return read_picture_mask(source.path)
+        labels = torch.from_numpy(read_volume_mask(source, like and like.grid))
+    if like and labels.shape != like.slices[:, 0].shape:
+        raise UnreadableError(
+            source.path,
+            f"The mask's shape {tuple(labels.shape)} differs from its scan's "
+            f"{tuple(like.slices[:, 0].shape)}. Save it at the size of the scan.",
+        )
+    return labels

@@ -21,6 +21,10 @@ class UnreadableError(CovnetError):
         return f"{self.path}: {self.reason}"
 
 
+class MaskError(UnreadableError):
+    """A volume of labels that was given where a CT volume is needed."""
+
+
 def check_size(path: Path, slices: int, height: int, width: int) -> None:
     """Refuse a scan by the size that its header states, before any of it is decoded."""
     if height * width > MAX_PIXELS:

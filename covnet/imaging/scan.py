@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from covnet.errors import CovnetError
+from covnet.imaging.options import ReadOptions
 from covnet.imaging.source import Kind
+from covnet.imaging.units import Units
+from covnet.imaging.window import LUNG_WINDOW, window_hu_
 from covnet.storage.atomic import atomic_path
 
 
@@ -31,10 +34,14 @@ class Scan:
 
     Attributes:
         kind: The format that it was read from.
-        slices: (N, 1, H, W) float32 in [0, 1], in the lung window.
+        slices: (N, 1, H, W) float32 in [0, 1], in the window of the `ReadOptions`.
         hu: The same voxels as int16 Hounsfield units; None if the source was already windowed.
-        spacing: Millimetres between slices, rows and columns; None for a picture.
+        spacing: Millimetres between slices, rows and columns; None if the source does not say.
+            Between uneven slices it is the mean.
         grid: The input's own layout.
+        voxel_volumes: (N,) float64, the mm³ that one voxel of each slice stands for, from the
+            slices' true positions; None where `spacing` is.
+        notes: Short sentences on what the reader decided or noticed.
     """
 
     kind: Kind
@@ -42,6 +49,8 @@ class Scan:
     hu: Tensor | None = field(repr=False)
     spacing: tuple[float, float, float] | None
     grid: Grid = field(repr=False)
+    voxel_volumes: Tensor | None = field(default=None, repr=False)
+    notes: tuple[str, ...] = ()
 
     def write_mask(self, mask: Tensor | NDArray[np.bool_], stem: Path) -> Path:
         """Write a mask atomically on the input's own grid, with none of its header's text.
@@ -64,3 +73,15 @@ class Scan:
         with atomic_path(path) as scratch:
             self.grid.save(array.view(np.uint8), scratch)
         return path
+
+
+def windowed(
+    values: NDArray[np.float32], units: Units, options: ReadOptions
+) -> tuple[Tensor, Tensor | None, tuple[str, ...]]:
+    """Turn (N, H, W) values in place into a scan's `slices`; also return its `hu` and `notes`."""
+    slices = torch.from_numpy(values)[:, None]
+    if units.hu:
+        return slices, window_hu_(slices, options.window), units.notes
+    if options.window == LUNG_WINDOW:
+        return slices, None, units.notes
+    return slices, None, (*units.notes, "It holds grey levels, so it keeps its own window.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-Kind = Literal["picture", "nifti", "dicom"]
+Kind = Literal["picture", "nifti", "metaimage", "nrrd", "dicom"]
 
 
 @dataclass(frozen=True)
@@ -15,15 +15,17 @@ class Source:
         path: The file; for DICOM the series' folder, or its first file if the folder holds
             several studies. `read_scan(path)` gives the same scan as `read_scan(source)`.
         kind: The format.
-        files: Every file of the scan; for DICOM, in order of position.
+        files: Every file that the scan is read from; for DICOM, in order of position.
         patient: A key that is equal for one person's DICOM studies, or None where the headers
             do not say who was scanned. It is a digest of guessable text: never write it out.
+        notes: What was decided in choosing the files. They become part of `Scan.notes`.
     """
 
     path: Path
     kind: Kind
     files: tuple[Path, ...]
     patient: str | None = field(default=None, repr=False)
+    notes: tuple[str, ...] = ()
 
     def tag(self, keyword: str) -> str | None:
         """The text of a DICOM tag such as `AccessionNumber`, or None if the scan has none.
@@ -32,7 +34,7 @@ class Source:
         """
         if self.kind != "dicom":
             return None
-        from covnet.imaging.dicom.headers import read_tag
+        from covnet.imaging.dicom.tags import read_tag
 
         return read_tag(self.files[0], keyword)
 

@@ -48,3 +48,13 @@ def test_a_flip_negates_the_seventh_alone(shape):
 
 def test_black_gives_zeros():
     assert not HuMoments()(torch.zeros(1, 1, 9, 9)).any()
+
+
+@pytest.mark.parametrize("brightness", [1, 0.01])
+@pytest.mark.parametrize("mirror", [lambda x: x.mT, lambda x: x.flip(2), lambda x: x.flip(3)])
+def test_a_sparse_symmetric_picture_has_no_seventh(mirror, brightness):
+    spots = pad(noise(16, 1, 6, 5), (3, 192, 20, 174)) + pad(noise(16, 1, 2, 2), (60, 138, 90, 108))
+    x = ((spots + mirror(spots)) * brightness / 2).requires_grad_()
+    assert not HuMoments()(x)[:, 6].any()
+    # Brightening one side breaks the symmetry, so the gradient is not zero.
+    assert torch.autograd.grad(hu_moments(x)[:, 6].sum(), x)[0].flatten(1).any(1).all()

@@ -1,24 +1,29 @@
-"""What one DICOM file's header says about its slice."""
+"""What a DICOM file's header says about its slices."""
 
 import math
 import os
-from dataclasses import dataclass
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-import numpy as np
 import pydicom
 from pydicom import uid
-from pydicom.datadict import tag_for_keyword
 from pydicom.dataset import Dataset
-from pydicom.multival import MultiValue
 
-from covnet.errors import CovnetError
 from covnet.imaging.dicom.patients import Identity, identity_of
 from covnet.imaging.dicom.privacy import DAMAGED, unquoted
-from covnet.imaging.refusal import UnreadableError
+from covnet.imaging.dicom.tags import code, number, numbers, text
+from covnet.imaging.refusal import UnreadableError, check_size
 
 _MAX_TILT = math.radians(35)
+_CT_CLASSES = {
+    uid.CTImageStorage,
+    uid.EnhancedCTImageStorage,
+    uid.LegacyConvertedEnhancedCTImageStorage,
+}
 # Only these are named in messages, since the tag itself can hold any text.
 _MODALITIES = {
     "MR": "MRI",
@@ -30,7 +35,16 @@ _MODALITIES = {
 }
 _LOCALISERS = {"LOCALIZER", "SCOUT", "TOPOGRAM"}
 _PROJECTIONS = {"MIP", "MINIP", "MIN IP", "MAX_IP", "MIN_IP", "VRT"}
+# Spectral CT's maps, by PS3.3 C.8.2.1.1.1 and C.11.1.1.2, and by the units that vendors write.
+_MAPS = {"MAT_SPECIFIC", "MAT_FRACTIONAL", "EFF_ATOMIC_NUM", "ELECTRON_DENSITY", "IODINE"}
+_OTHER_UNITS = re.compile(r"MG|UG|G/|ML|CM|PCT|%|IOD|Z_?EFF|^(ED|EDW|OD)$")
 _CHEST = ("CHEST", "THORA", "LUNG")
+# Where a multi-frame file keeps what a single slice has at the top level.
+_FUNCTIONAL_GROUPS = (
+    *("PlanePositionSequence", "PlaneOrientationSequence", "PixelMeasuresSequence"),
+    *("PixelValueTransformationSequence", "FrameContentSequence", "CTImageFrameTypeSequence"),
+    "CTReconstructionSequence",
+)
 # The tag (FFFE,E0DD) and its zero length, which close compressed pixel data.
 _END_OF_PIXELS = b"\xfe\xff\xdd\xe0\0\0\0\0"
 _TAIL = 4096
@@ -43,148 +57,248 @@ class Plane:
     Attributes:
         origin: The centre of the first pixel.
         axes: The step to the next column, then the step to the next row.
+        normal: The unit vector across the slice that points towards the feet.
+        area: A pixel's mm².
     """
 
     origin: tuple[float, ...]
     axes: tuple[tuple[float, ...], ...]
+    normal: tuple[float, ...]
+    area: float
 
     @property
-    def normal(self) -> tuple[float, ...]:
-        """The unit vector across the slice that points towards the feet."""
-        normal = np.cross(self.axes[0], self.axes[1])
-        return tuple(normal / math.copysign(float(np.linalg.norm(normal)), -normal[2]))
+    def depth(self) -> float:
+        """The position along the normal."""
+        return sum(a * b for a, b in zip(self.origin, self.normal, strict=True))
+
+
+@dataclass(frozen=True, repr=False)
+class Encoding:
+    """How a file stores its pixels.
+
+    Attributes:
+        start: Their first byte in the file, or None if the file is too short for them.
+        layout: The options of pydicom's decoders.
+        padding: The first and last stored value of the padding around the field of view.
+        table: The file's header, if that has a modality lookup table.
+    """
+
+    syntax: uid.UID
+    start: int | None
+    layout: dict[str, Any]
+    padding: tuple[int, int] | None
+    table: Dataset | None
 
 
 @dataclass(frozen=True, repr=False)
 class Header:
-    """The little that is kept of an image's header.
+    """The little that is kept about one slice.
 
     Attributes:
+        frame: Its index within its file.
+        acquisition: What is equal for the slices of one pass of the scanner.
+        intercept: None if the header does not say how to get HU.
+        unit: The `RescaleType`.
         unfit: What the image is, if it is not an axial CT slice.
-        whole: Whether the file is long enough for its pixels.
     """
 
     path: Path
+    frame: int
     identity: Identity
+    date: str
     study: str
     series: str
     instance: str
     series_number: int
-    acquisition: int
+    instance_number: int
+    acquisition: tuple[float, ...]
     chest: bool
     original: bool
-    frames: int
+    kernel: str
     shape: tuple[int, int]
     thickness: float
-    plane: Plane | None
+    plane: Plane
+    slope: float
+    intercept: float | None
+    unit: str
     unfit: str | None
-    whole: bool
+    encoding: Encoding = field(compare=False)
+
+    @property
+    def whole(self) -> bool:
+        """Whether the file is long enough for its pixels."""
+        return self.encoding.start is not None
+
+    @property
+    def place(self) -> tuple[float, ...]:
+        """Its position, equal for slices that coincide."""
+        return tuple(round(x, 2) for x in self.plane.origin)
 
 
-def read_header(path: Path) -> Header | None:
-    """Read a file up to its pixels; None if it is a report, an index or another non-image."""
+_NOWHERE = Plane((0, 0, 0), ((0, 0, 0), (0, 0, 0)), (0, 0, 0), 0)
+
+
+def read_headers(path: Path) -> list[Header]:
+    """Read a file up to its pixels: a header per frame, or none for a report or an index."""
     with unquoted(path), path.open("rb") as file:
         data = pydicom.dcmread(file, stop_before_pixels=True, force=True)
         if "Rows" not in data:
             kind = data.file_meta.get("MediaStorageSOPClassUID") or data.SOPClassUID
             if not data or "Image Storage" in kind.name:
                 raise UnreadableError(path, DAMAGED)
-            return None
-        image_type = set(_text(data, "ImageType").upper().split("\\"))
-        body_part = _text(data, "BodyPartExamined").upper()
-        frames = int(_number(data, "NumberOfFrames")) or 1
-        plane = _plane(data)
-        return Header(
-            path=path,
-            identity=identity_of(
-                *(_text(data, f"Patient{x}") for x in ("ID", "Name", "BirthDate"))
-            ),
-            study=_text(data, "StudyInstanceUID"),
-            series=_text(data, "SeriesInstanceUID"),
-            instance=_text(data, "SOPInstanceUID"),
-            series_number=int(_number(data, "SeriesNumber")),
-            acquisition=int(_number(data, "AcquisitionNumber")),
-            chest=not body_part or any(word in body_part for word in _CHEST),
-            original="DERIVED" not in image_type,
-            frames=frames,
-            shape=(int(data.Rows), int(data.Columns)),
-            thickness=abs(_number(data, "SliceThickness")),
-            plane=plane,
-            unfit=_unfit(data, image_type, plane, frames),
-            whole=_whole(data, frames, file),
-        )
+            return []
+        encoding = _encoding(data, file)
+        if (frames := encoding.layout["number_of_frames"]) > 1 and _modality(data) == "CT":
+            check_size(path, frames, data.Rows, data.Columns)
+        identity = identity_of(*(text(data, f"Patient{x}") for x in ("ID", "Name", "BirthDate")))
+        return [
+            _header(frame, path, index, identity, encoding)
+            for index, frame in enumerate(_frames(data, frames))
+        ]
 
 
-def read_tag(path: Path, keyword: str) -> str | None:
-    """The text of a tag, or None if it is absent or empty."""
-    if tag_for_keyword(keyword) is None:
-        raise CovnetError(
-            f"{keyword!r} is not a DICOM keyword. Use one such as PatientID, AccessionNumber or "
-            "StudyInstanceUID."
-        )
-    with unquoted(path):
-        return _text(pydicom.dcmread(path, stop_before_pixels=True, force=True), keyword) or None
+def _frames(data: Dataset, count: int) -> Iterator[Dataset]:
+    """Each frame's tags, as a file of that one slice would have them."""
+    own = data.get("PerFrameFunctionalGroupsSequence")
+    shared = data.get("SharedFunctionalGroupsSequence") or []
+    if _modality(data) != "CT" or not (own or shared or count > 1):
+        yield data
+    elif own and len(own) != count:
+        raise ValueError("The frames and their groups differ in number")
+    else:
+        for groups in own or [Dataset()]:
+            tags = dict(data.items())
+            for group in (*shared, groups):
+                for name in _FUNCTIONAL_GROUPS:
+                    for item in group.get(name) or []:
+                        tags.update(item.items())
+            frame = Dataset(tags)
+            frame.file_meta = data.file_meta
+            if count > 1 and not own:
+                frame.pop("ImagePositionPatient", None)
+            yield frame
 
 
-def transfer_syntax(data: Dataset) -> uid.UID:
-    """How a file is encoded; DICOM's default for one that lacks the preamble and does not say."""
-    return uid.UID(data.file_meta.get("TransferSyntaxUID", uid.ImplicitVRLittleEndian))
+def _header(
+    data: Dataset, path: Path, frame: int, identity: Identity, encoding: Encoding
+) -> Header:
+    image_type = set((code(data, "FrameType") or code(data, "ImageType")).split("\\"))
+    body_part, unit, plane = code(data, "BodyPartExamined"), code(data, "RescaleType"), _plane(data)
+    thickness = abs(number(data, "SliceThickness"))
+    passes = (data.get(x) or 0 for x in ("TemporalPositionIndex", "FrameAcquisitionNumber"))
+    return Header(
+        path=path,
+        frame=frame,
+        identity=identity,
+        date=code(data, "StudyDate"),
+        study=code(data, "StudyInstanceUID"),
+        series=code(data, "SeriesInstanceUID"),
+        instance=code(data, "SOPInstanceUID"),
+        series_number=int(number(data, "SeriesNumber")),
+        instance_number=int(number(data, "InstanceNumber")),
+        acquisition=(
+            number(data, "AcquisitionNumber"),
+            *passes,
+            number(data, "StackID"),
+            thickness,
+        ),
+        chest=not body_part or any(word in body_part for word in _CHEST),
+        original="DERIVED" not in image_type,
+        kernel=code(data, "ConvolutionKernel"),
+        shape=(encoding.layout["rows"], encoding.layout["columns"]),
+        thickness=thickness,
+        plane=plane,
+        slope=next(iter(numbers(data, "RescaleSlope")), 0) or 1,
+        intercept=next(iter(numbers(data, "RescaleIntercept")), None),
+        unit=unit,
+        unfit=_unfit(data, image_type, unit, plane, encoding),
+        encoding=encoding,
+    )
 
 
-def _text(data: Dataset, keyword: str) -> str:
-    value = data.get(keyword)
-    if isinstance(value, MultiValue):
-        return "\\".join(map(str, value))
-    return "" if value is None else str(value).strip()
+def _modality(data: Dataset) -> str:
+    if modality := code(data, "Modality"):
+        return modality
+    kind = code(data, "SOPClassUID") or code(data.file_meta, "MediaStorageSOPClassUID")
+    return "CT" if kind in _CT_CLASSES else ""
 
 
-def _number(data: Dataset, keyword: str) -> float:
-    """A number that the slice can do without: zero if an anonymiser blanked or overwrote it."""
-    try:
-        return float(data.get(keyword) or 0)
-    except ValueError:
-        return 0
-
-
-def _plane(data: Dataset) -> Plane | None:
+def _plane(data: Dataset) -> Plane:
     keywords = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
-    if not all(data.get(keyword) for keyword in keywords):
-        return None
-    origin, cosines, spacing = (np.array(data.get(keyword), float) for keyword in keywords)
+    origin, cosines, spacing = (numbers(data, keyword) for keyword in keywords)
+    if (len(origin), len(cosines), len(spacing)) != (3, 6, 2):
+        return _NOWHERE
     # PixelSpacing lists the step between rows first; the cosines, the way along a row first.
-    axes = cosines.reshape(2, 3) * spacing[::-1, None]
-    if not (np.isfinite(origin + axes).all() and np.cross(*axes).any()):
-        return None
-    return Plane(tuple(origin.tolist()), tuple(map(tuple, axes.tolist())))
+    a, b = tuple(x * spacing[1] for x in cosines[:3]), tuple(x * spacing[0] for x in cosines[3:])
+    cross = [a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)]
+    if not (area := math.hypot(*cross)):
+        return _NOWHERE
+    return Plane(origin, (a, b), tuple(x / math.copysign(area, -cross[2]) for x in cross), area)
 
 
-def _unfit(data: Dataset, image_type: set[str], plane: Plane | None, frames: int) -> str | None:
-    if (modality := _text(data, "Modality")) != "CT":
+def _unfit(
+    data: Dataset, image_type: set[str], unit: str, plane: Plane, encoding: Encoding
+) -> str | None:
+    if (modality := _modality(data)) != "CT":
         return f"another modality ({_MODALITIES.get(modality, 'not CT')})"
     if image_type & _LOCALISERS:
         return "a localiser"
     if image_type & _PROJECTIONS:
         return "a projection"
-    if not data.PhotometricInterpretation.startswith("MONOCHROME"):
+    if image_type & _MAPS or _OTHER_UNITS.search(unit):
+        return "a map that is not in HU, such as an iodine map"
+    if not encoding.layout["photometric_interpretation"].startswith("MONOCHROME"):
         return "a colour picture"
-    if plane is None:
-        # A multi-frame file keeps its positions elsewhere, and may well be the study's main series.
-        return None if frames > 1 else "a picture without a position, such as a dose report"
+    if plane is _NOWHERE and encoding.layout["number_of_frames"] > 1:
+        return "a multi-frame file without positions"
+    if plane is _NOWHERE:
+        return "a picture without a position, direction or pixel size, such as a dose report"
     if abs(plane.normal[2]) < math.cos(_MAX_TILT):
         return "a view that is not axial"
     return None
 
 
-def _whole(data: Dataset, frames: int, file: BinaryIO) -> bool:
-    """Whether the pixels, which `file` stands just before, are all there."""
-    syntax = transfer_syntax(data)
+def _encoding(data: Dataset, file: BinaryIO) -> Encoding:
+    """Describe the pixels, which `file` stands just before."""
+    # DICOM's default, for a file that lacks the preamble and does not say.
+    syntax = uid.UID(data.file_meta.get("TransferSyntaxUID") or uid.ImplicitVRLittleEndian)
+    groups = data.get("PerFrameFunctionalGroupsSequence") or []
+    layout = {
+        "rows": int(data.Rows),
+        "columns": int(data.Columns),
+        "number_of_frames": int(number(data, "NumberOfFrames")) or len(groups) or 1,
+        "samples_per_pixel": data.get("SamplesPerPixel") or 1,
+        "photometric_interpretation": code(data, "PhotometricInterpretation") or "MONOCHROME2",
+        "bits_allocated": data.BitsAllocated,
+        "bits_stored": data.get("BitsStored") or data.BitsAllocated,
+        "pixel_representation": data.get("PixelRepresentation") or 0,
+        "pixel_keyword": "PixelData",
+    }
+    padding = None
+    if (first := data.get("PixelPaddingValue")) is not None:
+        last = data.get("PixelPaddingRangeLimit")
+        padding = (first, first if last is None else last)
+    table = data if data.get("ModalityLUTSequence") else None
+    return Encoding(syntax, _start_of_pixels(file, syntax, layout), layout, padding, table)
+
+
+def _start_of_pixels(file: BinaryIO, syntax: uid.UID, layout: dict[str, Any]) -> int | None:
     if syntax == uid.DeflatedExplicitVRLittleEndian:
-        return True  # The whole file was inflated to reach the header.
+        return 0  # The whole file was inflated to reach the header.
+    order = ">" if syntax == uid.ExplicitVRBigEndian else "<"
+    head = file.read(8)
+    explicit = head[4:] in (b"OB\0\0", b"OW\0\0", b"UN\0\0")
+    layout["pixel_vr"] = "OB" if head[4:6] == b"OB" else "OW"
+    length = file.read(4) if explicit else head[4:]
+    if head[:4] != struct.pack(f"{order}2H", 0x7FE0, 0x10) or len(length) < 4:
+        return None
     start, end = file.tell(), file.seek(0, os.SEEK_END)
-    if syntax in uid.UncompressedTransferSyntaxes:
-        samples = 2 if data.PhotometricInterpretation == "YBR_FULL_422" else data.SamplesPerPixel
-        bits: int = frames * data.Rows * data.Columns * samples * data.BitsAllocated
-        tag_and_length = 8 if syntax.is_implicit_VR else 12
-        return end - start >= tag_and_length + bits // 8
-    file.seek(max(start, end - _TAIL))
-    return _END_OF_PIXELS in file.read()
+    if syntax not in uid.UncompressedTransferSyntaxes:
+        file.seek(max(start, end - _TAIL))
+        return start if _END_OF_PIXELS in file.read() else None
+    [stated] = struct.unpack(f"{order}I", length)
+    sizes = ("number_of_frames", "rows", "columns", "bits_allocated")
+    needed = math.prod(layout[size] for size in sizes) // 8
+    # Room for a whole further slice means that the header's sizes are not those of the pixels.
+    too_long = layout["samples_per_pixel"] == 1 and stated > 2 * needed - 1 > 1
+    return start if needed <= stated <= end - start and not too_long else None

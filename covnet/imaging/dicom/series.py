@@ -1,51 +1,52 @@
 """Sorting DICOM files into studies, and choosing each study's axial CT series."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
 
-from covnet.imaging.dicom.headers import Header, read_header
+from covnet.imaging.dicom.choice import Series, best_series
+from covnet.imaging.dicom.headers import Header, read_headers
+from covnet.imaging.dicom.joining import JOINED, groups, join_lone_slices
 from covnet.imaging.dicom.patients import patient_keys
 from covnet.imaging.dicom.privacy import DAMAGED
-from covnet.imaging.dicom.stack import place, stack_slices
+from covnet.imaging.dicom.repeats import without_repeats
+from covnet.imaging.dicom.stack import stack_slices
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.source import Found, Source
-
-Series = list[Header]
 
 
 def add_studies(files: Sequence[Path], found: Found) -> None:
     """Enter in `found` the main series of each study, and what became of every other file."""
-    export = _Export(*_read_headers(files, found), found)
-    for study in _groups(export.headers, _study):
+    export = _Export(*_read_all(files, found), found)
+    for study in groups(export.headers, _study):
         export.add_study(study)
 
 
 def add_series_of(file: Path, beside: Sequence[Path], found: Found) -> None:
     """Enter in `found` the series of one file, out of the files `beside` it in its folder."""
-    for own in _read_headers([file], found)[0]:
-        others, damaged = _read_headers([other for other in beside if other != file], Found())
-        export = _Export([own, *others], damaged, found)
-        series = [header for header in export.headers if _series(header) == _series(own)]
+    if own := _read_all([file], found)[0]:
+        others, damaged = _read_all([other for other in beside if other != file], Found())
+        export = _Export([*own, *others], damaged, found)
+        keys = set(map(_series, export.headers[: len(own)]))
+        series = [header for header in export.headers if _series(header) in keys]
         export.add_study(series, by_file=True)
 
 
-def _read_headers(files: Sequence[Path], found: Found) -> tuple[list[Header], list[Path]]:
+def _read_all(files: Sequence[Path], found: Found) -> tuple[list[Header], list[Path]]:
     """The headers of the images, and the files too damaged to tell which series they are of."""
     headers, damaged = [], []
     for file in tqdm(files, "Reading DICOM headers", delay=2, leave=False, disable=None):
         try:
-            header = read_header(file)
+            frames = read_headers(file)
         except UnreadableError as error:
             found.failed.append((file, error.reason))
             damaged.append(file)
             continue
-        if header is None:
+        if not frames:
             found.left_out.append((file, "It is a DICOM report or index, not an image."))
-        else:
-            headers.append(header)
+        headers += frames
     return headers, damaged
 
 
@@ -53,30 +54,30 @@ class _Export:
     """Files that came together, and the `Found` that their studies are entered in."""
 
     def __init__(self, headers: list[Header], damaged: list[Path], found: Found) -> None:
-        self.headers = headers
+        self.headers = join_lone_slices(headers)
         self.damaged = {file.parent: file for file in damaged}
         self.found = found
         self.patients = patient_keys(header.identity for header in self.headers)
-        self.studies_in = _per_folder(headers, _study)
-        self.series_in = _per_folder(headers, _series)
+        self.studies_in = _per_folder(self.headers, _study)
+        self.series_in = _per_folder(self.headers, _series)
 
     def add_study(self, study: list[Header], by_file: bool = False) -> None:
         """Enter a study's main series; `by_file` names it by its first file, not its folder."""
-        every = _groups(study, _series)
+        every = groups(study, _series)
         usable = [series for series in every if not series[0].unfit]
         if not usable:
             kinds = " and ".join(sorted({str(series[0].unfit) for series in every}))
             reason = f"There is no axial CT series, only {kinds}. Export the axial chest CT."
             self.found.failed.append((_name(study, self.studies_in), reason))
             return
-        best = max(usable, key=_merit)
+        best = best_series(usable)
         # The same series in another folder is a copy that someone wants read, or a part of it.
         chosen = [series for series in usable if _label(series[0]) == _label(best[0])]
         for series in every:
             if not any(series is one for one in chosen):
                 self._pass_over(series, len(best))
-        covered = set(map(place, best))
-        if any(covered.isdisjoint(map(place, series)) for series in chosen):
+        covered = {header.place for header in best}
+        if any(covered.isdisjoint(header.place for header in series) for series in chosen):
             reason = "The series is spread over several folders. Put its files into one."
             self.found.failed.append((_name(best, self.studies_in), reason))
             return
@@ -92,21 +93,29 @@ class _Export:
                     f"{damaged.name} is truncated or damaged, and may be a slice of this series. "
                     "Copy it again, or move it away.",
                 )
-            files = tuple(header.path for header in stack_slices(series, path).slices)
+            if cut := next((header.path for header in series if not header.whole), None):
+                raise UnreadableError(cut, DAMAGED)
+            slices = stack_slices(without_repeats(series, path), path).slices
         except UnreadableError as error:
             self.found.failed.append((error.path, error.reason))
             return
+        files = tuple(dict.fromkeys(header.path for header in slices))
+        notes = []
+        if series[0].series.startswith(JOINED):
+            notes.append("Each slice has its own series UID, so they were joined by position.")
+        if len(slices) < len(series):
+            notes.append(f"Repeated slices were left out: {len(series) - len(slices)}.")
         patient = self.patients[series[0].identity]
         path = path if path == files[0].parent else files[0]
-        self.found.sources.append(Source(path, "dicom", files, patient))
+        self.found.sources.append(Source(path, "dicom", files, patient, tuple(notes)))
         repeats = {header.path for header in series}.difference(files)
         self.found.left_out += [(file, "It repeats a slice of its series.") for file in repeats]
 
     def _pass_over(self, series: Series, chosen: int) -> None:
         kind = series[0].unfit or "another axial series"
-        reason = f"It is {kind}. Files: {len(series)}, against {chosen} in the series that is read."
+        reason = f"It is {kind}. Slices: {len(series)}, against {chosen} in the series read."
         self.found.left_out.append((_name(series, self.series_in), reason))
-        self.found.failed += [(header.path, DAMAGED) for header in series if not header.whole]
+        self.found.failed += {(header.path, DAMAGED) for header in series if not header.whole}
 
 
 def _study(header: Header) -> Hashable:
@@ -115,7 +124,7 @@ def _study(header: Header) -> Hashable:
 
 
 def _label(header: Header) -> Hashable:
-    return header.series, header.series_number
+    return header.series, header.series_number, header.kernel
 
 
 def _series(header: Header) -> Hashable:
@@ -123,24 +132,10 @@ def _series(header: Header) -> Hashable:
     return _study(header), header.path.parent, _label(header), header.unfit
 
 
-def _merit(series: Series) -> tuple[bool, int, bool, int]:
-    """The series rule: of the chest, then most slices, then original, then the earliest."""
-    first = series[0]
-    slices = max(len(set(map(place, series))), first.frames)
-    return first.chest, slices, first.original, -first.series_number
-
-
 def _name(headers: list[Header], neighbours: Counter[Path]) -> Path:
     """The folder of some files if they have it to themselves, or else the first of them."""
     first = headers[0].path
     return first.parent if neighbours[first.parent] == 1 else first
-
-
-def _groups(headers: Iterable[Header], key: Callable[[Header], Hashable]) -> list[list[Header]]:
-    groups = defaultdict(list)
-    for header in headers:
-        groups[key(header)].append(header)
-    return list(groups.values())
 
 
 def _per_folder(headers: Iterable[Header], key: Callable[[Header], Hashable]) -> Counter[Path]:

@@ -1,8 +1,8 @@
-"""Putting the slices of a series in order, and checking that they make a whole volume."""
+"""Putting the slices of a series in order, and checking that they make one volume."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -11,94 +11,110 @@ from numpy.typing import NDArray
 from covnet.imaging.dicom.headers import Header
 from covnet.imaging.dicom.privacy import DAMAGED
 from covnet.imaging.refusal import UnreadableError, check_size
+from covnet.imaging.volumes.grid import LPS_TO_RAS
 
+COINCIDENT = 0.01  # mm
 # Scanners round positions, to 0.1 mm at worst; a missing slice doubles a step.
 _MAX_STEP_RATIO = 1.4
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+# A gap is small up to so many millimetres or so many steps, whichever is more.
+_MAX_GAP, _MAX_GAP_STEPS = 20, 3.5
+_MAX_MISSING_SHARE = 0.2
 
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """Evenly spaced slices.
+    """Slices in order.
 
     Attributes:
         slices: Their headers, head first.
-        affine: From (column, row, slice) to RAS millimetres.
+        direction: -1 if ITK stacks them feet first, else 1. Masks are stored in ITK's order, so
+            that they have the grid that it gives to the series.
+        affine: From (column, row, slice in ITK's order) to RAS millimetres, with the mean step.
+        voxel_volumes: Each slice's mm³ a voxel: it reaches half way to each of its neighbours.
+        notes: Gaps and uneven steps.
     """
 
     slices: list[Header]
+    direction: int
     affine: NDArray[np.float64]
+    voxel_volumes: NDArray[np.float64]
+    notes: tuple[str, ...]
 
 
-def place(header: Header) -> tuple[float, ...]:
-    """A slice's position, equal for slices that coincide."""
-    return tuple(round(x, 2) for x in header.plane.origin) if header.plane else ()
+def is_even(depths: NDArray[np.float64]) -> bool:
+    """Whether sorted positions are distinct and evenly spaced, but for rounding."""
+    if len(depths) == 1:
+        return True
+    steps = np.diff(depths)
+    drift = np.abs(depths - np.linspace(depths[0], depths[-1], len(depths))).max()
+    least = steps.min()
+    return bool(
+        least >= COINCIDENT and steps.max() <= _MAX_STEP_RATIO * least and drift <= least / 2
+    )
 
 
 def stack_slices(headers: Sequence[Header], path: Path) -> Stack:
-    """Order a series by position, less copies of a slice and repeats of the whole acquisition.
+    """Order slices that have no repeats by position.
 
     Raises:
-        UnreadableError: If the slices are not one whole volume.
+        UnreadableError: If they are not one volume, or much of it is missing.
     """
     for header in headers:
         if not header.whole:
             raise UnreadableError(header.path, DAMAGED)
-    headers = _without_repeats(headers)
-    planes = [header.plane for header in headers if header.plane and header.frames == 1]
-    if len(planes) < len(headers):
-        raise UnreadableError(
-            path,
-            "Multi-frame DICOM is not supported. Export one file per slice, or convert it to "
-            "NIfTI with dcm2niix.",
-        )
-    axes, normal = np.array(planes[0].axes), np.array(planes[0].normal)
+    first = headers[0].plane
+    axes, normal = np.array(first.axes), np.array(first.normal)
     if len({header.shape for header in headers}) > 1 or not np.allclose(
-        [plane.axes for plane in planes], axes, atol=1e-3
+        [header.plane.axes for header in headers], axes, atol=1e-3
     ):
         raise UnreadableError(
             path, "The series' slices differ in size or direction. Export one reconstruction."
         )
     check_size(path, len(headers), *headers[0].shape)
 
-    origins = np.array([plane.origin for plane in planes])
-    order = np.argsort(origins @ normal)
-    origins = origins[order]
-    if len(origins) > 1:
-        step = _even_step(origins, normal, path)
+    slices = sorted(headers, key=lambda header: float(normal @ header.plane.origin))
+    origins = np.array([header.plane.origin for header in slices])
+    depths = origins @ normal
+    notes: tuple[str, ...] = ()
+    if len(slices) == 1:
+        heights = np.array([headers[0].thickness or 1.0])
+        step = normal * heights
     else:
-        step = normal * (headers[0].thickness or 1)
+        _check_in_line(origins, depths, path)
+        if not is_even(depths):
+            notes = (_uneven(np.diff(depths), min(header.thickness for header in slices), path),)
+        heights = np.gradient(depths)
+        step = (origins[-1] - origins[0]) / (len(slices) - 1)
+    direction = 1 if np.cross(*axes) @ normal > 0 else -1
     affine = np.eye(4)
-    affine[:3] = np.column_stack([*axes, step, origins[0]])
-    return Stack([headers[index] for index in order], _LPS_TO_RAS @ affine)
+    affine[:3] = np.column_stack([*axes, direction * step, origins[::direction][0]])
+    return Stack(slices, direction, LPS_TO_RAS @ affine, heights * first.area, notes)
 
 
-def _without_repeats(headers: Sequence[Header]) -> list[Header]:
-    unique: dict[tuple[object, ...], Header] = {}
-    for header in headers:
-        unique.setdefault((header.instance, place(header)), header)
-    ordered = sorted(unique.values(), key=lambda header: header.acquisition)
-    first = next(list(run) for _, run in groupby(ordered, lambda header: header.acquisition))
-    # Acquisitions are phases if the first covers the series; otherwise they are steps of the table.
-    return first if set(map(place, first)) == set(map(place, ordered)) else ordered
+def _check_in_line(origins: NDArray[np.float64], depths: NDArray[np.float64], path: Path) -> None:
+    steps = np.diff(depths)
+    if steps.min() >= COINCIDENT:
+        share = (depths - depths[0]) / (depths[-1] - depths[0])
+        line = origins[0] + np.outer(share, origins[-1] - origins[0])
+        if np.linalg.norm(origins - line, axis=1).max() <= np.median(steps) / 2:
+            return
+    raise UnreadableError(
+        path, "The series' slices are shifted against each other. Export one reconstruction."
+    )
 
 
-def _even_step(
-    origins: NDArray[np.float64], normal: NDArray[np.float64], path: Path
-) -> NDArray[np.float64]:
-    gaps = np.diff(origins @ normal)
-    if gaps.min() < 0.01:
+def _uneven(steps: NDArray[np.float64], thickness: float, path: Path) -> str:
+    """Describe uneven steps. A gap is a step that is longer than both of its neighbours."""
+    around = np.maximum(np.r_[0, steps[:-1]], np.r_[steps[1:], 0])
+    missing = (steps - around)[(steps > _MAX_STEP_RATIO * around) & (steps > 1.1 * thickness)]
+    apart = f"they lie {steps.min():.3g} to {steps.max():.3g} mm apart"
+    if steps.max() > max(_MAX_GAP, _MAX_GAP_STEPS * statistics.median_low(steps.tolist())) or (
+        len(missing) > 1 and missing.sum() > _MAX_MISSING_SHARE * steps.sum()
+    ):
         raise UnreadableError(
-            path,
-            "The series has duplicate slices: different images at one position. Export one "
-            "reconstruction.",
+            path, f"Many slices are missing: {apart}. Export the whole series again."
         )
-    drift = np.linalg.norm(origins - np.linspace(origins[0], origins[-1], len(origins)), axis=1)
-    if gaps.max() > _MAX_STEP_RATIO * gaps.min() or drift.max() > gaps.min() / 2:
-        raise UnreadableError(
-            path,
-            f"Slices are missing or unevenly spaced: they lie {gaps.min():.3g} to "
-            f"{gaps.max():.3g} mm apart. Export the whole series again.",
-        )
-    step: NDArray[np.float64] = (origins[-1] - origins[0]) / len(gaps)
-    return step
+    if len(missing):
+        gaps = "a gap" if len(missing) == 1 else f"{len(missing)} gaps"
+        return f"The series has {gaps}, where {missing.sum():.3g} mm of slices are missing."
+    return f"The slices are unevenly spaced, or some are missing: {apart}."

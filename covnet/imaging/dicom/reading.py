@@ -1,0 +1,60 @@
+"""Reading a series as a scan."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from covnet.imaging.dicom.frames import decode_into
+from covnet.imaging.dicom.headers import Header, read_headers
+from covnet.imaging.dicom.privacy import DAMAGED
+from covnet.imaging.dicom.repeats import without_repeats
+from covnet.imaging.dicom.stack import stack_slices
+from covnet.imaging.options import ReadOptions
+from covnet.imaging.refusal import UnreadableError
+from covnet.imaging.scan import Scan, windowed
+from covnet.imaging.source import Source
+from covnet.imaging.units import Units, check_hu_, volume_units_
+from covnet.imaging.volumes.grid import VolumeGrid
+
+
+def read_series(source: Source, options: ReadOptions) -> Scan:
+    """Decode a series a slice at a time, straight into its final place."""
+    headers = []
+    for file in source.files:
+        if not (frames := [header for header in read_headers(file) if not header.unfit]):
+            raise UnreadableError(file, DAMAGED)
+        headers += frames
+    # The search has left out repeated files, but it cannot leave out a part of a file.
+    if len(headers) > len(source.files):
+        headers = without_repeats(headers, source.path)
+    stack = stack_slices(headers, source.path)
+    rows, columns = headers[0].shape
+    grid = VolumeGrid.at((columns, rows, len(headers)), stack.affine)
+    values = np.empty(grid.shape, np.float32)
+    decode_into(grid.as_stored(values).T[:: stack.direction], stack.slices)
+    slices, hu, notes = windowed(values, series_units_(values, headers, source.path), options)
+    volumes = torch.from_numpy(stack.voxel_volumes)
+    return Scan(
+        "dicom", slices, hu, grid.spacing, grid, volumes, source.notes + stack.notes + notes
+    )
+
+
+def series_units_(values: NDArray[np.float32], headers: Sequence[Header], path: Path) -> Units:
+    """Bring the rescaled values of some slices to HU or to [0, 1], in place."""
+    layout = headers[0].encoding.layout
+    # MONOCHROME1 only says how to display HU, but a converter may have inverted the values too.
+    inverted = layout["photometric_interpretation"] == "MONOCHROME1"
+    stated = {header.intercept is not None for header in headers}
+    if len(stated) > 1:
+        raise UnreadableError(
+            path, "Only some of its slices have a RescaleIntercept. Export the series again."
+        )
+    if all(stated) and layout["bits_allocated"] > 8 and not inverted:
+        return check_hu_(values)
+    if inverted and values.min() >= 0 and values.max() <= 255:
+        values /= -255
+        values += 1
+    return volume_units_(values, path)

@@ -1,0 +1,99 @@
+"""MetaImage: a text header, with the voxels after it (.mha) or in a file of their own (.mhd)."""
+
+import math
+import os
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covnet.imaging.refusal import UnreadableError, check_size
+from covnet.imaging.volumes.checks import check_shape, data_file_beside, parsing
+from covnet.imaging.volumes.grid import LPS_TO_RAS, VolumeGrid
+
+_TYPES = {
+    **{"CHAR": "i1", "SHORT": "i2", "INT": "i4", "LONG": "i4", "LONG_LONG": "i8"},
+    **{"UCHAR": "u1", "USHORT": "u2", "UINT": "u4", "ULONG": "u4", "ULONG_LONG": "u8"},
+    **{"FLOAT": "f4", "DOUBLE": "f8"},
+}
+_SYNONYMS = {
+    **dict.fromkeys(["Position", "Origin"], "Offset"),
+    **dict.fromkeys(["Rotation", "Orientation"], "TransformMatrix"),
+    "ElementByteOrderMSB": "BinaryDataByteOrderMSB",
+}
+_MAX_LINE = 2**16
+_ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
+
+
+def data_file(path: Path) -> Path:
+    """The file that holds the voxels."""
+    with parsing(path, "MetaImage"):
+        return _header(path)[1]
+
+
+def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
+    """Decode a volume into (N, H, W) slices."""
+    with parsing(path, "MetaImage"):
+        fields, file, start = _header(path)
+        shape = tuple(map(int, fields["DimSize"].split()))
+        check_shape(path, shape, grey=fields.get("ElementNumberOfChannels", "1") == "1")
+        check_size(path, math.prod(shape[2:]), shape[1], shape[0])
+        if not _is_true(fields.get("BinaryData", "True")):
+            raise UnreadableError(path, "Its voxels are written as text. Save them as binary.")
+        order = ">" if _is_true(fields.get("BinaryDataByteOrderMSB", "")) else "<"
+        dtype = np.dtype(order + _TYPES[fields["ElementType"].removeprefix("MET_")])
+        grid = VolumeGrid.at(
+            shape[:3], _affine(fields, len(shape)), placed="TransformMatrix" in fields
+        )
+        size = math.prod(shape) * dtype.itemsize
+        with file.open("rb") as stream:
+            skip = int(fields.get("HeaderSize", 0))
+            if skip == -1:
+                stream.seek(-size, os.SEEK_END)
+            else:
+                stream.seek(skip or start)
+            if _is_true(fields.get("CompressedData", "")):
+                inflater = zlib.decompressobj(_ZLIB_OR_GZIP)
+                data = inflater.decompress(stream.read(), size + 1)
+                whole = inflater.eof
+            else:
+                # Voxels beyond the stated size mean that the shape or the type is wrong.
+                data, whole = stream.read(size), not stream.read(64).strip()
+        if not whole:
+            raise EOFError
+        voxels = np.frombuffer(data, dtype).reshape(grid.stored_shape, order="F")
+        return grid.as_slices(voxels, np.float32), grid
+
+
+def _header(path: Path) -> tuple[dict[str, str], Path, int]:
+    """The header's fields, and the file and the byte at which the voxels start."""
+    fields: dict[str, str] = {}
+    with path.open("rb") as file:
+        while "ElementDataFile" not in fields:
+            if not (line := file.readline(_MAX_LINE)) or b"\0" in line:
+                raise EOFError
+            key, _, value = (part.strip() for part in os.fsdecode(line).partition("="))
+            fields[_SYNONYMS.get(key, key)] = value
+        if fields["ElementDataFile"].upper() == "LOCAL":
+            return fields, path, file.tell()
+    return fields, data_file_beside(path, fields["ElementDataFile"]), 0
+
+
+def _affine(fields: dict[str, str], dimensions: int) -> NDArray[np.float64]:
+    def numbers(text: str | None, default: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.array(text.split(), float).reshape(default.shape) if text else default
+
+    spacing = numbers(
+        fields.get("ElementSpacing") or fields.get("ElementSize"), np.ones(dimensions)
+    )
+    # Each row of the matrix is the direction of one axis.
+    axes = numbers(fields.get("TransformMatrix"), np.eye(dimensions)).T * spacing
+    affine, n = np.eye(4), min(dimensions, 3)
+    affine[:n, :n] = axes[:n, :n]
+    affine[:n, 3] = numbers(fields.get("Offset"), np.zeros(dimensions))[:n]
+    return LPS_TO_RAS @ affine
+
+
+def _is_true(text: str) -> bool:
+    return text.startswith(("T", "t", "1"))

@@ -1,0 +1,37 @@
+"""NIfTI-1 and NIfTI-2."""
+
+from pathlib import Path
+from typing import cast
+
+import nibabel as nib
+import numpy as np
+from nibabel.arrayproxy import ArrayProxy
+from nibabel.filebasedimages import ImageFileError
+from nibabel.openers import ImageOpener
+from numpy.typing import NDArray
+
+from covnet.imaging.refusal import check_size
+from covnet.imaging.volumes.checks import check_shape, parsing
+from covnet.imaging.volumes.grid import VolumeGrid
+
+
+def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
+    """Decode a plane at a time into (N, H, W) slices, so that no second copy is ever held."""
+    with parsing(path, "NIfTI"):
+        image = nib.load(path)
+        if not isinstance(image, nib.Nifti1Image):
+            raise ImageFileError
+        check_shape(path, image.shape, grey=image.get_data_dtype().kind in "iuf")
+        grid = VolumeGrid.like(image.header)
+        check_size(path, *grid.shape)
+        values = np.empty(grid.shape, np.float32)
+        stored = grid.as_stored(values)
+        with ImageOpener(str(path)) as file:
+            proxy = cast(ArrayProxy, type(image).from_stream(file.fobj).dataobj)
+            voxels = proxy.reshape(stored.shape)
+            for index in range(stored.shape[2]):
+                stored[..., index] = voxels[..., index]
+            # Gzip checks its checksum only at the end of the stream.
+            while file.read(2**20):
+                pass
+    return values, grid

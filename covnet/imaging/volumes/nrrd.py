@@ -1,0 +1,62 @@
+"""NRRD: a text header, with the voxels after it (.nrrd) or in a file of their own (.nhdr)."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import nrrd
+import numpy as np
+from numpy.typing import NDArray
+
+from covnet.imaging.refusal import check_size
+from covnet.imaging.volumes.checks import check_shape, data_file_beside, parsing
+from covnet.imaging.volumes.grid import VolumeGrid
+
+# The signs that take a space's coordinates to RAS. The other spaces say nothing of the patient.
+_SPACES = {
+    **dict.fromkeys(["right-anterior-superior", "ras"], (1, 1, 1)),
+    **dict.fromkeys(["left-anterior-superior", "las"], (-1, 1, 1)),
+    **dict.fromkeys(["left-posterior-superior", "lps"], (-1, -1, 1)),
+}
+_SPATIAL = {"domain", "space", "none", "???"}
+
+
+def data_file(path: Path) -> Path:
+    """The file that holds the voxels."""
+    with parsing(path, "NRRD"):
+        return _data_file(path, nrrd.read_header(str(path)))
+
+
+def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
+    """Decode a volume into (N, H, W) slices."""
+    with parsing(path, "NRRD"), path.open("rb") as file:
+        header = nrrd.read_header(file)
+        _data_file(path, header)
+        shape = tuple(map(int, header["sizes"]))
+        kinds = header.get("kinds", [])[:3]
+        check_shape(path, shape, grey={kind.lower() for kind in kinds} <= _SPATIAL)
+        check_size(path, math.prod(shape[2:]), shape[1], shape[0])
+        grid = _grid(header, shape[:3])
+        voxels = nrrd.read_data(header, file, str(path)).reshape(grid.stored_shape, order="F")
+        return grid.as_slices(voxels, np.float32), grid
+
+
+def _data_file(path: Path, header: dict[str, Any]) -> Path:
+    name = header.get("datafile", header.get("data file"))
+    return path if name is None else data_file_beside(path, name)
+
+
+def _grid(header: dict[str, Any], shape: tuple[int, ...]) -> VolumeGrid:
+    affine = np.eye(4)
+    signs = _SPACES.get(header.get("space", "").lower().removesuffix("-time"))
+    if (directions := header.get("space directions")) is not None:
+        axes = np.array(directions[: len(shape)], float).T[:3]
+        affine[: len(axes), : len(shape)] = axes
+        if axes.shape == (3, 2):
+            normal = np.cross(*axes.T)
+            affine[:3, 2] = normal / np.linalg.norm(normal)
+        affine[: len(axes), 3] = header.get("space origin", np.zeros(len(axes)))[:3]
+    elif "spacings" in header:
+        affine[range(len(shape)), range(len(shape))] = header["spacings"][: len(shape)]
+    placed = signs is not None and directions is not None
+    return VolumeGrid.at(shape, np.diag([*(signs or (1, 1, 1)), 1]) @ affine, placed=placed)

@@ -1,0 +1,87 @@
+"""Reading a volume of any format as a scan."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from covnet.imaging.options import STATE_ORIENTATION, ReadOptions
+from covnet.imaging.peaks import sample_of
+from covnet.imaging.refusal import MaskError, UnreadableError
+from covnet.imaging.scan import Scan, windowed
+from covnet.imaging.source import Source
+from covnet.imaging.units import volume_units_
+from covnet.imaging.volumes import metaimage, nifti, nrrd
+from covnet.imaging.volumes.anatomy import possible_orientations
+from covnet.imaging.volumes.grid import VolumeGrid
+
+_READERS = {"nifti": nifti.read, "metaimage": metaimage.read, "nrrd": nrrd.read}
+_FEW_LABELS = 15
+_MAX_LABELS = 128
+# Between lung and fat: in HU, and as a share of white in a lung window.
+_DARK_HU, _DARK_GREY = -400, 0.57
+
+
+def read_voxels(source: Source) -> tuple[NDArray[np.float32], VolumeGrid]:
+    """A volume's values as (N, H, W) slices, laid out as its header says."""
+    return _READERS[source.kind](source.path)
+
+
+def read_volume(source: Source, options: ReadOptions) -> Scan:
+    """Read a volume, and settle its unit and its orientation."""
+    values, grid = read_voxels(source)
+    if _holds_labels(values):
+        raise MaskError(source.path, "It is blank or a mask of labels. Name the CT volume itself.")
+    units = volume_units_(values, source.path)
+    turn: tuple[str, ...] = ()
+    if not grid.is_oriented or grid.is_doubtful:
+        voxels = grid.as_stored(values)
+        possible = possible_orientations(voxels, _DARK_HU if units.hu else _DARK_GREY)
+        if not (grid.is_oriented and grid.orientation in possible):
+            orientation, turn = _choose(possible, options.orientation, source.path)
+            grid = replace(grid, turned=orientation)
+            values = grid.as_slices(voxels, np.float32)
+        del voxels
+    slices, hu, notes = windowed(values, units, options)
+    volumes = None
+    if grid.spacing:
+        volume = abs(np.linalg.det(grid.affines[0]))
+        volumes = torch.full((len(slices),), volume, dtype=torch.float64)
+    return Scan(source.kind, slices, hu, grid.spacing, grid, volumes, turn + notes)
+
+
+def _holds_labels(values: NDArray[np.float32]) -> bool:
+    """Whether it has whole numbers only: a few small ones, or even regions on a zero background."""
+    low, high = values.min(), values.max()
+    if not low >= 0 or np.isinf(high):
+        return False
+    if high > _FEW_LABELS:
+        line = values.reshape(-1)
+        here, beside = sample_of(line[:-1]), sample_of(line[1:])
+        if low or len(np.unique(here)) > _MAX_LABELS:
+            return False
+        marked = (here > 0) & (beside > 0)
+        if np.sum(marked & (here != beside)) > 0.1 * marked.sum():
+            return False
+    return all((plane == plane.round()).all() for plane in values)
+
+
+def _choose(possible: set[str], stated: str | None, path: Path) -> tuple[str, tuple[str, ...]]:
+    """The orientation of a volume whose header gives none, with notes on where it came from."""
+    if stated:
+        notes = [f"It has no true orientation, and was read as {stated}, as set."]
+        if stated not in possible:
+            notes.append(f"Its anatomy does not fit {stated}. Check the orientation.")
+        return stated, tuple(notes)
+    if len(possible) == 1:
+        [only] = possible
+        note = f"It has no true orientation, and was turned upright from the anatomy: {only}."
+        return only, (note,)
+    hint = f" It fits {' or '.join(sorted(possible))}." if len(possible) <= 4 else ""
+    raise UnreadableError(
+        path,
+        f"Its header has no orientation, or only a placeholder, and the anatomy does not settle "
+        f"it.{hint} {STATE_ORIENTATION} Or convert it from DICOM again.",
+    )
