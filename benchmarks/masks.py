@@ -11,9 +11,10 @@ import cv2
 import pandas as pd
 import torch
 
+from benchmarks.clustering import cluster_validity
 from covnet.evaluation.overlap import overlap, overlap_scores
 from covnet.imaging import Canvas, read_mask, read_scan
-from covnet.segmentation import cluster_validity, fuzzy_lungs, has_lungs, threshold_lungs
+from covnet.segmentation import fuzzy_lungs, has_lungs, threshold_lungs
 
 
 def pictures(folder: Path) -> list[Path]:

@@ -1,11 +1,12 @@
-"""Lung masks, open-lung slices, the U-Net and lesion share, in plain torch."""
+"""Lung and lesion masks, the built-in segmenter, open-lung slices and lesion share."""
 
 from covnet.segmentation.augmentation import MaskAugmentation
+from covnet.segmentation.builtin import builtin_masker, learned_lung_area, unsuitable
 from covnet.segmentation.classical import CLASSICAL_MASKS, fuzzy_lungs, lung_field, threshold_lungs
-from covnet.segmentation.clustering import cluster_validity
 from covnet.segmentation.drawing import overlay
 from covnet.segmentation.grading import Involvement, involvement
 from covnet.segmentation.inference import lung_box, segment
+from covnet.segmentation.masker import Masker
 from covnet.segmentation.open_lungs import OpenLungSVM, has_lungs, is_open, lung_area
 from covnet.segmentation.pretrained import create_timm
 from covnet.segmentation.unet import UNet, UNetSpec, segmentation_loss
@@ -14,15 +15,17 @@ __all__ = [
     "CLASSICAL_MASKS",
     "Involvement",
     "MaskAugmentation",
+    "Masker",
     "OpenLungSVM",
     "UNet",
     "UNetSpec",
-    "cluster_validity",
+    "builtin_masker",
     "create_timm",
     "fuzzy_lungs",
     "has_lungs",
     "involvement",
     "is_open",
+    "learned_lung_area",
     "lung_area",
     "lung_box",
     "lung_field",
@@ -30,4 +33,5 @@ __all__ = [
     "segment",
     "segmentation_loss",
     "threshold_lungs",
+    "unsuitable",
 ]

@@ -1,6 +1,7 @@
 """The share of lung that lesions involve, and its grade."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,20 +21,32 @@ class Involvement:
 
     Attributes:
         lesion_share: Of both lungs together.
-        right_share: Of the patient's right lung, on the left of the picture.
+        right_share: Of the patient's right lung, on the left of the image.
         left_share: Of the patient's left lung.
         grade: ``CT-0`` to ``CT-4``, by the worse lung: under 0.5 %, under 25 %, under 50 %,
             under 75 %, or more. It is not clinically validated.
+        lung_ml: The volume of both lungs, lesions included; None without a voxel volume.
+        lesion_ml: The volume of the lesions; None without a voxel volume.
     """
 
     lesion_share: float
     right_share: float
     left_share: float
     grade: str
+    lung_ml: float | None = None
+    lesion_ml: float | None = None
 
 
-def involvement(lungs: Tensor, lesions: Tensor) -> Involvement:
+def involvement(
+    lungs: Tensor, lesions: Tensor, voxel_ml: float | Sequence[float] | Tensor | None = None
+) -> Involvement:
     """Measure and grade one upright scan from its bool masks ``(N, H, W)``.
+
+    Args:
+        lungs: The lungs.
+        lesions: The lesions. Only those within the lungs count.
+        voxel_ml: The volume of a voxel in millilitres (1,000 mm³): one value, or one for each
+            slice where the spacing is uneven. The shares are then weighted by it.
 
     Raises:
         CovnetError: If the lung mask is empty.
@@ -43,29 +56,42 @@ def involvement(lungs: Tensor, lesions: Tensor) -> Involvement:
         >>> lungs = torch.tensor([[[1, 1, 0, 1, 1]] * 5]).bool()
         >>> lesions = torch.zeros_like(lungs)
         >>> lesions[0, :4, 0] = True
-        >>> involvement(lungs, lesions)
-        Involvement(lesion_share=0.2, right_share=0.4, left_share=0.0, grade='CT-2')
+        >>> result = involvement(lungs, lesions, voxel_ml=0.5)
+        >>> result.lesion_share, result.right_share, result.grade, result.lung_ml, result.lesion_ml
+        (0.2, 0.4, 'CT-2', 10.0, 2.0)
     """
     if lungs.shape != lesions.shape:
         raise ValueError(f"Masks differ in shape: {tuple(lungs.shape)}, {tuple(lesions.shape)}")
     lung, lesion = _column_counts(lungs), _column_counts(lesions & lungs)
+    weights = np.ones(len(lung)) if voxel_ml is None else _per_slice(voxel_ml, len(lung))
+    lung, lesion = weights @ lung, weights @ lesion
     if not lung.any():
         raise CovnetError("No lungs found, so there is no share to grade. Is this a chest CT?")
     split = _midline(lung)
     both, right, left = (
-        float(lesion[side].sum() / max(lung[side].sum(), 1))
+        float(lesion[side].sum() / (lung[side].sum() or 1))
         for side in (slice(None), slice(split), slice(split, None))
     )
-    return Involvement(both, right, left, f"CT-{bisect_right(_GRADE_STARTS, max(right, left))}")
+    grade = f"CT-{bisect_right(_GRADE_STARTS, max(right, left))}"
+    if voxel_ml is None:
+        return Involvement(both, right, left, grade)
+    return Involvement(both, right, left, grade, float(lung.sum()), float(lesion.sum()))
 
 
-def _column_counts(mask: Tensor) -> NDArray[np.int64]:
+def _per_slice(voxel_ml: float | Sequence[float] | Tensor, count: int) -> NDArray[np.float64]:
+    values = np.asarray(voxel_ml.cpu() if isinstance(voxel_ml, Tensor) else voxel_ml, np.float64)
+    if values.shape not in ((), (count,)) or not (np.isfinite(values) & (values > 0)).all():
+        raise ValueError(f"Give one positive voxel volume, or one for each of {count} slices")
+    return np.broadcast_to(values, count)
+
+
+def _column_counts(mask: Tensor) -> NDArray[np.float64]:
+    """The marked voxels ``(N, W)`` in each column of each slice."""
     # NumPy sums bools without first widening the whole volume.
-    counts: NDArray[np.int64] = mask.cpu().numpy().reshape(-1, mask.shape[-1]).sum(0)
-    return counts
+    return np.asarray(mask.cpu().numpy().reshape(-1, *mask.shape[-2:]).sum(1), np.float64)
 
 
-def _midline(lung: NDArray[np.int64]) -> int:
+def _midline(lung: NDArray[np.float64]) -> int:
     """The column between the lungs: the deepest valley in the count of lung per column."""
     rim = np.minimum(np.maximum.accumulate(lung), np.maximum.accumulate(lung[::-1])[::-1])
     split = int((rim - lung).argmax())

@@ -1,9 +1,12 @@
-"""Applying a U-Net to a scan."""
+"""Applying a U-Net that was trained on crops to `lung_box`, as users' own U-Nets are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from scipy import ndimage
-from torch import Tensor
+from torch import Tensor, nn
 
 from covnet.imaging import Canvas
 from covnet.segmentation.classical import fuzzy_lungs, outside_air
@@ -16,7 +19,7 @@ _BATCH = 4
 _MIRRORS: tuple[tuple[int, ...], ...] = ((), (-1,), (-2,), (-2, -1))
 _SCOUTS = 12
 _SCOUT_MARGIN = 0.2
-_NEIGHBOURS_SAY = 0.4
+_NEIGHBOUR_WEIGHT = 0.4
 _SHARE_OF_LARGEST = 0.05
 
 
@@ -65,21 +68,43 @@ def segment(
     Returns:
         Lungs and lesions, each bool ``(N, H, W)`` on the device of the slices.
     """
-    was_training = unet.training
-    unet.eval()
-    try:
-        box = slice(None), slice(None)
-        if crop:
-            # Grey alone misses dense lung, so it only tells the U-Net roughly where to look.
-            scouts = slices[spread(len(slices), _SCOUTS)]
-            rough = lung_box(fuzzy_lungs(scouts), _SCOUT_MARGIN)
-            box = lung_box(_mark(unet, canvas, scouts, rough, views=1)[0])
+    with evaluating(unet):
+        box = _find_box(unet, canvas, slices) if crop else (slice(None), slice(None))
         return _mark(unet, canvas, slices, box, views=len(_MIRRORS))
+
+
+def boxed_probabilities(unet: UNet, canvas: Canvas, slices: Tensor) -> Tensor:
+    """The probabilities ``(N, 2, H, W)`` from one view of each slice's own box, on the CPU."""
+    result = torch.zeros(len(slices), 2, *slices.shape[-2:])
+    with evaluating(unet):
+        for index in range(len(slices)):
+            one = slices[index : index + 1]
+            box = _find_box(unet, canvas, one)
+            target = result[index : index + 1, :, box[0], box[1]]
+            maps = _maps(unet, canvas, one, box, views=1).float()
+            target.copy_(canvas.restore(maps, (target.size(2), target.size(3))))
+    return result
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Put a module in eval mode and turn gradients off, and restore both afterwards."""
+    was_training = module.training
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
     finally:
-        unet.train(was_training)
+        module.train(was_training)
 
 
-@torch.no_grad()
+def _find_box(unet: UNet, canvas: Canvas, slices: Tensor) -> Box:
+    # Grey alone misses dense lung, so it only tells the U-Net roughly where to look.
+    scouts = slices[spread(len(slices), _SCOUTS)]
+    rough = lung_box(fuzzy_lungs(scouts), _SCOUT_MARGIN)
+    return lung_box(_mark(unet, canvas, scouts, rough, views=1)[0])
+
+
 def _mark(
     unet: UNet, canvas: Canvas, slices: Tensor, box: Box, views: int
 ) -> tuple[Tensor, Tensor]:
@@ -89,11 +114,11 @@ def _mark(
     for target, part in zip(maps.split(_BATCH), slices.split(_BATCH), strict=True):
         target.copy_(_maps(unet, canvas, part, box, views))
     # On the canvas, labelling the parts takes a fraction of the memory of the scan's own grid.
-    maps[:, 0].masked_fill_(_strays(maps[:, 0] > 0.5), 0)
+    maps[:, 0].masked_fill_(strays(maps[:, 0] > 0.5), 0)
     # Vessels and grazed ribs pass for lesion on one slice; a lesion tends to go on in the next.
     order = torch.arange(len(maps))
     above, below = (maps[(order + step).clamp(0, len(maps) - 1), 1] for step in (-1, 1))
-    maps[:, 1].lerp_((above + below) / 2, _NEIGHBOURS_SAY)
+    maps[:, 1].lerp_((above + below) / 2, _NEIGHBOUR_WEIGHT)
     masks = slices.new_zeros((2, len(slices), *slices.shape[-2:]), dtype=torch.bool)
     for start in range(0, len(slices), _BATCH):
         batch = slice(start, start + _BATCH)
@@ -113,7 +138,7 @@ def _maps(unet: UNet, canvas: Canvas, slices: Tensor, box: Box, views: int) -> T
     return maps
 
 
-def _strays(lungs: Tensor) -> Tensor:
+def strays(lungs: Tensor) -> Tensor:
     """The connected parts of a mask ``(N, H, W)`` that are small beside its largest."""
     labels, _ = ndimage.label(lungs.numpy())
     sizes = np.bincount(labels[lungs.numpy()], minlength=1)

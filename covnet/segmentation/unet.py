@@ -88,16 +88,25 @@ class UNet(nn.Module):
     def forward(self, slices: Tensor) -> Tensor:
         """Return the logits of lungs and lesions for every pixel."""
         height, width = slices.shape[-2:]
+        return self.decode(self.encode(slices))[..., :height, :width].contiguous()
+
+    def encode(self, slices: Tensor) -> list[Tensor]:
+        """Return the encoder's features, finest first, of slices padded to fit its stride."""
+        height, width = slices.shape[-2:]
         x = F.pad(
             (slices - self.mean) / self.std, (0, -width % self._stride, 0, -height % self._stride)
         )
         # Channels-last is faster, and one channel must be copied for torch to tell the layout.
-        *skips, x = self.encoder(x.to(memory_format=torch.channels_last, copy=True))
+        return list(self.encoder(x.to(memory_format=torch.channels_last, copy=True)))
+
+    def decode(self, features: list[Tensor]) -> Tensor:
+        """Return the logits for the features from :meth:`encode`."""
+        *skips, x = features
         x = self.dropout(x)
         for block, skip in zip(self.decoder, reversed(skips), strict=True):
             x = block(x, skip)
         logits: Tensor = self.head(x)
-        return logits[..., :height, :width].contiguous()
+        return logits
 
 
 def segmentation_loss(logits: Tensor, masks: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from covnet.data.phantom import draw_patient
+from covnet.segmentation import UNet, UNetSpec
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +46,30 @@ def chest(ellipse):
         return (picture + 0.01 * torch.randn(160, 160))[None, None], lungs
 
     return draw
+
+
+class GreyReader(UNet):
+    """Marks by grey alone, so that the right masks are known: air is 0.05, lung 0.3, lesion 0.5."""
+
+    def __init__(self):
+        super().__init__(UNetSpec(depth=1, width=1))
+        self.seen = []
+
+    def forward(self, slices):
+        assert not self.training
+        self.seen.append(slices)
+        return 200 * torch.cat([0.24 - (slices - 0.41).abs(), slices - 0.4], dim=1)
+
+
+@pytest.fixture
+def grey_reader():
+    return GreyReader()
+
+
+@pytest.fixture
+def scan(ellipse):
+    lungs = ellipse(0.4, 0.35, 0.15, 0.09) | ellipse(0.4, 0.62, 0.13, 0.09)
+    lesions = ellipse(0.45, 0.35, 0.06, 0.05)
+    picture = 0.05 + 0.85 * ellipse(0.42, 0.5, 0.3, 0.4) - 0.6 * lungs + 0.2 * lesions
+    slices = picture[:130].repeat(6, 1, 1, 1)
+    return slices, lungs[:130].repeat(6, 1, 1), lesions[:130].repeat(6, 1, 1)

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import torch
 
 from covnet.segmentation import MaskAugmentation
@@ -8,7 +10,7 @@ def test_masks_move_with_their_slices(ellipse, dice):
     lesions = ellipse(0.3, 0.35, 0.1, 0.08)
     picture = 0.9 - 0.8 * lungs + 0.4 * lesions
     masks = torch.stack([lungs, lesions]).float().expand(8, -1, -1, -1)
-    augment = MaskAugmentation(zoom=(1.0, 1.2), dome=0, window=0, noise=0, blur=0)
+    augment = MaskAugmentation(zoom=(1.0, 1.2), dome=0, paint=0, window=0, noise=0, blur=0)
     slices, moved = augment(picture.expand(8, 1, -1, -1), masks)
 
     torch.testing.assert_close(
@@ -20,7 +22,7 @@ def test_masks_move_with_their_slices(ellipse, dice):
 
 def test_room_left_by_a_zoom_is_chest_wall_and_air_without_masks(chest):
     picture = chest()[0][..., 35:110, 28:103].expand(4, -1, -1, -1)
-    augment = MaskAugmentation(zoom=(0.4, 0.4), dome=0, window=0, noise=0, blur=0)
+    augment = MaskAugmentation(zoom=(0.4, 0.4), dome=0, paint=0, window=0, noise=0, blur=0)
     slices, masks = augment(picture, torch.ones(4, 2, 75, 75))
     assert 0.1 < masks.mean() < 0.2
     outside = slices[masks[:, :1] == 0]
@@ -35,7 +37,9 @@ def test_a_dome_is_tissue_and_takes_the_masks_away():
     results = []
     for dome in (0, 1):
         torch.manual_seed(0)
-        results.append(MaskAugmentation(dome=dome, window=0, noise=0, blur=0)(picture, masks))
+        results.append(
+            MaskAugmentation(dome=dome, paint=0, window=0, noise=0, blur=0)(picture, masks)
+        )
     (_, before), (slices, after) = results
     covered = (before == 1) & (after == 0)
     assert covered.flatten(2).any(2).all()
@@ -58,3 +62,28 @@ def test_follows_the_global_seed_and_keeps_its_input():
 def test_does_nothing_in_eval_mode():
     batch = torch.rand(1, 1, 8, 8), torch.ones(1, 2, 8, 8)
     torch.testing.assert_close(MaskAugmentation().eval()(*batch), batch)
+
+
+def test_a_close_up_is_filled_by_its_lungs_at_the_size_asked_for(chest):
+    picture, lungs = chest()
+    batch = picture.expand(8, -1, -1, -1), lungs.float().expand(8, 2, -1, -1)
+    shares = []
+    for close_up in (0, 1):
+        augment = MaskAugmentation(size=48, close_up=close_up, zoom=(1, 1), dome=0)
+        slices, masks = augment(*batch)
+        assert slices.shape == (8, 1, 48, 48)
+        shares.append(masks[:, 0].mean())
+    assert shares[1] > 2.5 * shares[0]
+
+
+def test_blank_slices_stay_finite():
+    for grey in (0.0, 1.0):
+        results = MaskAugmentation()(torch.full((4, 1, 16, 16), grey), torch.zeros(4, 2, 16, 16))
+        assert torch.cat(results, 1).isfinite().all()
+
+
+def test_never_reads_a_value_on_the_host(monkeypatch):
+    # Tensors on the meta device have no values, so whatever would make a GPU wait raises here.
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # It refuses meta.
+    batch = torch.rand(2, 1, 32, 32, device="meta"), torch.rand(2, 2, 32, 32, device="meta")
+    assert MaskAugmentation()(*batch)[0].shape == (2, 1, 32, 32)

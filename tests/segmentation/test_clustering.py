@@ -5,8 +5,8 @@ from scipy.optimize import minimize
 from sklearn.cluster import KMeans
 from sklearn.metrics import davies_bouldin_score, silhouette_score
 
+from benchmarks.clustering import cluster_validity
 from covnet.errors import CovnetError
-from covnet.segmentation import cluster_validity
 from covnet.segmentation.clustering import cluster_centres, histogram
 
 

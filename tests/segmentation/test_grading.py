@@ -48,3 +48,19 @@ def test_lesions_outside_the_lungs_do_not_count(lungs):
 def test_no_lungs_get_no_grade(lungs):
     with pytest.raises(CovnetError, match="No lungs found"):
         involvement(torch.zeros_like(lungs), lungs)
+
+
+def test_volumes_and_shares_follow_each_slices_voxel_volume(lungs):
+    lesions = lungs.clone()
+    lesions[1] = False
+    assert involvement(lungs, lesions).lung_ml is None
+    assert involvement(lungs, lesions, 0.25) == Involvement(0.5, 0.5, 0.5, "CT-3", 375, 187.5)
+    uneven = involvement(lungs, lesions, torch.tensor([0.25, 0.75]))
+    assert uneven == Involvement(0.25, 0.25, 0.25, "CT-2", 750, 187.5)
+    assert involvement(lungs, lesions, 1e-6).lesion_share == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("voxel_ml", [0, float("nan"), [1, 1, 1], [1, -1]])
+def test_bad_voxel_volumes_are_refused(lungs, voxel_ml):
+    with pytest.raises(ValueError, match="positive voxel volume"):
+        involvement(lungs, lungs, voxel_ml)

@@ -1,0 +1,74 @@
+"""COV-CAF's measures of how well grey levels cluster, computed on each slice's histogram."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from covnet.errors import CovnetError
+from covnet.segmentation.clustering import Floats, cluster_centres, grey_levels, histogram
+
+
+def cluster_validity(slices: Tensor, ks: Iterable[int] = (2, 3, 4, 5)) -> pd.DataFrame:
+    """Compare fuzzy c-means with k-means, and numbers of clusters, on some slices.
+
+    Each slice is clustered alone, and a pixel belongs to the nearest centre.
+
+    Args:
+        slices: ``(B, 1, H, W)`` in [0, 1].
+        ks: The numbers of clusters to try, each at least 2.
+
+    Returns:
+        A row per ``method`` and ``k``, with the mean over the slices of ``davies_bouldin`` (lower
+        is better), ``silhouette`` and ``dunn`` (higher is better), and ``inertia``, the mean
+        squared distance in grey levels to the cluster's mean. ``elbow`` marks the ``k`` whose
+        inertia lies furthest below the line from the method's first to its last.
+    """
+    ks = sorted(set(ks))
+    if not ks or ks[0] < 2:
+        raise CovnetError(f"Give numbers of clusters that are at least 2, not {ks}.")
+    histograms = [histogram(pixels) for pixels in grey_levels(slices)]
+    histograms = [(greys, counts) for greys, counts in histograms if len(greys) > ks[-1]]
+    if not histograms:
+        raise CovnetError(f"No slice has more than {ks[-1]} grey levels to cluster.")
+    tables = []
+    for method, fuzzy in (("fuzzy c-means", True), ("k-means", False)):
+        table = pd.DataFrame(
+            pd.DataFrame(_validity(*each, k, fuzzy) for each in histograms).mean() for k in ks
+        )
+        inertia = table["inertia"].to_numpy()
+        sag = np.interp(ks, [ks[0], ks[-1]], inertia[[0, -1]]) - inertia
+        table["elbow"] = (sag == sag.max()) & (sag > 0)
+        table.insert(0, "k", ks)
+        table.insert(0, "method", method)
+        tables.append(table)
+    return pd.concat(tables, ignore_index=True)
+
+
+def _validity(greys: Floats, counts: Floats, k: int, fuzzy: bool) -> dict[str, float]:
+    nearest = np.abs(greys - cluster_centres(greys, counts, k, fuzzy=fuzzy)[:, None]).argmin(0)
+    labels = np.unique(nearest, return_inverse=True)[1]  # A centre may attract no grey.
+    members = np.eye(labels.max() + 1)[:, labels] * counts
+    sizes = members.sum(1)
+    means = members @ greys / sizes
+    offsets = greys - means[labels]
+
+    scatter = members @ np.abs(offsets) / sizes
+    apart = np.abs(means - means[:, None])
+    np.fill_diagonal(apart, np.inf)
+    davies_bouldin = ((scatter + scatter[:, None]) / apart).max(1).mean()
+
+    distances = np.abs(greys - greys[:, None])
+    totals = members @ distances
+    own = totals[labels, np.arange(len(greys))] / np.maximum(sizes[labels] - 1, 1)
+    other = np.where(members > 0, np.inf, totals / sizes[:, None]).min(0)
+    silhouettes = np.where(sizes[labels] > 1, (other - own) / np.maximum(own, other), 0)
+
+    together = labels == labels[:, None]
+    return {
+        "davies_bouldin": float(davies_bouldin),
+        "silhouette": float(np.average(silhouettes, weights=counts)),
+        "dunn": float(distances[~together].min() / distances[together].max()),
+        "inertia": float(np.average(offsets**2, weights=counts)),
+    }

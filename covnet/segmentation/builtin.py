@@ -1,0 +1,84 @@
+"""What the weights that ship with covnet say about a scan.
+
+Each function takes `weights`, another file that `scripts.train_segmenter` wrote.
+"""
+
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from covnet.imaging import Canvas
+from covnet.segmentation.masker import Masker
+from covnet.segmentation.open_lungs import spread
+from covnet.segmentation.views import VIEWS, describe
+from covnet.segmentation.weights import BUILTIN_WEIGHTS, read_weights
+
+_BATCH = 8
+_PROBED_SLICES = 16
+_VOLUME_SLICES = 8
+# Shares of the slice. One image may show only the tips of the lungs; a volume must show more.
+_LEAST_IN_IMAGE = 0.01
+_LEAST_IN_VOLUME = 0.03
+# Refusing a real chest costs more than answering for an odd image, which can still be cautioned.
+_LEAST_CHEST_PROBABILITY = 0.2
+_BLANK_RANGE = 0.05
+
+_NO_LUNGS = "It shows no lungs."
+_REASONS = {
+    "reformat": "It looks like a coronal or sagittal view, not an axial one.",
+    "window": "It does not look like a lung window.",
+    "other": "It does not look like a chest CT.",
+}
+
+_shared_weights = lru_cache(maxsize=2)(read_weights)
+
+
+def builtin_masker(weights: Path = BUILTIN_WEIGHTS) -> Masker:
+    """Return a new copy of the built-in segmenter, in eval mode on the CPU."""
+    return read_weights(weights).masker
+
+
+def learned_lung_area(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> Tensor:
+    """The share ``(N,)`` of each slice ``(N, 1, H, W)`` that is lung, for :func:`is_open`.
+
+    Unlike :func:`lung_area`, it counts consolidated lung. It takes the segmenter's first, small
+    pass alone, in float32 on the CPU, so that every machine chooses the same slices.
+    """
+    if not len(slices):
+        return slices.new_zeros(0)
+    return _look(slices, weights)[0].to(slices.device)
+
+
+def unsuitable(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> str | None:
+    """Say in one sentence why a scan is not an axial chest CT in a lung window; None if it is.
+
+    It looks at no more than 16 evenly spread slices. Passing is no proof.
+
+    Args:
+        slices: ``(N, 1, H, W)`` in [0, 1]: one image, or the slices of one volume.
+        weights: The segmenter's file.
+    """
+    probes = slices[spread(len(slices), _PROBED_SLICES)]
+    if not probes.numel() or probes.max() - probes.min() < _BLANK_RANGE:
+        return "It is blank."
+    areas, views = _look(probes, weights)
+    least = _LEAST_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _LEAST_IN_IMAGE
+    # The slices with the most lung show the view best.
+    votes = (areas + 1e-6) / (areas + 1e-6).sum()
+    view = (votes[:, None] * views).sum(0)
+    if view[0] < _LEAST_CHEST_PROBABILITY:
+        return _REASONS[VIEWS[int(view.argmax())]]
+    return _NO_LUNGS if areas.max() < least else None
+
+
+@torch.no_grad()
+def _look(slices: Tensor, path: Path) -> tuple[Tensor, Tensor]:
+    """Each slice's lung area, and its probabilities of `VIEWS`."""
+    weights = _shared_weights(path)
+    canvas = Canvas(weights.masker.scout or weights.masker.canvas.size)
+    with torch.autocast("cpu", enabled=False):
+        parts = (describe(weights.masker.unet, canvas(part).cpu()) for part in slices.split(_BATCH))
+        areas, features = map(torch.cat, zip(*parts, strict=True))
+        return areas, weights.views(features).softmax(1)

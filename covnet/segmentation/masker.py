@@ -1,0 +1,80 @@
+"""A trained U-Net, with the way in which it is shown a slice."""
+
+import torch
+from torch import Tensor, nn
+
+from covnet.errors import CovnetError
+from covnet.imaging import Canvas, resize
+from covnet.segmentation.framing import crop, lung_frames, paste
+from covnet.segmentation.inference import boxed_probabilities, evaluating, segment, strays
+from covnet.segmentation.unet import UNet
+
+_BATCH = 8
+_PARTS_SIDE = 128
+
+
+class Masker(nn.Module):
+    """Marks lungs and lesions in slices ``(N, 1, H, W)`` in [0, 1], of any size.
+
+    Args:
+        unet: The network.
+        canvas: The square on which the U-Net sees the lungs.
+        scout: For a U-Net that knows whole slices too, such as the built-in one: the side at
+            which it first looks for the lungs of each slice. None for a U-Net that was trained
+            on crops to :func:`lung_box`, which is applied by :func:`segment`.
+    """
+
+    def __init__(self, unet: UNet, canvas: Canvas, scout: int | None = None) -> None:
+        super().__init__()
+        if scout is not None and (scout < 1 or canvas.fit != "stretch"):
+            raise CovnetError("A scout needs a positive side, and a canvas whose fit is 'stretch'.")
+        self.unet = unet
+        self.canvas = canvas
+        self.scout = scout
+
+    def forward(self, slices: Tensor) -> Tensor:
+        """Return the logits ``(N, 2, H, W)`` of one pass. The other methods give better masks."""
+        return self.canvas.restore(self.unet(self.canvas(slices)), (slices.size(2), slices.size(3)))
+
+    def probabilities(self, slices: Tensor) -> Tensor:
+        """Return the probabilities of lung and lesion, float32 ``(N, 2, H, W)``, without gradient.
+
+        A slice's result does not depend on the other slices in its batch, and lies on the
+        module's device. A lesion is never more probable than the lung that holds it. With a
+        `scout`, this is made of tensor operations alone, on the whole batch at once.
+        """
+        if self.scout is None:
+            maps = boxed_probabilities(self.unet, self.canvas, slices).to(self.unet.mean.device)
+        else:
+            maps = paste(*self._close_ups(slices, self.scout), (slices.size(2), slices.size(3)))
+        return maps.minimum(maps[:, :1]).clamp(0, 1)
+
+    def segment(self, scan: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the lungs and lesions of one scan, each bool ``(N, H, W)`` on the scan's device.
+
+        Marks that are far smaller than the lungs and apart from them in 3D, such as bowel gas,
+        are dropped. The slices must be in order, and are processed a few at a time.
+        """
+        if self.scout is None:
+            return segment(self.unet, self.canvas, scan)
+        shape = scan.size(2), scan.size(3)
+        masks = scan.new_zeros((2, len(scan), *shape), dtype=torch.bool)
+        # On a small grid, labelling the parts takes a fraction of the time and memory.
+        small = torch.zeros(len(scan), _PARTS_SIDE, _PARTS_SIDE, dtype=torch.bool)
+        for start in range(0, len(scan), _BATCH):
+            batch = slice(start, start + _BATCH)
+            maps, frames = self._close_ups(scan[batch], self.scout)
+            masks[:, batch] = paste(maps, frames, shape).transpose(0, 1) > 0.5
+            small[batch] = paste(maps[:, :1], frames, (_PARTS_SIDE, _PARTS_SIDE))[:, 0] > 0.5
+        lungs, lesions = masks
+        for lung, kept in zip(lungs, small & ~strays(small), strict=True):
+            lung &= resize(kept[None, None].float(), shape)[0, 0].to(lung.device) > 0
+        return lungs, lesions.logical_and_(lungs)
+
+    def _close_ups(self, slices: Tensor, scout: int) -> tuple[Tensor, Tensor]:
+        """The probabilities on the canvas, and the frame of each slice that they cover."""
+        slices = slices.to(self.unet.mean.device)
+        with evaluating(self.unet):
+            rough = self.unet(Canvas(scout)(slices)).float()
+            frames = lung_frames(rough[:, 0].tanh().clamp(min=0))
+            return self.unet(crop(slices, frames, self.canvas.size)).float().sigmoid(), frames
