@@ -1,0 +1,87 @@
+"""Train the segmenter that ships with covnet, on `medseg/` and `lesions/` under COVNET_DATA.
+
+The first stage leaves the test patients out. The second continues from it on everyone.
+"""
+
+import argparse
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from covnet.imaging import Canvas
+from covnet.segmentation import Masker, UNet, UNetSpec
+from covnet.segmentation.weights import BUILTIN_WEIGHTS, Weights, write_weights
+from covnet.storage.atomic import atomic_path
+from scripts.annotated import read_images, read_volumes
+from scripts.sampling import Sampler
+from scripts.unet_stage import CLOSE_UP_SIDE, SCOUT_SIDE, train
+from scripts.view_stage import fit_views
+
+UNET = UNetSpec(encoder="resnet18.a1_in1k", depth=4, width=16, dropout=0)
+VIEW_BATCHES = 500
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stretch of training, with its own schedule of learning rates."""
+
+    name: str
+    with_test_patients: bool
+    steps: int
+    rate: float
+
+
+STAGES = (Stage("held-out", False, 10_000, 3e-3), Stage("everyone", True, 7_000, 1.5e-3))
+
+
+def main() -> None:
+    """Train the stages that are not finished yet, and write the weights."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--hold-out",
+        type=Path,
+        metavar="FILE",
+        help="stop after the first stage and write its weights here, not into the package",
+    )
+    parser.add_argument(
+        "--stages",
+        type=Path,
+        default=Path("runs/segmenter"),
+        metavar="FOLDER",
+        help="keeps each finished stage, which is then not trained again (default: %(default)s)",
+    )
+    arguments = parser.parse_args()
+    data = Path(os.environ.get("COVNET_DATA", "data"))
+    if not (data / "medseg").is_dir() or not (data / "lesions").is_dir():
+        raise SystemExit(f"{data} lacks medseg/ or lesions/. Set COVNET_DATA.")
+    all_volumes, all_images = read_volumes(data), read_images(data)
+    torch.set_flush_denormal(True)
+    torch.manual_seed(0)
+    unet = UNet(UNET)
+
+    for seed, stage in enumerate(STAGES[:1] if arguments.hold_out else STAGES, start=1):
+        volumes, images = (
+            [scan for scan in scans if stage.with_test_patients or not scan.is_test]
+            for scans in (all_volumes, all_images)
+        )
+        file = arguments.stages / f"{stage.name}.pt"
+        if not file.exists():
+            torch.manual_seed(seed)
+            losses = train(unet, Sampler(volumes, images, seed), stage.steps, stage.rate)
+            for loss in (bar := tqdm(losses, stage.name, stage.steps, mininterval=10)):
+                bar.set_postfix(loss=loss, refresh=False)
+            with atomic_path(file) as scratch:
+                torch.save(unet.state_dict(), scratch)
+        unet.load_state_dict(torch.load(file, weights_only=True))
+
+    torch.manual_seed(0)
+    views = fit_views(unet.eval(), Sampler(volumes, images, 0), volumes, VIEW_BATCHES)
+    masker = Masker(unet, Canvas(CLOSE_UP_SIDE), SCOUT_SIDE)
+    write_weights(Weights(masker, views), arguments.hold_out or BUILTIN_WEIGHTS)
+
+
+if __name__ == "__main__":
+    main()
