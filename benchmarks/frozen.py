@@ -13,12 +13,12 @@ import torch
 import covnet
 from benchmarks.fresh import in_fresh_process, scratch
 from benchmarks.measure import hardware, markdown_table
-from covnet.training.hardware import start
+from covnet.inference.runtime import Runtime
 
 
 def bare() -> float:
     """Return the seconds that VGG16's convolutions take per slice."""
-    runtime, model = start({}), timm.create_model("vgg16").features.eval()
+    runtime, model = Runtime.choose(), timm.create_model("vgg16").features.eval()
     runtime.place(model)
     slices = torch.rand(8, 3, 224, 224).to(runtime.device, memory_format=torch.channels_last)
     with runtime.inference():

@@ -19,8 +19,8 @@ from sklearn.model_selection import StratifiedGroupKFold
 from covnet.data.patients import SIGNATURE_BYTES, infer_patients, signature
 from covnet.data.phantom import draw_patient
 from covnet.data.sets.covid_ct import patient_ids
-from covnet.data.sheets import caseless
 from covnet.imaging import find_scans, read_scan
+from covnet.imaging.identifiers import identifier
 
 Groups = NDArray[np.int64]
 Signatures = NDArray[np.uint8]
@@ -132,7 +132,7 @@ def accuracy(data: Path | None, sheets: Path | None) -> Iterable[dict[str, objec
 
     paths, signatures, folders = pictures(data / "covid-ct" / "Images-processed")
     ids = patient_ids(data / "covid-ct")
-    truth = np.unique([ids[caseless(path.name)] for path in paths], return_inverse=True)[1]
+    truth = np.unique([ids[identifier(path.name)] for path in paths], return_inverse=True)[1]
     groups = infer_patients(signatures, folders)
     yield score("COVID-CT", groups, truth) | leak(signatures, folders, groups, truth)
     found = infer_shuffled(signatures, folders)

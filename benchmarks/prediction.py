@@ -11,7 +11,8 @@ import covnet
 from benchmarks.fresh import clock, in_fresh_process, scratch
 from benchmarks.measure import hardware, markdown_table
 from covnet.data import items
-from covnet.workflows import inputs, prediction
+from covnet.inference import inputs
+from covnet.workflows import prediction
 from tests.runs import phantom_hu
 from tests.scans import write_dicom
 

@@ -8,8 +8,9 @@ from collections import Counter
 import covnet
 from benchmarks.fresh import clock, scratch
 from benchmarks.measure import hardware, markdown_table
+from covnet.evaluation.report import gathering
 from covnet.evaluation.results import Results
-from covnet.workflows import evaluation, reporting
+from covnet.workflows import evaluation
 
 PHANTOMS = {"data": {"name": "phantoms", "people": 20, "depth": 2}, "test": False}
 
@@ -18,8 +19,8 @@ def main() -> None:
     """Print the table."""
     spent = Counter[str]()
     clock(spent, "inference", evaluation, "score")
-    clock(spent, "audit", reporting, "audit_data")
-    clock(spent, "saliency", reporting.Reporting, "_mistakes")
+    clock(spent, "audit", gathering, "audit_cohort")
+    clock(spent, "saliency", gathering.Reporting, "_mistakes")
     clock(spent, "metrics, tables and page", Results, "write")
     with scratch() as folder:
         settings = {"model.backbone.name": "resnet18", "run_dir": folder / "run"}

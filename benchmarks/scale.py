@@ -14,12 +14,13 @@ from pytorch_lightning import Trainer
 import covnet
 from benchmarks.fresh import clock, in_fresh_process, scratch
 from benchmarks.measure import hardware, markdown_table
-from covnet.data import module
+from covnet.data import assembly, module
 from covnet.data.phantom import draw_patient
+from covnet.data.splits import Splitter
 from covnet.data.store import SliceStore
 from covnet.evaluation.results import Results
 from covnet.training.classifier import Classifier
-from covnet.workflows import fitting
+from covnet.workflows import run as running
 
 DEPTH = 20
 
@@ -37,17 +38,18 @@ def draw(root: Path, size: int) -> None:
 def run(folder: Path) -> Counter[str]:
     """Train and test, and return each stage's seconds."""
     spent: Counter[str] = Counter()
-    clock(spent, "list the files", module.SliceData, "find")
+    clock(spent, "list the files", module.SliceData, "listing")
     clock(spent, "decode", SliceStore, "fill")
-    clock(spent, "infer patients", module, "name_patients")
-    clock(spent, "split", module.SliceData, "split")
-    clock(spent, "features and scaling", Classifier, "prepare")
+    clock(spent, "tell who is who", assembly, "name_patients")
+    clock(spent, "split", Splitter, "parts")
+    clock(spent, "features and scaling", Classifier, "on_fit_start")
     clock(spent, "train", Trainer, "fit")
-    clock(spent, "test", fitting, "score")
+    clock(spent, "test", running, "score")
     clock(spent, "metrics and report", Results, "write")
     settings = {"model.backbone.name": "small_cnn", "trainer.max_epochs": 2}
     places = {"data.root": folder / "scans", "run_dir": folder / "run"}
     covnet.train("vgg16_hu.yaml", "frozen.yaml", "data/folder.yaml", overrides=settings | places)
+    spent["train"] -= spent["features and scaling"]
     return spent
 
 

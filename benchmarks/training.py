@@ -17,7 +17,7 @@ from pytorch_lightning import Callback, Trainer
 import covnet
 from benchmarks.fresh import in_fresh_process, scratch
 from benchmarks.measure import hardware, markdown_table
-from covnet.training.hardware import start
+from covnet.inference.runtime import Runtime
 
 BATCH = 32
 
@@ -55,10 +55,10 @@ class Stopwatch(Callback):
 
 def with_covnet(backbone: str, people: int, epochs: int, folder: Path) -> tuple[float, float]:
     """Return covnet's slices per second, and its peak GPU megabytes."""
-    from covnet.workflows import fitting
+    from covnet.workflows import run
 
-    watch, make_trainer = Stopwatch(), fitting.make_trainer
-    fitting.make_trainer = lambda o: make_trainer(o | {"callbacks": [*o["callbacks"], watch]})
+    watch, make_trainer = Stopwatch(), run.make_trainer
+    run.make_trainer = lambda o: make_trainer(o | {"callbacks": [*o["callbacks"], watch]})
     settings = {
         "model.backbone": {"name": backbone, "pretrained": False},
         "data": {"name": "phantoms", "people": people, "batch_size": BATCH},
@@ -70,7 +70,7 @@ def with_covnet(backbone: str, people: int, epochs: int, folder: Path) -> tuple[
 
 def bare(backbone: str, steps: int, epochs: int) -> tuple[float, float]:
     """Return the bare loop's slices per second, and its peak GPU megabytes."""
-    runtime = start({})
+    runtime = Runtime.choose()
     half = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(runtime.precision)
     model = timm.create_model(backbone, num_classes=2)
     runtime.place(model)

@@ -7,11 +7,11 @@ from covnet.errors import CovnetError
 
 if TYPE_CHECKING:
     from covnet.imaging import read_scan
+    from covnet.inference.checkpoints import load, save
     from covnet.workflows.auditing import audit
     from covnet.workflows.comparison import compare
     from covnet.workflows.crossvalidation import crossval
     from covnet.workflows.evaluation import evaluate
-    from covnet.workflows.loading import load, save
     from covnet.workflows.prediction import predict
     from covnet.workflows.resumption import resume
     from covnet.workflows.segmentation import segment
@@ -38,11 +38,11 @@ _HOMES = {
     "compare": "workflows.comparison",
     "crossval": "workflows.crossvalidation",
     "evaluate": "workflows.evaluation",
-    "load": "workflows.loading",
+    "load": "inference.checkpoints",
     "predict": "workflows.prediction",
     "read_scan": "imaging",
     "resume": "workflows.resumption",
-    "save": "workflows.loading",
+    "save": "inference.checkpoints",
     "segment": "workflows.segmentation",
     "train": "workflows.training",
 }

@@ -29,9 +29,20 @@ def world() -> int:
     return dist.get_world_size() if _joined() else 1
 
 
-def cores() -> int:
-    """Return the number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def slurm_tasks() -> int:
+    """Return the number of processes that `srun` has started. A batch script is one process."""
+    in_step = {"SLURM_STEP_ID", "SLURM_STEPID"} & set(os.environ)
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or (in_step and os.environ.get("SLURM_NTASKS"))
+    return int(tasks) if isinstance(tasks, str) and tasks.isdigit() else 1
+
+
+def cores(processes: int = 1) -> int:
+    """Return the number of cores for one of a node's processes. `srun` gives each its own."""
+    own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if slurm_tasks() > 1 and (given := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
+        return min(own, int(given))
+    is_bound = slurm_tasks() > 1 and own * processes <= (os.cpu_count() or 1)
+    return own if is_bound else max(own // processes, 1)
 
 
 def share(work: Sequence[T]) -> Sequence[T]:
@@ -109,6 +120,7 @@ def total(values: Tensor) -> Tensor:
 
 
 def progress(work: Iterable[T], title: str, unit: str, length: int | None = None) -> Iterable[T]:
-    """Show a progress bar on the first rank, if the work takes over a second."""
-    bar = tqdm(work, title, length, unit=unit, delay=1, mininterval=0.5, disable=rank() > 0)
+    """Show a progress bar on the first rank's terminal, if the work takes over a second."""
+    hidden = True if rank() > 0 else None  # None hides it where the output is no terminal
+    bar = tqdm(work, title, length, unit=unit, delay=1, mininterval=0.5, disable=hidden)
     return cast("Iterable[T]", bar)

@@ -4,10 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+import pandas as pd
 import torch
 import yaml
 from PIL import Image
 
+import covnet
 from covnet.data.phantom import draw_patient
 
 ROOT = Path(__file__).parents[1]
@@ -23,6 +25,10 @@ TINY = {
     "data": {"name": "phantoms", "people": 15, "depth": 3, "canvas": {"size": 48}, "batch_size": 7},
     "trainer": {"max_epochs": 2, "accelerator": "cpu", "precision": "32-true"},
     "report": {"audit": False, "errors": 0},
+}
+QUICKEST = TINY | {
+    "model": {"branches": {"hu": {}}, "head": {"kind": "knn"}},
+    "data": {"canvas": {"size": 32}},
 }
 FULL_REPORT = {"report": {"audit": True, "errors": 3}}
 TINY_UNET = {
@@ -61,10 +67,34 @@ def write_class_folders(root, classes=("normal", "covid"), patients=6, size=64):
     return root
 
 
+def write_built_in_sets(folder):
+    for number in range(12):
+        name = ("COVID", "non-COVID")[number // 6]
+        write_pictures(
+            folder / "sars-cov-2" / name, 200 + number, [f"{number}{n}.png" for n in range(8)]
+        )
+    root, rows = folder / "covid-ct", []
+    for number, group in enumerate(["COVID", "NonCOVID"]):
+        (root / "Data-split" / group).mkdir(parents=True)
+        for seed, part in enumerate(["train", "val", "test"], 300 + 3 * number):
+            write_pictures(root / f"Images-processed/CT_{group}", seed, [f"{seed}.png"])
+            (root / f"Data-split/{group}/{part}CT_{group}.txt").write_text(f"{seed}.png")
+            rows.append({"File name": f"{seed}.png", "Patient ID": seed})
+    pd.DataFrame(rows).to_excel(root / "COVID-CT-MetaInfo.xlsx")
+    pd.DataFrame(rows).to_csv(root / "NonCOVID-CT-MetaInfo.csv")
+
+
 def phantom_hu(seed, *, diseased=False, slices=6, size=64):
     """A drawn patient in Hounsfield units."""
     greys = draw_patient([2000, seed], diseased=diseased, slices=slices, size=size).slices
     return (greys / 255 * 1500 - 1250).round().astype("int16")
+
+
+def split_of(root, folder, **settings):
+    """The split that training draws for a user's folder, a row for each file."""
+    overrides = {"run_dir": folder, "test": False}
+    run = covnet.train(QUICKEST, own_data(root, **settings), overrides=overrides)
+    return pd.read_csv(run / "split.csv", dtype=str, keep_default_na=False).drop_duplicates("path")
 
 
 def metrics_of(run):

@@ -5,7 +5,6 @@ import shlex
 import shutil
 import subprocess
 
-import pandas as pd
 import pytest
 import yaml
 
@@ -19,6 +18,7 @@ from tests.runs import (
     TINY,
     metrics_of,
     phantom_hu,
+    write_built_in_sets,
     write_class_folders,
     write_pictures,
 )
@@ -62,23 +62,6 @@ def commands(page):
         for program, command in PROGRAMS.items()
         if line.startswith(program)
     ]
-
-
-def write_built_in_sets(folder):
-    for number in range(12):
-        name = ("COVID", "non-COVID")[number // 6]
-        write_pictures(
-            folder / "sars-cov-2" / name, 200 + number, [f"{number}{n}.png" for n in range(8)]
-        )
-    root, rows = folder / "covid-ct", []
-    for number, group in enumerate(["COVID", "NonCOVID"]):
-        (root / "Data-split" / group).mkdir(parents=True)
-        for seed, part in enumerate(["train", "val", "test"], 300 + 3 * number):
-            write_pictures(root / f"Images-processed/CT_{group}", seed, [f"{seed}.png"])
-            (root / f"Data-split/{group}/{part}CT_{group}.txt").write_text(f"{seed}.png")
-            rows.append({"File name": f"{seed}.png", "Patient ID": seed})
-    pd.DataFrame(rows).to_excel(root / "COVID-CT-MetaInfo.xlsx")
-    pd.DataFrame(rows).to_csv(root / "NonCOVID-CT-MetaInfo.csv")
 
 
 @pytest.fixture

@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CovnetError as error:
         print(f"\nError: {error}", file=sys.stderr, flush=True)
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
+        print(f"\n{stop}", file=sys.stderr, flush=True)
         return 130
     finally:
         log.removeHandler(handler)

@@ -1,4 +1,4 @@
-"""The commands and their own arguments. Settings are left to LightningCLI."""
+"""The commands and their own arguments. Settings are left to the workflows."""
 
 import argparse
 from importlib.metadata import version
@@ -10,6 +10,7 @@ common settings:
   --data.labels=TABLE          their labels and patients, if not by class folders
   --data.positive=CLASS        the positive class, where the names do not settle it
   --data.protocol=published    the paper's split by slice, in place of one by patient
+  --data.group=COLUMN          a fold for each value, such as each hospital
   --data.fold=K                which fold to test on
   --model.backbone.name=NAME   any timm model, small_cnn or norm_vgg16
   --trainer.max_epochs=N
@@ -59,23 +60,24 @@ def make_parser() -> argparse.ArgumentParser:
 
     for name, summary in (
         ("train", "train, test and report"),
-        ("crossval", "train a run per fold, and pool their test parts"),
+        ("crossval", "train a run per fold, and pool their test sets"),
     ):
         sub = command(name, summary, add_help=False, epilog=_COMMON_SETTINGS % {"command": name})
         add_configs(sub, "a recipe or overlay, by name or path; later ones win")
         sub.add_argument("--resume", metavar="RUN", help="continue a run or a cross-validation")
+        sub.add_argument("--print_config", action="store_true", help="print every setting's value")
         sub.add_argument(
             "-h", "--help", action=_Help, nargs="?", choices=["all"], help="all: every setting"
         )
 
-    sub = command("evaluate", "score a run on its test part, or on other data")
+    sub = command("evaluate", "score a run on its test set, or on other data")
     sub.add_argument("run", metavar="RUN")
     add_configs(sub, "other data, such as data/covid_ct.yaml; --data.KEY=VALUE works too")
     sub.add_argument("--out", metavar="DIR", help="a new folder for the tables and the report")
 
     sub = command("compare", "compare runs with the first, paired over patients")
     sub.epilog = "Runs that differ in their seed alone are pooled."
-    sub.add_argument("runs", metavar="RUN", nargs="+", help="runs with the same test part")
+    sub.add_argument("runs", metavar="RUN", nargs="+", help="runs with the same test set")
     sub.add_argument(
         "--metric",
         action="append",
@@ -94,11 +96,13 @@ def make_parser() -> argparse.ArgumentParser:
     add_configs(sub, "the data, such as data/folder.yaml; --data.KEY=VALUE works too")
     sub.add_argument("--out", metavar="DIR", help="a new folder; by default under runs/audit/")
 
-    predict = command("predict", "classify pictures, NIfTI volumes and DICOM series")
+    predict = command("predict", "classify images, volumes and DICOM series")
     segment = command("segment", "mark lungs and lesions, and grade each scan")
     for sub in (predict, segment):
-        sub.add_argument("run", metavar="RUN")
+        own = "builtin, or a U-Net's run" if sub is segment else "a run or a checkpoint"
+        sub.add_argument("run", metavar="RUN", help=own)
         sub.add_argument("inputs", metavar="INPUT", nargs="+", help="files and folders")
+        sub.add_argument("--orientation", metavar="LPS", help="for volumes that state none")
         sub.add_argument("--accelerator", choices=["auto", "cpu", "gpu"], default="auto")
         sub.add_argument("--precision", choices=["32-true", "bf16-mixed", "16-mixed"])
     predict.add_argument(

@@ -3,12 +3,12 @@
 import json
 import logging
 import sys
-import time
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
+import yaml
 
 import covnet
 from covnet import ranks
@@ -16,7 +16,7 @@ from covnet.errors import CovnetError, listing
 from covnet.evaluation.results import read_appendix
 from covnet.evaluation.summary import comparison_summary, summary
 from covnet.storage.cache import Cache
-from covnet.training.run_folder import RunFolder
+from covnet.storage.run_folder import RunFolder
 from covnet.workflows.prediction import scans_path
 from covnet.workflows.settings import Settings
 
@@ -45,6 +45,9 @@ def crossval(args: Namespace, overrides: list[str]) -> int:
 def _fit(workflow: Callable[..., Path], args: Namespace, overrides: list[str]) -> int:
     if args.help:
         Settings(args.config, overrides).parser.print_help()
+        return 0
+    if args.print_config:
+        print(yaml.safe_dump(Settings(args.config, overrides).config, sort_keys=False), end="")
         return 0
     if args.resume is None:
         run = RunFolder(workflow(*args.config, overrides=overrides))
@@ -83,11 +86,11 @@ def compare(args: Namespace, overrides: list[str]) -> int:
 
 def audit(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet audit`."""
-    out = Path(args.out or time.strftime("runs/audit/%Y%m%d-%H%M%S"))
+    out = Path(args.out or RunFolder.new(Path("runs", "audit")).path)
     for finding in covnet.audit(*args.config, overrides=overrides, out=out).findings:
         mark = "!" if finding["flagged"] else " "
         log.info("%s %s: %s", mark, finding["check"], finding["text"])
-    log.info("\n! marks what could flatter a model. Report: %s", out / "report.html")
+    log.info("\n! marks what could bias the results. Report: %s", out / "report.html")
     return 0
 
 
@@ -99,22 +102,31 @@ def predict(args: Namespace, overrides: list[str]) -> int:
         out=args.out,
         folder_scans=args.folder_scans,
         saliency=args.saliency,
+        orientation=args.orientation,
         accelerator=args.accelerator,
         precision=args.precision,
     )
     positive = f"The positive class is {found.positive}. " if found.positive else ""
     note = f"{positive}Slices: {args.out}. Scans: {scans_path(Path(args.out))}."
     note += f" Saliency: {args.saliency}." if args.saliency else ""
-    return _per_scan(found.scans, note, found.failures)
+    shown = found.scans if found.scans["caution"].any() else found.scans.drop(columns="caution")
+    return _per_scan(shown, f"{note}\n{found.track_record}", found.failures)
 
 
 def segment(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet segment`."""
     found = covnet.segment(
-        args.run, *args.inputs, out=args.out, accelerator=args.accelerator, precision=args.precision
+        args.run,
+        *args.inputs,
+        out=args.out,
+        orientation=args.orientation,
+        accelerator=args.accelerator,
+        precision=args.precision,
     )
     note = f"The grade is not validated. Masks, overlays and scans.csv: {args.out}"
-    return _per_scan(found.scans.drop(columns="name"), note, found.failures)
+    return _per_scan(
+        found.scans.drop(columns="name").dropna(axis=1, how="all"), note, found.failures
+    )
 
 
 def _per_scan(scans: pd.DataFrame, note: str, failures: list[str]) -> int:

@@ -1,1 +1,1 @@
-"""Datasets, reduced to one manifest, and their splits and batches."""
+"""Datasets as one cohort, and its splits and batches."""

@@ -6,6 +6,7 @@ import kornia.augmentation as K
 import numpy as np
 import torch
 from kornia.augmentation.auto import AutoAugment
+from kornia.geometry.transform import warp_perspective
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
@@ -13,7 +14,7 @@ from covnet.errors import CovnetError
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Batched augmentation, applied on the device. Zero turns a change off.
+    """Batched augmentation, applied by the loader. Zero turns a change off.
 
     Args:
         flip: The chance of a left-right flip.
@@ -50,39 +51,40 @@ class Augmentation:
             )
 
     def build(self) -> nn.Module:
-        """Return the module that maps (B, 1, H, W) slices to changed ones."""
-        changes: list[nn.Module] = []
+        """Return the module that changes (B, 1, H, W) slices, and moves their masks with them."""
+        moves: list[nn.Module] = []
         if self.flip:
-            changes.append(K.RandomHorizontalFlip(p=self.flip))
+            moves.append(K.RandomHorizontalFlip(p=self.flip))
         if self.vertical_flip:
-            changes.append(K.RandomVerticalFlip(p=self.vertical_flip))
+            moves.append(K.RandomVerticalFlip(p=self.vertical_flip))
         if self.rotation or self.shift or self.zoom or self.shear:
-            moves = ((self.shift, self.shift), _around_one(self.zoom), self.shear or None)
-            changes.append(K.RandomAffine(self.rotation, *moves, p=self.chance))
+            affine = ((self.shift, self.shift), _around_one(self.zoom), self.shear or None)
+            moves.append(K.RandomAffine(self.rotation, *affine, p=self.chance))
         if self.perspective:
-            changes.append(K.RandomPerspective(self.perspective, p=self.chance))
+            moves.append(K.RandomPerspective(self.perspective, p=self.chance))
+        tones: list[nn.Module] = []
         if self.brightness:
-            changes.append(K.RandomBrightness(_around_one(self.brightness), p=self.chance))
+            tones.append(K.RandomBrightness(_around_one(self.brightness), p=self.chance))
         if self.contrast:
-            changes.append(K.RandomContrast(_around_one(self.contrast), p=self.chance))
-        if self.auto:
-            changes.append(_GreyAutoAugment(self.auto))
-        return nn.Sequential(*changes)
+            tones.append(K.RandomContrast(_around_one(self.contrast), p=self.chance))
+        return _Augmenter(nn.Sequential(*moves), nn.Sequential(*tones), self.auto)
 
 
-class _GreyAutoAugment(nn.Module):
-    """kornia's AutoAugment, some of whose operations need three channels."""
-
-    def __init__(self, chance: float) -> None:
+class _Augmenter(nn.Module):
+    def __init__(self, moves: nn.Module, tones: nn.Module, auto: float) -> None:
         super().__init__()
-        self.chance = chance
-        self.policy = AutoAugment("imagenet")
+        self.moves, self.tones, self.auto = moves, tones, auto
+        self.policy = AutoAugment("imagenet") if auto else None
 
-    def forward(self, slices: Tensor) -> Tensor:
-        if torch.rand(()) >= self.chance:
-            return slices
-        changed: Tensor = self.policy(slices.clamp(0, 1).repeat(1, 3, 1, 1))
-        return changed.mean(1, keepdim=True)
+    def forward(self, slices: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+        moved = self.moves(torch.cat([slices, masks], 1))
+        slices, masks = self.tones(moved[:, :1]), moved[:, 1:]
+        if self.policy is not None and torch.rand(()) < self.auto:
+            # Some of its operations need three channels.
+            slices = self.policy(slices.clamp(0, 1).repeat(1, 3, 1, 1)).mean(1, keepdim=True)
+            if masks.numel() and (matrix := self.policy.transform_matrix) is not None:
+                masks = warp_perspective(masks, matrix, (masks.size(2), masks.size(3)))
+        return slices, masks
 
 
 def _around_one(share: float) -> tuple[float, float]:

@@ -1,27 +1,36 @@
 """Class names: which one is positive, and which of two sets' names mean the same."""
 
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
-from covnet.data.sheets import plain
 from covnet.errors import CovnetError
+from covnet.imaging.identifiers import identifier
 
 _POSITIVE = {"covid", "covid19", "positive", "pos", "abnormal", "yes", "true", "1"}
-_NEGATIVE = {"normal", "healthy", "control", "negative", "neg", "no", "false", "0"}
+_NEGATIVE = {"normal", "healthy", "control", "negative", "neg", "no", "false", "0", "clear"}
+_DASH = "[-\u2010-\u2015\u2212]"
+# A dash joins words, unless nothing follows it or it stands just ahead of a word, as in `-ve`.
+_MINUS = re.compile(rf"{_DASH}(?![\s_]*[^\W_])|(?<![^\W_]){_DASH}(?=[^\W_])")
 
 
 def spelling(name: str) -> str:
     """Return what two spellings of one class have in common.
 
-    A sign at either end is kept, since `covid+` and `covid-` are different classes; so is the
-    point in a number.
+    Letter case, spaces and punctuation are dropped. Signs and symbols are kept, and so is what
+    stands between two digits.
 
-    >>> spelling("Non-COVID") == spelling("noncovid"), spelling("covid+") == spelling("covid-")
-    (True, False)
+    >>> spelling("Non-COVID"), spelling("COVID (-)"), spelling("lesion <25%"), spelling("1.0")
+    ('noncovid', 'covid-', 'lesion<25', '1')
     """
-    name = name.strip()
-    if not any(letter.isalpha() for letter in name):
-        return name
-    return plain(name) + name[len(name.rstrip("+-")) :]
+    text = identifier(_MINUS.sub("\0", name))
+
+    def counts(at: int, letter: str) -> bool:
+        in_number = text[:at][-1:].isdigit() and text[at + 1 : at + 2].isdigit()
+        return in_number or letter == "\0" or unicodedata.category(letter)[0] in "LMNS"
+
+    kept = "".join(letter for at, letter in enumerate(text) if counts(at, letter))
+    return re.sub(r"(?<=\d)[ _]", "-", kept or text).replace("\0", "-")
 
 
 class Spellings(dict[str, str]):
@@ -44,6 +53,8 @@ def is_common_class(name: str) -> bool:
 def _is_positive(name: str, other: str) -> bool:
     name, other = spelling(name), spelling(other)
     denials = {prefix + name for prefix in ("non", "no", "not")}
+    if "+" in name:
+        denials.add(name.replace("+", "-"))
     return name in _POSITIVE or other in _NEGATIVE or other in denials
 
 

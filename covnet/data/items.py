@@ -1,8 +1,9 @@
-"""What a dataset lists: labelled pictures and scans, found but not yet decoded."""
+"""What a dataset lists: labelled images and scans, found but not yet decoded."""
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from covnet.errors import CovnetError, listing
@@ -10,10 +11,13 @@ from covnet.imaging import Source, find_scans, is_litter, natural_key
 
 log = logging.getLogger(__name__)
 
+LeftOut = tuple[Path, str]
+"""A file or folder that is not used, and the reason."""
+
 
 @dataclass(frozen=True)
 class Item:
-    """One picture, volume or series of a dataset.
+    """One image, volume or series of a dataset.
 
     Attributes:
         source: Its files.
@@ -22,6 +26,11 @@ class Item:
         part: `train`, `val` or `test`, if the dataset has its own split.
         lungs: Its lung mask, if it has one.
         lesions: Its lesion mask, if it has one.
+        columns: Whatever else the dataset says about it, such as a table's other columns.
+        slice_labels: The classes of its slices without and with a lesion, if its lesion mask
+            labels each slice. None for a class leaves those slices out.
+        folder: A folder that holds this patient's scans alone, whatever their ids say.
+        screened: Whether it must show lungs to be used. Published datasets are used whole.
     """
 
     source: Source
@@ -30,6 +39,24 @@ class Item:
     part: str | None = None
     lungs: Path | None = None
     lesions: Path | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    slice_labels: tuple[str | None, str | None] | None = None
+    folder: Path | None = None
+    screened: bool = True
+
+    @property
+    def labels(self) -> list[str]:
+        """The classes that its slices can have."""
+        return [label for label in self.slice_labels or [self.label] if label is not None]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A dataset's items, what is wrong with any other files, and what was passed over."""
+
+    items: Sequence[Item]
+    faults: Sequence[str] = ()
+    left_out: Sequence[LeftOut] = ()
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -48,12 +75,13 @@ class Finder:
 
     def __init__(self) -> None:
         self.faults: list[str] = []
+        self.left_out: list[LeftOut] = []
 
     def __call__(self, path: Path) -> list[Source]:
-        """Return the scans under a path, and say what was passed over."""
+        """Return the scans under a path."""
         found = find_scans(path)
         self.faults += [fault(*failure) for failure in found.failed]
-        report_left_out(found.left_out)
+        self.left_out += found.left_out
         return found.sources
 
 
@@ -62,15 +90,15 @@ def fault(path: Path, reason: str) -> str:
     return reason if str(path) in reason else f"{path}: {reason}"
 
 
-def report_left_out(left_out: list[tuple[Path, str]]) -> None:
-    """Say what was passed over, a line for each reason."""
-    example = {reason: path for path, reason in reversed(left_out)}
-    for reason, count in Counter(reason for _, reason in left_out).items():
-        more = f" and {count - 1} more" if count > 1 else ""
-        log.info("Left out %s%s: %s", example[reason], more, reason)
+def report(verb: str, notes: Sequence[LeftOut]) -> None:
+    """Say what was done with some files, in one line for each reason."""
+    example = {reason: path for path, reason in reversed(notes)}
+    for reason, count in Counter(reason for _, reason in notes).items():
+        more = f" and {count - 1:,} more" if count > 1 else ""
+        log.info("%s %s%s: %s", verb, example[reason], more, reason)
 
 
-def refuse(faults: list[str]) -> None:
+def refuse(faults: Sequence[str]) -> None:
     """Stop if there are faults, listing every one."""
     if faults:
         raise CovnetError(

@@ -23,7 +23,7 @@ _TONE_WEIGHT = 5.0
 _SEARCH_BLOCK = 2_000_000  # Pairs held at once, which bounds the search's memory.
 _ALIGNMENT_STOP = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 12, 2e-3)
 
-_COPY_SIDE = 128
+COPY_SIDE = 128
 _SAME_OUTLINE = 0.96
 _LAYOUT_SIDE = 16
 _SIZE_WEIGHT = 0.3  # Two numbers must not count as much as a whole thumbnail or histogram.
@@ -107,10 +107,10 @@ def compare(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> Likeness:
 def as_copies(first: Floats, second: Floats) -> float:
     """Return how well two pictures' fine structure agrees, once their greys and framing do.
 
-    They are square, of one size, and in [0, 1]. A thumbnail would not do here: a copy that is
-    cropped by a few pixels differs in it as much as the next slice of the scan.
+    They are square and in [0, 1]. A signature would not do here: a copy that is cropped by a few
+    pixels differs in it as much as the next slice of the scan.
     """
-    side = min(max(len(first), 16), _COPY_SIDE)
+    side = min(max(min(len(first), len(second)), 16), COPY_SIDE)
     darker, lighter = sorted((_to_bytes(_shrink(p, side)) for p in (first, second)), key=np.sum)
     # Brightening clips soft tissue to white, which would otherwise count as another anatomy.
     fixed, moving = (p.astype(np.float32) for p in (match_histograms(darker, lighter), lighter))

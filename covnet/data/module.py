@@ -1,10 +1,12 @@
 """The DataModule that every dataset extends by listing its items."""
 
+import copy
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import pandas as pd
 import torch
@@ -12,22 +14,18 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
 from covnet import ranks
-from covnet.data import splits
-from covnet.data.batches import Batch, ShuffledBatches, Slices, ordered_batches
-from covnet.data.classes import match_classes, order_classes
-from covnet.data.items import Finder, Item, refuse
-from covnet.data.manifest import (
-    has_patient,
-    name_patients,
-    rejoin,
-    relative_path,
-    slice_rows,
-    with_patients,
-)
-from covnet.data.splits import PublishedSplit
-from covnet.data.store import SliceStore
+from covnet.data.assembly import assemble, relative_path
+from covnet.data.batches import Batch, Batcher, OrderedBatches, Steps, TrainingBatches
+from covnet.data.classes import order_classes
+from covnet.data.cohort import Cohort
+from covnet.data.items import Finder, Item, Listing, refuse, report
+from covnet.data.needs import Needs, OpenLungs
+from covnet.data.open_slices import keep_open_slices
+from covnet.data.splits import PublishedSplit, Splitter, group_values
 from covnet.errors import CovnetError
-from covnet.imaging import Canvas
+from covnet.imaging import Canvas, ReadOptions
+
+_MAX_WORKERS = 4
 
 
 def _as_is(batch: Any) -> Any:
@@ -40,16 +38,19 @@ class SliceData(LightningDataModule):
 
     Args:
         root: The dataset's folder. Built-in sets default to theirs under `COVNET_DATA`.
-        protocol: `patient` keeps each patient in one part. `published` splits by slice, as the
-            papers do, which inflates every figure.
+        protocol: `patient` keeps each patient in one set. `published` splits by slice, as the
+            papers do, which makes every result optimistically biased.
         fold: The fold to test on. By default the dataset's own split, or else the first fold.
         folds: The number of folds.
+        group: A column, such as the hospital. Each of its values is then a fold.
         seed: The split's seed. `seed_everything` never changes the split.
         positive: The positive class of a binary task, where the names do not settle it.
         published: The split of the `published` protocol.
         canvas: The size and fit that make slices batchable.
-        open_lungs: Which slices of a volume are used: those with enough lung area, those that
-            a HOG + SVM fitted to that rule accepts, or all.
+        reading: How volumes and series become slices.
+        open_lungs: Which slices of a volume are used: those with enough lung area, by the
+            built-in segmenter or by the fuzzy mask (`lung_area`); those that a HOG + SVM fitted
+            to the latter accepts; or all.
         views: How often an epoch shows each training slice. A fitted head gets the slice as it
             is, and augmented for each further view.
         batch_size: Slices per step, over all devices together.
@@ -60,11 +61,13 @@ class SliceData(LightningDataModule):
     protocol: Literal["patient", "published"] = "patient"
     fold: int | None = None
     folds: int = 5
+    group: str | None = None
     seed: int = 0
     positive: str | int | None = None
     published: PublishedSplit = field(default_factory=PublishedSplit)
     canvas: Canvas = field(default_factory=Canvas)
-    open_lungs: Literal["lung_area", "hog_svm", "all"] = "lung_area"
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    open_lungs: OpenLungs = "builtin"
     views: int = 1
     batch_size: int = 32
     num_workers: int | None = None
@@ -76,19 +79,16 @@ class SliceData(LightningDataModule):
 
     def __post_init__(self) -> None:
         super().__init__()
-        if self.folds < 2 or not 0 <= (self.fold or 0) < self.folds:
-            raise CovnetError(
-                f"data.fold is {self.fold} and data.folds is {self.folds}. There must be at least "
-                "two folds, and they count from 0."
-            )
+        self.splitter = Splitter(
+            self.protocol, self.fold, self.folds, self.group, self.seed, self.published
+        )
         if self.batch_size < 2:
             raise CovnetError("data.batch_size must be at least 2: scaling uses batch statistics.")
-        if self.seed < 0 or (self.num_workers or 0) < 0 or self.views < 1:
-            raise CovnetError("data.seed and data.num_workers start at 0, and data.views at 1.")
-        self.items: list[Item] = []
-        self.classes: list[str] = []
-        self.manifest = pd.DataFrame()
-        self._faults: list[str] = []
+        if (self.num_workers or 0) < 0 or self.views < 1:
+            raise CovnetError("data.num_workers starts at 0, and data.views at 1.")
+        self._cohort: Cohort | None = None
+        self._needs: Needs | None = None
+        self._is_fixed = False
 
     def list_items(self, root: Path, find: Finder) -> Iterable[Item]:
         """List the dataset. Each dataset implements this, finding its scans with `find`."""
@@ -97,6 +97,10 @@ class SliceData(LightningDataModule):
     def fetch(self, root: Path) -> None:
         """Create a built-in set's missing folder, or say how to."""
         raise NotImplementedError
+
+    def identify(self, items: Sequence[Item]) -> list[Item]:
+        """Add what the layout says about patients, once masks and other files are left out."""
+        return list(items)
 
     @property
     def location(self) -> Path:
@@ -107,21 +111,17 @@ class SliceData(LightningDataModule):
             raise CovnetError("Say where the scans are with --data.root=FOLDER.")
         return Path(os.environ.get("COVNET_DATA") or "data").expanduser() / self.folder
 
-    @property
-    def patients(self) -> Literal["given", "inferred"]:
-        """Whether the data says who every slice belongs to."""
-        return "given" if all(map(has_patient, self.items)) else "inferred"
+    def prepare_data(self) -> None:
+        """Fetch a built-in set if it is missing."""
+        root = self.location
+        if self.root is None and not (root.is_dir() and any(root.iterdir())):
+            self.fetch(root)
 
-    def find(self) -> None:
-        """List the items, after fetching a missing built-in set. No pixels are read."""
-        self.items, self._faults = ranks.on_first(self.listing)
-
-    def listing(self) -> tuple[list[Item], list[str]]:
-        """Return the items, and what is wrong with any others."""
+    def listing(self) -> Listing:
+        """List the dataset afresh, after fetching it if need be. No pixels are read."""
         root, finder = self.location, Finder()
         try:
-            if self.root is None and not (root.is_dir() and any(root.iterdir())):
-                self.fetch(root)
+            self.prepare_data()
             if not root.is_dir():
                 raise CovnetError(f"There is no folder {root}. Check --data.root.")
             items = list(self.list_items(root, finder))
@@ -129,126 +129,157 @@ class SliceData(LightningDataModule):
             raise CovnetError(f"Cannot use {error.filename}: {error.strerror}.") from error
         if not items:
             refuse(finder.faults)
-            raise CovnetError(f"{root} holds no pictures or scans. Check --data.root.")
-        return items, finder.faults
+            raise CovnetError(f"{root} holds no images or scans. Check --data.root.")
+        return Listing(tuple(items), finder.faults, finder.left_out)
 
-    def name_classes(self) -> list[str]:
-        """Settle the classes of a classification task, the positive one last."""
-        positive = None if self.positive is None else str(self.positive)
-        if len({item.label for item in self.items}) < 2:
-            refuse(self._faults)
-        self.classes = order_classes((item.label for item in self.items), positive)
-        return self.classes
+    @cached_property
+    def found(self) -> Listing:
+        """The dataset's listing, which all ranks share."""
+        found = ranks.on_first(self.listing)
+        report("Left out", found.left_out)
+        return found
 
-    def adopt_classes(self, classes: Sequence[str]) -> None:
-        """Use a trained model's classes, matching the labels to them by name."""
-        names = match_classes((item.label for item in self.items), classes)
-        self.items = [replace(item, label=names[item.label]) for item in self.items]
-        self.classes = list(classes)
+    @property
+    def label_names(self) -> list[str]:
+        """The labels that occur, in alphabetical order."""
+        labels = sorted({label for item in self.found.items for label in item.labels})
+        if len(labels) < 2:
+            refuse(self.found.faults)
+        return labels
 
-    def keep(self, paths: Iterable[str]) -> None:
-        """Forget all items but those with these manifest paths."""
-        wanted, root = set(paths), self.location
-        self.items = [i for i in self.items if relative_path(i, root) in wanted]
-        self._faults = []
+    @property
+    def classes(self) -> list[str]:
+        """The classes in a model's order, with the positive one of a binary task last."""
+        return order_classes(
+            self.label_names, None if self.positive is None else str(self.positive)
+        )
 
-    def read(self, *, masks: bool = False, split: pd.DataFrame | None = None) -> None:
-        """Decode the items and build the manifest.
+    @property
+    def fold_count(self) -> int:
+        """The number of folds of a cross-validation."""
+        if self.group is None:
+            return self.folds
+        return len(group_values(self.group, self.identify(self.found.items)))
+
+    def needs(self, classes: Sequence[str]) -> Needs:
+        """Return the needs of a classifier that takes the data as these settings give it."""
+        return Needs(tuple(classes), self.canvas, self.reading.window, self.open_lungs)
+
+    def read(
+        self, needs: Needs, stored: pd.DataFrame | None = None, *, only_stored: bool = False
+    ) -> Cohort:
+        """Return all slices, before they are split. Every cohort is made here.
 
         Args:
-            masks: Load the masks as well.
-            split: A run's stored split, which then gives the rows, patients and parts.
+            needs: What the model asks of the data.
+            stored: A run's split, which then gives the rows, patients and parts.
+            only_stored: Pass over the scans that this split lacks, in place of refusing them.
         """
-        self.store = SliceStore(self.items, self.canvas, masks=masks)
-        decoded = self.store.fill(self._faults)
-        rows = self.label_slices(slice_rows(self.items, decoded, self.location))
-        if split is not None:
-            self.manifest = ranks.on_first(lambda: rejoin(rows, split))
-            return
-        # A dataset's own split is kept even if it files one picture under two labels, since that
-        # cannot flatter a model.
-        by_label = self._has_own_split()
-        names = ranks.on_first(lambda: name_patients(self.store, decoded, by_label=by_label))
-        self.manifest = with_patients(rows, self.items, names)
+        found, root = self.found, self.location
+        if stored is not None and only_stored:
+            paths = set(stored["path"])
+            found = Listing([item for item in found.items if relative_path(item, root) in paths])
+        reading = replace(self.reading, window=needs.hu_window)
+        return assemble(self.title, found, root, needs, reading, self.identify, stored)
 
-    def label_slices(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Return the rows with their labels. Override this if a scan's slices differ in label."""
-        return rows
+    def split(self, needs: Needs) -> Cohort:
+        """Return the slices that count, in their training, validation and test sets."""
+        everything = self.read(needs)
+        parts = ranks.on_first(lambda: self.splitter.parts(everything))
+        cohort = keep_open_slices(everything.with_parts(parts), needs)
+        ranks.on_first(lambda: self.splitter.check(cohort))
+        return cohort
 
-    def _has_own_split(self) -> bool:
-        parts = {item.part for item in self.items}
-        return self.fold is None and None not in parts and {"train", "test"} <= parts
+    def with_cohort(self, cohort: Cohort) -> Self:
+        """Return a DataModule that serves this cohort, whatever its own settings would give."""
+        other = copy.copy(self)
+        other._cohort, other._is_fixed = cohort, True
+        return other
 
-    def split(self) -> None:
-        """Fill the manifest's `part` column."""
-        self.manifest = self.manifest.assign(part=ranks.on_first(self.draw_parts))
-        by_patient = self.protocol == "patient"
-        ranks.on_first(lambda: splits.check_parts(self.manifest, by_patient=by_patient))
+    @property
+    def cohort(self) -> Cohort:
+        """The slices with their split, as the Trainer's model gets them, or as any would."""
+        if self._cohort is None:
+            self._cohort = self.split(self.needs(self.classes))
+        return self._cohort
 
-    def follow(self, manifest: pd.DataFrame) -> None:
-        """Take the rows, patients and parts of another manifest of the same files."""
-        taken = manifest[["path", "slice", "scan", "patient", "part"]]
-        self.manifest = self.manifest.drop(columns=["scan", "patient", "part"]).merge(taken)
+    def setup(self, stage: str) -> None:
+        """Read and split the data for the Trainer's model, and compute the masks that it needs."""
+        module = self.trainer.lightning_module if self.trainer else None
+        needs: Needs = getattr(module, "needs", None) or self.needs(self.classes)
+        if not self._is_fixed and needs != self._needs:
+            self._check_agrees(needs)
+            self._cohort = self.split(needs)
+        self._needs = needs
 
-    def draw_parts(self) -> pd.Series:
-        """Return each row's part, whether or not the split is fit to train on."""
-        manifest, by_patient = self.manifest, self.protocol == "patient"
-        if self._has_own_split():
-            parts = manifest["part"]
-            if not (parts == "val").any():
-                parts = splits.add_validation(manifest, parts, self.seed, by_patient=by_patient)
-        elif by_patient:
-            parts = splits.fold_by_patient(manifest, self.fold or 0, self.folds, self.seed)
-        else:
-            parts = splits.split_by_slice(
-                manifest, self.published, self.fold, self.folds, self.seed
-            )
-        return parts
-
-    def rows(self, *parts: str) -> list[int]:
-        """Return the manifest rows of some parts."""
-        return list(self.manifest.index[self.manifest["part"].isin(parts)])
+    def _check_agrees(self, needs: Needs) -> None:
+        """A model keeps its own canvas and window, so another choice here would have no effect."""
+        own, usual = self.needs(()), Needs((), open_lungs="builtin")
+        for name in ("canvas", "hu_window", "open_lungs") if needs.classes else ("canvas",):
+            if getattr(own, name) not in (getattr(usual, name), getattr(needs, name)):
+                raise CovnetError(
+                    f"The data's {name} is {getattr(own, name)}, and the model's is "
+                    f"{getattr(needs, name)}. Give the model the same `{name}`."
+                )
 
     @property
     def step_size(self) -> int:
         """The global size of a training batch."""
-        return min(self.batch_size, len(self.rows("train")))
-
-    def slices(self) -> Slices:
-        """Return the manifest as a torch dataset."""
-        return Slices(self.store, self.manifest, self.classes)
+        return min(self.batch_size, len(self.cohort.rows("train")))
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        """Return shuffled batches of the training part."""
-        assert self.trainer is not None
+        """Return shuffled, augmented batches of the training set."""
         if self.step_size < ranks.world():
             raise CovnetError(
                 f"A batch of {self.step_size} slices cannot be shared among {ranks.world()} "
                 "devices. Raise --data.batch_size or use fewer devices."
             )
-        # Workers prefetch before Lightning sets the epoch, and after a resume `current_epoch` is
-        # still one too low here.
-        epoch = self.trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        return self._loader(
-            ShuffledBatches(self.rows("train") * self.views, self.step_size, seed, epoch)
-        )
+        rows, epoch, seed = self.cohort.rows("train"), 0, 0
+        if self.trainer is not None:
+            # Workers prefetch before Lightning sets the epoch, and after a resume `current_epoch`
+            # is still one too low here.
+            epoch = self.trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
+            seed = getattr(self.trainer.lightning_module, "seed", 0)
+        batches = TrainingBatches(self._batcher(rows), rows * self.views, self.step_size, seed)
+        return self._loader(batches, epoch)
 
     def val_dataloader(self) -> DataLoader[Batch]:
-        """Return the validation part in order."""
-        return self._loader(ordered_batches(self.rows("val"), self.batch_size, even=True))
+        """Return the validation set in order."""
+        return self._in_order("val", even=True)
 
-    def _loader(self, batches: Iterable[list[int]]) -> DataLoader[Batch]:
-        assert self.trainer is not None
-        on_gpu = self.trainer.strategy.root_device.type == "cuda"
-        workers = self.num_workers
-        if workers is None:
-            # On a CPU, workers would only take cores from the model.
-            workers = min(4, max(ranks.cores() // self.trainer.num_devices - 1, 0)) if on_gpu else 0
+    def test_dataloader(self) -> DataLoader[Batch]:
+        """Return the test set in order."""
+        return self._in_order("test", even=True)
+
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        """Return the test set in order, with each batch on one rank only."""
+        return self._in_order("test", even=False)
+
+    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        """Let the model add the features that it has cached."""
+        module = self.trainer.lightning_module if self.trainer else None
+        completed: Batch = getattr(module, "completed", _as_is)(batch)
+        return completed
+
+    def _batcher(self, rows: Sequence[int]) -> Batcher:
+        return Batcher(self.cohort, self._needs or self.needs(self.classes), rows)
+
+    def _in_order(self, part: str, *, even: bool) -> DataLoader[Batch]:
+        rows = self.cohort.rows(part)
+        return self._loader(OrderedBatches(self._batcher(rows), rows, self.batch_size, even=even))
+
+    def _loader(
+        self, batches: TrainingBatches | OrderedBatches, epoch: int = 0
+    ) -> DataLoader[Batch]:
+        trainer, workers = self.trainer, self.num_workers or 0
+        on_gpu = trainer is not None and trainer.strategy.root_device.type == "cuda"
+        # On a CPU, workers would only take cores from the model.
+        if trainer is not None and on_gpu and self.num_workers is None:
+            workers = min(_MAX_WORKERS, ranks.cores(trainer.num_devices) - 1)
         return DataLoader(
-            self.slices(),
+            batches,
             batch_size=None,
-            sampler=batches,
+            sampler=Steps(batches, epoch),
             collate_fn=_as_is,
             num_workers=workers,
             persistent_workers=workers > 0,

@@ -3,71 +3,41 @@
 import csv
 import io
 import re
-import unicodedata
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path, PureWindowsPath
 from zipfile import BadZipFile
 
 import pandas as pd
 
 from covnet.errors import CovnetError
+from covnet.imaging.identifiers import identifier
+from covnet.storage.text import read_text
 
-_HEADER_WITHIN = 20  # rows
+_HEADER_WITHIN = 20  # rows that are not empty
+_END = "\x03"  # a last line, which an unclosed quote swallows
 
-Rows = list[list[str]]
-
-
-def caseless(name: str) -> str:
-    """Return a name in one letter case, and with accents encoded in one way."""
-    return unicodedata.normalize("NFKC", name).casefold()
+Rows = dict[int, list[str]]
+"""The rows that hold anything, by the number that a spreadsheet shows."""
 
 
-def plain(name: str) -> str:
-    """Reduce a name to its letters and digits, so that spellings of it compare equal.
+def plain(heading: str) -> str:
+    """Reduce a heading to its letters and digits, so that spellings of it compare equal.
 
-    >>> plain("Non-COVID") == plain("non covid")
+    >>> plain("Patient_ID") == plain("patient id")
     True
     """
-    return re.sub(r"[\W_]", "", caseless(name))
-
-
-def read_text(path: Path) -> str:
-    """Read a UTF-8 text file, with or without a byte-order mark."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise CovnetError(
-            f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8, or .xlsx)."
-        ) from None
-    except OSError as error:
-        raise CovnetError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-
-
-def _readings(path: Path) -> Iterator[Rows]:
-    """Yield each sheet of a workbook, or a text file as each delimiter would cut it."""
-    if path.suffix.lower() == ".xlsx":
-        try:
-            sheets = pd.read_excel(
-                path, None, header=None, dtype=str, keep_default_na=False, engine="openpyxl"
-            )
-        except (OSError, BadZipFile, KeyError, ValueError) as error:
-            raise CovnetError(f"Cannot read {path} as an Excel workbook: {error}") from error
-        yield from (sheet.fillna("").to_numpy().tolist() for sheet in sheets.values())
-        return
-    text = read_text(path)
-    for delimiter in ",;\t|":
-        try:
-            yield list(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True))
-        except csv.Error as error:
-            raise CovnetError(f"Cannot read {path} as a table: {error}") from error
+    return re.sub(r"[\W_]", "", identifier(heading))
 
 
 def read_sheet(
     path: Path, required: Mapping[str, Sequence[str]], optional: Mapping[str, Sequence[str]] = {}
 ) -> pd.DataFrame:
-    """Read the named columns of a table, indexed by the row numbers that a spreadsheet shows.
+    """Read a table, indexed by the row numbers that a spreadsheet shows.
 
-    Titles above the header, empty rows and spaces around cells are passed over.
+    Titles above the header, empty rows and spaces around cells are passed over. Columns that are
+    not asked for keep their own headings.
 
     Args:
         path: The file.
@@ -75,12 +45,16 @@ def read_sheet(
         optional: The same for columns that may be absent.
     """
     column_of = {plain(h): column for column, hs in {**required, **optional}.items() for h in hs}
+    is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
     tables = []
-    for rows in _readings(path):
-        for at, row in enumerate(rows[:_HEADER_WITHIN]):
-            columns = [column_of.get(plain(cell)) for cell in row]
-            if set(required) <= set(columns):
-                tables.append(_body(path, rows, at, columns))
+    for delimiter, rows in _sheets(path) if is_workbook else _cuts(path):
+        for number, row in islice(rows.items(), _HEADER_WITHIN):
+            if set(required) <= {column_of.get(plain(cell)) for cell in row}:
+                header = _header(f"{path}, row {number}", row, column_of)
+                body = {n: cells for n, cells in rows.items() if n > number and cells != row}
+                if delimiter:
+                    _check_cells(path, body, header, delimiter, list(required))
+                tables.append(_table(body, header, set(column_of.values())))
                 break
     if not tables:
         wanted = " and ".join(repr(headings[0]) for headings in required.values())
@@ -91,39 +65,103 @@ def read_sheet(
 
 
 def read_file_list(path: Path, suffixes: tuple[str, ...]) -> dict[int, str]:
-    """Read a list with a file on each row, as each file's `caseless` name by its row number.
+    """Read a list with a file on each row, as each file name's `identifier` by its row number.
 
     Titles above the first file, empty rows, quotes, empty cells and folders are passed over.
     """
     names = {}
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        name = caseless(PureWindowsPath(line.strip(' \t,;"\xa0')).name)
+        name = identifier(PureWindowsPath(line.strip(' \t,;"\xa0')).name)
         if name.endswith(suffixes):
             names[number] = name
         elif name and names:
-            raise CovnetError(f"{path}, row {number}: {line!r} is not the name of one picture.")
+            raise CovnetError(f"{path}, row {number}: {line!r} is not the name of one image.")
     return names
 
 
-def _body(path: Path, rows: Rows, at: int, columns: list[str | None]) -> pd.DataFrame:
-    header = [cell.strip() for cell in rows[at]]
-    for column in filter(None, columns):
-        rivals = [heading for heading, c in zip(header, columns, strict=True) if c == column]
+def _sheets(path: Path) -> Iterator[tuple[str, Rows]]:
+    """Yield each sheet of a workbook. A merged cell counts for every row that it spans."""
+    from openpyxl import load_workbook
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
+            whole = load_workbook(path, data_only=True)
+            # Only the streaming reader passes over the empty cells ahead of a stray one.
+            streamed = load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    except (OSError, BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise CovnetError(f"Cannot read {path} as an Excel workbook: {error}") from error
+    for sheet in streamed.worksheets:
+        sheet.reset_dimensions()
+        rows = {
+            number: ["" if value is None else str(value).strip() for value in values]
+            for number, values in enumerate(sheet.iter_rows(values_only=True), 1)
+            if any(value is not None for value in values)
+        }
+        for merged in whole[sheet.title].merged_cells.ranges:
+            column = merged.min_col - 1
+            value = rows.get(merged.min_row, [])[column : column + 1]
+            for number in rows.keys() & range(merged.min_row + 1, merged.max_row + 1):
+                rows[number] += [""] * (column - len(rows[number]))
+                rows[number][column : column + 1] = value or [""]
+        yield "", rows
+
+
+def _cuts(path: Path) -> Iterator[tuple[str, Rows]]:
+    """Yield a text file as each delimiter would cut it."""
+    text = f"{read_text(path)}\n{_END}"
+    for delimiter in ",;\t|":
+        rows: Rows = {}
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        number = 0
+        try:
+            for number, row in enumerate(reader, 1):
+                if any(cells := [cell.strip() for cell in row]) and row != [_END]:
+                    rows[number] = cells
+        except csv.Error:  # a cell of over 100,000 characters
+            rows[number + 1] = [_END]
+        yield delimiter, rows
+
+
+def _header(where: str, row: list[str], column_of: Mapping[str, str]) -> list[str]:
+    header = [column_of.get(plain(cell), cell) for cell in row]
+    for column in dict.fromkeys(column_of.values()):
+        rivals = [cell for cell, name in zip(row, header, strict=True) if name == column]
         if len(rivals) > 1:
             raise CovnetError(
-                f"{path}, row {at + 1}: the columns {' and '.join(map(repr, rivals))} could each "
-                f"be the {column}. Rename the one that is not."
+                f"{where}: the columns {' and '.join(map(repr, rivals))} could each be the "
+                f"{column}. Rename the one that is not."
             )
-    records = {}
-    for number, row in enumerate(rows[at + 1 :], at + 2):
-        cells = [cell.strip() for cell in row]
-        if any(cells[len(header) :]):
+    return header
+
+
+def _check_cells(
+    path: Path, body: Rows, header: list[str], delimiter: str, required: list[str]
+) -> None:
+    """Refuse a text table whose quotes or delimiters put values into the wrong cell."""
+    places = [header.index(column) for column in required]
+    values = {(at, row[at]) for row in body.values() for at in places if "".join(row[at : at + 1])}
+
+    def is_row(line: str) -> bool:
+        cells = [cell.strip(' "') for cell in line.split(delimiter)]
+        return line == _END or (len(cells) > 1 and not values.isdisjoint(enumerate(cells)))
+
+    for number, row in body.items():
+        # A second stray quote closes the first, and the rows between them become one cell.
+        if row == [_END] or any(is_row(line) for cell in row for line in cell.split("\n")[1:]):
+            raise CovnetError(
+                f'{path}, row {number}: a quote (") is not closed, so the rows after it would be '
+                "lost. Close or remove it."
+            )
+        if any(row[len(header) :]):
             raise CovnetError(
                 f"{path}, row {number} has more cells than the header. Put quotes around a value "
                 "that contains the delimiter."
             )
-        record = {column: cell for column, cell in zip(columns, cells, strict=False) if column}
-        if any(record.values()) and cells != header:
-            records[number] = record
-    named = [column for column in columns if column]
-    return pd.DataFrame(list(records.values()), list(records), named, dtype=str).fillna("")
+
+
+def _table(body: Rows, header: list[str], asked: set[str]) -> pd.DataFrame:
+    places = {name: at for at, name in reversed(list(enumerate(header))) if name}
+    columns = sorted(places, key=places.__getitem__)
+    records = {n: ["".join(row[places[c] :][:1]) for c in columns] for n, row in body.items()}
+    table = pd.DataFrame(list(records.values()), list(records), columns, dtype=str)
+    return table[(table[[name for name in columns if name in asked]] != "").any(axis=1)]

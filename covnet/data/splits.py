@@ -1,20 +1,27 @@
-"""Dividing a manifest into training, validation and test parts."""
+"""Dividing a cohort into training, validation and test sets."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
-from covnet.data.items import subfolders
+from covnet.data.cohort import Cohort, find_column
+from covnet.data.items import Item, subfolders
 from covnet.errors import CovnetError
+from covnet.imaging import natural_key
+from covnet.imaging.identifiers import identifier
 
 PARTS = ("train", "val", "test")
 PART_NAMES = {
     **{part: part for part in PARTS},
     **{"training": "train", "valid": "val", "validation": "val", "testing": "test"},
 }
+HELD_OUT = "held_out"
+"""The part of rows that a fold neither trains, validates nor tests on."""
 VALIDATION_SHARE = 0.15
 
 
@@ -37,30 +44,116 @@ class PublishedSplit:
             raise CovnetError("data.published needs test above 0, and val between 0 and 1.")
 
 
+@dataclass(frozen=True)
+class Splitter:
+    """Draws a cohort's split. Its attributes are the `data` settings of the same names."""
+
+    protocol: Literal["patient", "published"] = "patient"
+    fold: int | None = None
+    folds: int = 5
+    group: str | None = None
+    seed: int = 0
+    published: PublishedSplit = field(default_factory=PublishedSplit)
+
+    def __post_init__(self) -> None:
+        fold = self.fold or 0
+        if self.folds < 2 or fold < 0 or (fold >= self.folds and self.group is None):
+            raise CovnetError(
+                f"data.fold is {self.fold} and data.folds is {self.folds}. There must be at least "
+                "two folds, and they count from 0."
+            )
+        if self.seed < 0:
+            raise CovnetError("data.seed starts at 0.")
+        if self.group is not None and self.protocol != "patient":
+            raise CovnetError("data.group keeps patients whole, so it needs data.protocol=patient.")
+
+    def parts(self, cohort: Cohort) -> pd.Series:
+        """Return each row's part, whether or not the split is fit to train on.
+
+        The data's own test set is never trained on. Folds are drawn from the other patients.
+        """
+        table, by_patient = cohort.table, self.protocol == "patient"
+        own = table["part"] == "test"
+        if own.all():  # a test set alone is all that there is
+            own = ~own
+        if self.group is not None:
+            return self._by_group(cohort, own)
+        if own.any() and self.fold is None:
+            parts = table["part"].fillna("train")
+            if not (parts == "train").any():
+                parts = parts.replace("val", "train")
+            if (parts == "val").any():
+                return parts
+            return add_validation(table, parts, self.seed, by_patient=by_patient)
+        rest = table[~(table["patient"].isin(table["patient"][own]) if by_patient else own)]
+        if by_patient:
+            parts = fold_by_patient(rest, self.fold or 0, self.folds, self.seed)
+        else:
+            parts = split_by_slice(rest, self.published, self.fold, self.folds, self.seed)
+        return parts.reindex(table.index, fill_value=HELD_OUT)
+
+    def tested_group(self, cohort: Cohort) -> str | None:
+        """Return the value of the group column that this fold tests on."""
+        if self.group is None:
+            return None
+        values = group_values(self.group, cohort.items)
+        if (self.fold or 0) >= len(values):
+            raise CovnetError(
+                f"data.fold is {self.fold}, and the column {self.group!r} has {len(values)} "
+                "values. Folds count from 0."
+            )
+        return values[self.fold or 0]
+
+    def _by_group(self, cohort: Cohort, own_test: pd.Series) -> pd.Series:
+        table, value = cohort.table, identifier(str(self.tested_group(cohort)))
+        tested = cohort.column(str(self.group)).map(identifier) == value
+        # A patient who was scanned in two places must not be trained on in the other.
+        barred = table["patient"].isin(table["patient"][tested | own_test])
+        parts = pd.Series(np.select([tested, barred], ["test", HELD_OUT], "train"), table.index)
+        return add_validation(table, parts, self.seed)
+
+    def check(self, cohort: Cohort) -> None:
+        """Refuse a split that shares patients against its protocol, or lacks a class."""
+        needed = PARTS if self.group is None else ("train", "val")
+        check_parts(cohort.table, needed, by_patient=self.protocol == "patient")
+
+
+def group_values(column: str, items: Sequence[Item]) -> list[str]:
+    """Return the different values of a column, each as it was first typed, in natural order."""
+    heading, values = find_column(column, items), dict[str, str]()
+    for item in items:
+        if not (value := item.columns.get(heading)):
+            raise CovnetError(f"{item.source.path} has no {heading}. Fill in that column.")
+        values.setdefault(identifier(value), value)
+    if len(values) < 2:
+        raise CovnetError(f"The column {heading!r} has one value, so no group can be left out.")
+    return sorted(values.values(), key=natural_key)
+
+
 def part_folders(root: Path) -> dict[Path, str | None]:
     """Return the root's folders with their parts if all are named after parts, or else nothing."""
     parts = {folder: PART_NAMES.get(folder.name.lower()) for folder in subfolders(root)}
     return parts if all(parts.values()) else {}
 
 
-def fold_by_patient(manifest: pd.DataFrame, fold: int, folds: int, seed: int) -> pd.Series:
+def fold_by_patient(table: pd.DataFrame, fold: int, folds: int, seed: int) -> pd.Series:
     """Test on one of several stratified folds of whole patients."""
-    _require(manifest.groupby("label")["patient"].nunique(), folds, "patients")
+    _require(table.groupby("label")["patient"].nunique(), folds, "patients")
     splitter = StratifiedGroupKFold(folds, shuffle=True, random_state=seed)
-    _, test = list(splitter.split(manifest, manifest["label"], manifest["patient"]))[fold]
-    return add_validation(manifest, _parts(manifest, test), seed)
+    _, test = list(splitter.split(table, table["label"], table["patient"]))[fold]
+    return add_validation(table, _parts(table, test), seed)
 
 
 def split_by_slice(
-    manifest: pd.DataFrame, split: PublishedSplit, fold: int | None, folds: int, seed: int
+    table: pd.DataFrame, split: PublishedSplit, fold: int | None, folds: int, seed: int
 ) -> pd.Series:
     """Split as the papers do, with no regard for patients: one fold, or else a random draw."""
-    labels = manifest["label"]
+    labels = table["label"]
     counts = labels.value_counts().sort_index()
     if fold is not None:
         _require(counts, folds, "slices")
         splitter = StratifiedKFold(folds, shuffle=True, random_state=seed)
-        parts = _parts(manifest, list(splitter.split(manifest, labels))[fold][1])
+        parts = _parts(table, list(splitter.split(table, labels))[fold][1])
     else:
         size = split.test if split.test >= 1 else split.test * len(labels)
         shares = counts * 0 + 1 / len(counts) if split.balanced else counts / len(labels)
@@ -70,12 +163,12 @@ def split_by_slice(
                 f"The published split tests on {wanted.sum()} slices, too many for this data "
                 f"({_counted(counts)}). Set --data.published.test to a share, such as 0.2."
             )
-        parts = _parts(manifest, _draw(labels, wanted, seed).to_numpy())
-    return add_validation(manifest, parts, seed, share=split.val, by_patient=False)
+        parts = _parts(table, table.index.get_indexer(_draw(labels, wanted, seed)))
+    return add_validation(table, parts, seed, share=split.val, by_patient=False)
 
 
 def add_validation(
-    manifest: pd.DataFrame,
+    table: pd.DataFrame,
     parts: pd.Series,
     seed: int,
     *,
@@ -83,7 +176,7 @@ def add_validation(
     by_patient: bool = True,
 ) -> pd.Series:
     """Move a share of each class's training patients, or slices, to validation."""
-    training = manifest[parts == "train"]
+    training = table[parts == "train"]
     units = training["patient"] if by_patient else training.index.to_series()
     # A patient with several labels counts towards the rarest, which needs them most.
     rarity = units.groupby(training["label"]).transform("nunique")
@@ -95,36 +188,37 @@ def add_validation(
     return parts
 
 
-def check_parts(manifest: pd.DataFrame, *, by_patient: bool) -> None:
-    """Refuse a split that shares patients against its protocol, or has a part without a class."""
-    shared = manifest.groupby("patient")["part"].nunique().loc[lambda parts: parts > 1]
+def check_parts(table: pd.DataFrame, needed: Sequence[str] = PARTS, *, by_patient: bool) -> None:
+    """Refuse a split that shares patients against its protocol, or has a set without a class."""
+    table = table[table["part"] != HELD_OUT]
+    shared = table.groupby("patient")["part"].nunique().loc[lambda parts: parts > 1]
     if by_patient and len(shared):
-        rows = manifest[manifest["patient"] == shared.index[0]].drop_duplicates("part")
+        rows = table[table["patient"] == shared.index[0]].drop_duplicates("part")
         example = " and ".join(f"{row.path} ({row.part})" for row in rows.itertuples())
         raise CovnetError(
             f"The data's own split has {len(shared)} patient(s) in more than one part, such as the "
-            f"one in {example}. Pass --data.fold=0 to split afresh by patient, or "
-            "--data.protocol=published to keep the split and have its figures marked."
+            f"one in {example}. Put all of a patient's scans into one part, or pass "
+            "--data.protocol=published to keep the split and have its results marked."
         )
-    present = set(zip(manifest["part"], manifest["label"], strict=True))
-    for label in manifest["label"].unique():
-        for part in PARTS:
+    present = set(zip(table["part"], table["label"], strict=True))
+    for label in table["label"].unique():
+        for part in needed:
             if (part, label) not in present:
                 raise CovnetError(
                     f"The {part} part has no slice of {label!r}: there are too few patients to "
-                    f"split ({_counted(manifest.groupby('label')['patient'].nunique())}). "
+                    f"split ({_counted(table.groupby('label')['patient'].nunique())}). "
                     "Add patients, lower --data.folds or try another --data.seed."
                 )
 
 
-def part_sizes(manifest: pd.DataFrame) -> dict[str, list[int]]:
+def part_sizes(table: pd.DataFrame) -> dict[str, list[int]]:
     """Return each part's number of slices and of patients."""
-    patients = {part: manifest["patient"][manifest["part"] == part] for part in PARTS}
+    patients = {part: table["patient"][table["part"] == part] for part in PARTS}
     return {part: [len(own), own.nunique()] for part, own in patients.items()}
 
 
-def _parts(manifest: pd.DataFrame, test: np.ndarray) -> pd.Series:
-    return pd.Series(np.where(manifest.index.isin(test), "test", "train"), manifest.index)
+def _parts(table: pd.DataFrame, test: np.ndarray) -> pd.Series:
+    return pd.Series(np.where(table.index.isin(table.index[test]), "test", "train"), table.index)
 
 
 def _draw(labels: pd.Series, wanted: pd.Series, seed: int) -> pd.Index:

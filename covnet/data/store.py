@@ -2,23 +2,30 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from covnet import ranks
+from covnet.data.given_masks import KINDS, is_mask, read_masks
 from covnet.data.items import Item, fault, refuse
-from covnet.data.patients import signature
+from covnet.data.likeness import COPY_SIDE, signature
+from covnet.data.needs import Needs, in_lung_window, open_by_area
 from covnet.errors import CovnetError
-from covnet.imaging import Canvas, read_mask, read_scan
-from covnet.segmentation import is_open, lung_area, lung_box
+from covnet.imaging import MaskError, ReadOptions, Scan, read_scan, resize
+from covnet.segmentation import lung_box, unsuitable
 from covnet.storage.cache import Cache, digest
 
-# Raise this when reading, the canvas, patient inference or the open-lung rule change.
-VERSION = 1
+# Raise this when reading, the canvas, patient inference or the built-in segmenter change.
+VERSION = 2
+_A_MASK = "It is a mask, not CT."
+
+Entries = dict[tuple[str, str], bytes]
+"""Cache entries by their kind and key."""
 
 
 @dataclass(frozen=True)
@@ -27,31 +34,28 @@ class Decoded:
 
     Attributes:
         fingerprints: A hash of each slice's pixels, before the canvas.
-        open: Whether each slice shows open lungs. Loose pictures always count as open.
-        blank: Whether every pixel has one grey.
+        open: Whether each slice shows open lungs. A loose image always counts as open.
+        marks: A hash of each slice's own masks, if they were read.
+        lesion: Whether each slice's lesion mask marks anything, if it was read.
+        unsuitable: Why it is not a chest CT in a lung window, if it was screened.
+        notes: What the reader decided or noticed.
     """
 
-    fingerprints: list[str]
-    open: list[bool]
-    blank: bool
+    fingerprints: list[str] = field(default_factory=list)
+    open: list[bool] = field(default_factory=list)
+    marks: list[str] = field(default_factory=list)
+    lesion: list[bool] = field(default_factory=list)
+    unsuitable: str | None = None
+    notes: list[str] = field(default_factory=list)
 
 
-def _levels(values: Tensor) -> np.ndarray:
-    return (values * 255).round().to(torch.uint8).numpy()
+def _levels(values: Tensor) -> bytes:
+    return (values * 255).round().to(torch.uint8).numpy().tobytes()
 
 
-def read_masks(item: Item, slices: Tensor) -> dict[str, Tensor]:
-    """Read an item's masks as (N, H, W) booleans, checking that they fit its slices."""
-    masks = {}
-    for name, path in (("lungs", item.lungs), ("lesions", item.lesions)):
-        if path is not None:
-            masks[name] = read_mask(path) > 0
-            if masks[name].shape != slices[:, 0].shape:
-                raise CovnetError(
-                    f"{path}: the mask's shape {tuple(masks[name].shape)} differs from its "
-                    f"scan's {tuple(slices[:, 0].shape)}."
-                )
-    return masks
+def _hash(layers: Tensor) -> str:
+    content = repr(tuple(layers.shape[-2:])).encode() + _levels(layers)
+    return hashlib.sha256(content).hexdigest()[:24]
 
 
 class SliceStore:
@@ -59,14 +63,15 @@ class SliceStore:
 
     Args:
         items: The dataset.
-        canvas: What makes the slices batchable.
-        masks: Store the lung and lesion masks as further channels.
+        needs: The canvas, and which masks to read.
+        reading: How files become slices.
     """
 
-    def __init__(self, items: Sequence[Item], canvas: Canvas, *, masks: bool = False) -> None:
-        self.items = items
-        self.canvas = canvas
-        self.masks = masks
+    def __init__(self, items: Sequence[Item], needs: Needs, reading: ReadOptions) -> None:
+        self.items = tuple(items)
+        self.canvas, self.rule, self.reading = needs.canvas, needs.open_lungs, reading
+        self.for_unet = needs.classes is None
+        self.with_masks = self.for_unet or bool(needs.masks and needs.masks.given)
         self.cache = Cache()
 
     def fill(self, faults: Sequence[str] = ()) -> list[Decoded]:
@@ -88,43 +93,63 @@ class SliceStore:
         files = sum(len(items[index].source.files) for index in missing)
         self.cache.reserve(files * ranks.world() * self.canvas.size**2)
         for index in ranks.progress(missing, "Reading", "file"):
-            item = items[index]
             try:
-                read = self._read(item)
+                decoded, entries = self._decode(items[index])
             except CovnetError as error:
-                outcomes[index] = fault(item.source.path, str(error))
+                outcomes[index] = fault(items[index].source.path, str(error))
             else:
-                outcomes[index] = self._store(item, *read)[0]
+                self._put(entries)
+                outcomes[index] = decoded
         return [outcomes[index] for index in range(len(items))]
 
-    def get(self, item: int, index: int, fingerprint: str) -> Tensor:
-        """Return one slice as (channels, size, size), decoding it again if the cache lost it."""
-        payload = self.cache.get("slices", self._slice_key(fingerprint))
-        if payload is None:
-            source = self.items[item]
-            decoded, _, slices = self._store(source, *self._read(source))
-            if decoded.fingerprints[index : index + 1] != [fingerprint]:
-                raise CovnetError(f"{source.source.path} changed during the run. Start a new run.")
-            payload = memoryview(slices[index])
-        size = self.canvas.size
-        return torch.frombuffer(bytearray(payload), dtype=torch.uint8).view(-1, size, size)
+    def slice(self, item: int, fingerprint: str) -> Tensor:
+        """Return one slice as (1, S, S). For a U-Net, its masks follow as further channels."""
+        payload = self._get(item, "slices", digest(VERSION, fingerprint, self.canvas))
+        return torch.from_numpy(payload).view(-1, self.canvas.size, self.canvas.size)
+
+    def given(self, item: int, mark: str) -> Tensor:
+        """Return the lung and lesion mask that came with a slice, as (2, S, S)."""
+        payload = self._get(item, "masks", digest(VERSION, mark, self.canvas))
+        return torch.from_numpy(payload).view(-1, self.canvas.size, self.canvas.size)
+
+    def thumbnail(self, item: int, fingerprint: str) -> np.ndarray:
+        """Return a small square image of a slice in [0, 1], which no setting changes."""
+        payload = self._get(item, "sources", digest(VERSION, fingerprint, "thumbnail"))
+        return payload.reshape(math.isqrt(len(payload)), -1).astype(np.float32) / 255
 
     def signature(self, item: int) -> np.ndarray:
         """Return the signature of an item's middle slice, for inferring patients."""
-        source = self.items[item]
-        payload = self.cache.get("sources", digest(self._source_key(source), "signature"))
+        return self._get(item, "sources", digest(self._source_key(self.items[item]), "signature"))
+
+    def read(self, item: Item) -> Scan:
+        """Read an item on its own grid."""
+        return read_scan(item.source, self.reading)
+
+    def _get(self, item: int, kind: str, key: str) -> np.ndarray:
+        """Return an entry, decoding its item again if the cache has lost it."""
+        payload: bytes | memoryview | None = self.cache.get(kind, key)
         if payload is None:
-            return self._store(source, *self._read(source))[1]
-        return np.frombuffer(payload, np.uint8)
+            entries = self._decode(self.items[item])[1]
+            self._put(entries)
+            if (payload := entries.get((kind, key))) is None:
+                path = self.items[item].source.path
+                raise CovnetError(f"{path} changed during the run. Start a new run.")
+        return np.frombuffer(bytearray(payload), np.uint8)
+
+    def _put(self, entries: Entries) -> None:
+        for (kind, key), payload in entries.items():
+            self.cache.put(kind, key, payload)
+
+    def _reads_masks(self, item: Item) -> bool:
+        return self.with_masks or item.slice_labels is not None
 
     def _source_key(self, item: Item) -> str:
-        masks = [path for path in (item.lungs, item.lesions) if path and self.masks]
+        masks = [path for path in (item.lungs, item.lesions) if path and self._reads_masks(item)]
         stats = [(str(path.absolute()), path.stat()) for path in (*item.source.files, *masks)]
         # The change time catches an edit that restores the size and the modification time.
-        return digest(VERSION, [(p, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in stats])
-
-    def _slice_key(self, fingerprint: str) -> str:
-        return digest(VERSION, fingerprint, self.canvas)
+        files = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
+        rule = None if item.source.kind == "picture" else self.rule
+        return digest(VERSION, files, self.reading, rule, item.screened, self.for_unet)
 
     def _recall(self, item: Item) -> Decoded | None:
         try:
@@ -136,30 +161,49 @@ class SliceStore:
         self.cache.touch("sources", key)
         self.cache.touch("sources", digest(key, "signature"))
         decoded = Decoded(**json.loads(bytes(payload)))
-        whole = all(self.cache.touch("slices", self._slice_key(f)) for f in decoded.fingerprints)
-        return decoded if whole else None
+        keys = (digest(VERSION, mark, self.canvas) for mark in decoded.fingerprints)
+        return decoded if all(self.cache.touch("slices", key) for key in keys) else None
 
-    def _read(self, item: Item) -> tuple[Tensor, list[Tensor]]:
-        slices = read_scan(item.source).slices
-        return slices, list(read_masks(item, slices).values()) if self.masks else []
+    def _decode(self, item: Item) -> tuple[Decoded, Entries]:
+        try:
+            scan = self.read(item)
+        except MaskError:
+            decoded, entries = Decoded(unsuitable=_A_MASK), Entries()
+        else:
+            decoded, entries = self._slices(item, scan)
+        entries["sources", self._source_key(item)] = json.dumps(asdict(decoded)).encode()
+        return decoded, entries
 
-    def _store(
-        self, item: Item, slices: Tensor, masks: list[Tensor]
-    ) -> tuple[Decoded, np.ndarray, list[bytes]]:
-        fingerprints, payloads = [], []
+    def _slices(self, item: Item, scan: Scan) -> tuple[Decoded, Entries]:
+        masks = read_masks(item, scan) if self._reads_masks(item) else {}
+        slices, seen = scan.slices, in_lung_window(scan, self.reading)
+        reason = None
+        if item.screened and not self.for_unet:
+            reason = _A_MASK if is_mask(seen) else unsuitable(seen)
+        whole = item.source.kind == "picture" or self.for_unet
+        decoded = Decoded(
+            open=[True] * len(slices) if whole else open_by_area(seen, self.rule).tolist(),
+            lesion=masks["lesions"].flatten(1).any(1).tolist() if "lesions" in masks else [],
+            unsuitable=reason,
+            notes=list(scan.notes),
+        )
+        entries = Entries()
         # `segment` shows the U-Net a scan's lungs alone, so it has to train on the same crop.
-        rows, columns = lung_box(masks[0]) if masks else (slice(None), slice(None))
-        for index, picture in enumerate(slices):
-            layers = torch.stack([picture, *(mask[index, None].float() for mask in masks)])
-            content = repr(tuple(picture.shape[1:])).encode() + _levels(layers).tobytes()
-            fingerprints.append(hashlib.sha256(content).hexdigest()[:24])
-            payloads.append(_levels(self.canvas(layers[..., rows, columns])).tobytes())
-            self.cache.put("slices", self._slice_key(fingerprints[-1]), payloads[-1])
-        is_picture = item.source.kind == "picture"
-        opened = [True] * len(slices) if is_picture else is_open(lung_area(slices)).tolist()
-        decoded = Decoded(fingerprints, opened, blank=bool(slices.min() == slices.max()))
-        likeness = signature(slices[len(slices) // 2, 0].numpy())
-        key = self._source_key(item)
-        self.cache.put("sources", digest(key, "signature"), likeness.tobytes())
-        self.cache.put("sources", key, json.dumps(asdict(decoded)).encode())
-        return decoded, likeness, payloads
+        cropped = self.for_unet and masks
+        rows, columns = lung_box(next(iter(masks.values()))) if cropped else (slice(None),) * 2
+        side = min(COPY_SIDE, *slices.shape[2:])
+        for index, image in enumerate(slices):
+            own = {kind: mask[index, None].float() for kind, mask in masks.items()}
+            layers = torch.stack([image, *(own.values() if self.for_unet else ())])
+            decoded.fingerprints.append(mark := _hash(layers))
+            on_canvas = self.canvas(layers[..., rows, columns])
+            entries["slices", digest(VERSION, mark, self.canvas)] = _levels(on_canvas)
+            small = resize(image[None], (side, side)).clamp(0, 1)
+            entries["sources", digest(VERSION, mark, "thumbnail")] = _levels(small)
+            if own and not self.for_unet:
+                given = torch.stack([own.get(kind, image * 0) for kind in KINDS])
+                decoded.marks.append(mark := _hash(given))
+                entries["masks", digest(VERSION, mark, self.canvas)] = _levels(self.canvas(given))
+        middle = signature(slices[len(slices) // 2, 0].numpy())
+        entries["sources", digest(self._source_key(item), "signature")] = middle.tobytes()
+        return decoded, entries

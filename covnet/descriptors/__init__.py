@@ -17,14 +17,26 @@ from covnet.descriptors.nhr import NHr, nhr
 from covnet.descriptors.sfta import SFTA, sfta
 from covnet.descriptors.surf import SURF, surf
 
-_FILES = {file.name: import_module(f"{__name__}.{file.name}") for file in iter_modules(__path__)}
 DESCRIPTORS: dict[str, type[nn.Module]] = {
-    name: member
-    for name, file in _FILES.items()
-    for member in nn.Module.__subclasses__()
-    if member.__module__ == file.__name__
+    "daisy": DAISY,
+    "hog": HOG,
+    "hu": HuMoments,
+    "lbp": LBP,
+    "nhr": NHr,
+    "sfta": SFTA,
+    "surf": SURF,
 }
-"""Each file's torch module, under the file's name, which is how a recipe asks for it."""
+"""The built-in modules, under the names by which a recipe asks for them."""
+
+
+def descriptor_class(name: str) -> type[nn.Module] | None:
+    """Return a built-in descriptor, or the torch module in a file of that name in this folder."""
+    if name in DESCRIPTORS or name not in (file.name for file in iter_modules(__path__)):
+        return DESCRIPTORS.get(name)
+    file = import_module(f"{__name__}.{name}")
+    own = (m for m in vars(file).values() if getattr(m, "__module__", None) == file.__name__)
+    return next((m for m in own if isinstance(m, type) and issubclass(m, nn.Module)), None)
+
 
 __all__ = [
     "DAISY",
@@ -36,6 +48,7 @@ __all__ = [
     "HuMoments",
     "NHr",
     "daisy",
+    "descriptor_class",
     "hog",
     "hu_moments",
     "lbp",

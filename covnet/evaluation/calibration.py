@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from covnet.evaluation.intervals import Estimate, from_counts
-from covnet.evaluation.metrics import class_numbers, probability_columns
+from covnet.inference.table import class_numbers, probability_columns
 
 _BINS = 10
 _FADE = 0.3  # in simulations, this covers calibrated and miscalibrated models alike

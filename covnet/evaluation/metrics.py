@@ -7,16 +7,7 @@ import pandas as pd
 from scipy.stats import rankdata
 
 from covnet.evaluation.intervals import Estimate, from_counts
-
-
-def probability_columns(classes: Sequence[str]) -> list[str]:
-    """Return the names of the columns that hold the classes' probabilities."""
-    return [f"p_{name}" for name in classes]
-
-
-def class_numbers(names: pd.Series, classes: Sequence[str]) -> np.ndarray:
-    """Return each name's place among the classes."""
-    return pd.Index(classes).get_indexer(pd.Index(names))
+from covnet.inference.table import class_numbers, ranked_classes
 
 
 def confusions(table: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
@@ -97,11 +88,6 @@ def mean_rate(table: pd.DataFrame, classes: Sequence[str]) -> Estimate:
         counts.sum((1, 2)),
         "a class has no slice",
     )
-
-
-def ranked_classes(classes: Sequence[str]) -> Sequence[str]:
-    """Return the classes that are set against the rest: the positive one, or each of more."""
-    return classes[-1:] if len(classes) == 2 else classes
 
 
 def ranking_scores(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, np.ndarray]:

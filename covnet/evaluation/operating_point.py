@@ -1,30 +1,15 @@
 """Sensitivity at a specificity that was fixed on validation."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from covnet.evaluation.intervals import Figure, from_counts, undefined
-from covnet.evaluation.metrics import probability_columns, ranked_classes
-
-Cuts = tuple[float, ...] | None
-"""The probability above which the positive class is flagged, or each of more classes."""
+from covnet.inference.decision import Cuts
+from covnet.inference.table import probability_columns, ranked_classes
 
 _NAMES = ("sensitivity_at_fixed_specificity", "specificity_reached")
-
-
-def choose_cuts(validation: pd.DataFrame, classes: Sequence[str], specificity: float) -> Cuts:
-    """Return the lowest cuts that reach a specificity, or None with too few negatives to tell."""
-    cuts = []
-    for name in ranked_classes(classes):
-        negatives = np.sort(validation[f"p_{name}"][validation["label"] != name])
-        needed = math.ceil(round(specificity * len(negatives), 9))
-        if needed == len(negatives):
-            return None
-        cuts.append(float(negatives[needed - 1]))
-    return tuple(cuts)
 
 
 def at_cuts(table: pd.DataFrame, classes: Sequence[str], cuts: Sequence[Cuts]) -> dict[str, Figure]:

@@ -14,11 +14,11 @@ from covnet.evaluation.intervals import Figure
 from covnet.evaluation.mask_metrics import mean_dice, pooled_overlap
 from covnet.evaluation.operating_point import at_cuts
 from covnet.evaluation.report.appendix import Appendix
-from covnet.evaluation.report.page import run_page
+from covnet.evaluation.report.page import run_page, write_cases
 from covnet.storage.atomic import write_text
+from covnet.storage.run_folder import METRICS
 from covnet.storage.tables import read_csv, write_csv
 
-METRICS = "metrics.json"
 _SLICES, _SCANS, _APPENDIX = "predictions.csv", "scans.csv", "report.json"
 _DERIVED = ("counts", "slice", "scan")
 
@@ -70,6 +70,8 @@ class Results:
         write_csv(folder / _SCANS, self.scans)
         write_text(folder / _APPENDIX, json.dumps(asdict(self.appendix)) + "\n")
         write_text(folder / "report.html", run_page(self.metrics, self.slices, self.appendix))
+        own = self.appendix
+        write_cases(folder, self.about["dataset"], own.findings, own.copies, own.mistakes)
         write_text(folder / METRICS, json.dumps(self.metrics, indent=2, allow_nan=False) + "\n")
 
     @classmethod
@@ -80,14 +82,20 @@ class Results:
         return cls(about, *tables, read_appendix(folder))
 
     @classmethod
-    def pooled(cls, folds: list["Results"]) -> "Results":
+    def joined(cls, folds: list["Results"]) -> "Results":
         """Join the test parts of a cross-validation, keeping each fold's own figures."""
-        own = ("fold", "decision", "best_epoch", *_DERIVED)
+        own = ("fold", "group", "decision", "best_epoch", *_DERIVED)
         about = {key: value for key, value in folds[0].about.items() if key not in own}
         about["folds"] = [{k: fold.metrics[k] for k in own if k in fold.metrics} for fold in folds]
-        slices = pd.concat([fold.slices for fold in folds], ignore_index=True)
-        scans = pd.concat([fold.scans for fold in folds], ignore_index=True)
-        return cls(about, slices, scans, Appendix.pooled([fold.appendix for fold in folds]))
+        if unscored := sum(fold.about.get("unscored", 0) for fold in folds):
+            about["unscored"] = unscored
+        slices = pd.concat(
+            [fold.slices.assign(fold=n) for n, fold in enumerate(folds)], ignore_index=True
+        )
+        scans = pd.concat(
+            [fold.scans.assign(fold=n) for n, fold in enumerate(folds)], ignore_index=True
+        )
+        return cls(about, slices, scans, Appendix.joined([fold.appendix for fold in folds]))
 
 
 def read_appendix(folder: Path) -> Appendix:

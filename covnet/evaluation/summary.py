@@ -9,7 +9,7 @@ from covnet.evaluation.intervals import Figure
 
 _HEADLINE = ("accuracy", "auc", "sensitivity", "specificity")
 _PROTOCOLS = {
-    "patient": "patient (no patient is in two parts)",
+    "patient": "patient (no patient is in two sets)",
     "published": "published (split by slice: a patient's slices may lie in both training and "
     "test, so these figures overstate what new patients would get)",
     "external": "external (other data than the model was trained on)",
@@ -64,10 +64,13 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
     lines = {"Data": metrics["dataset"], "Tested on": size}
     if "folds" in metrics:
         lines["Tested on"] += f", pooled over {len(metrics['folds'])} folds"
+    if metrics.get("group"):
+        lines["Tested on"] += f", all of the group {metrics['group']}"
     if metrics.get("left_out"):
-        lines["Left out"] = f"{metrics['left_out']:,} slices that the model was trained on"
-    if metrics.get("known_patients"):
-        lines["Not new"] = f"{metrics['known_patients']:,} of the patients had those slices too"
+        lines["Left out"] = (
+            f"{metrics['known_patients']:,} patients ({metrics['left_out']:,} slices) that the "
+            "model was trained on"
+        )
     lines["Protocol"] = _PROTOCOLS[metrics["protocol"]]
     lines["Patients"] = _PATIENTS[metrics["patients"]]
     if metrics.get("positive"):
@@ -81,6 +84,43 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
         if metrics.get("positive"):
             lines["Scan rule"] += f", positive above {decision['threshold']:g}"
     return lines
+
+
+def warnings(metrics: dict[str, Any]) -> list[str]:
+    """Return what a reader must not miss."""
+    found = []
+    if metrics["protocol"] == "published":
+        found.append("This split is by slice. The results do not hold for new patients.")
+    if metrics.get("unscored"):
+        found.append(f"limit_test_batches left {metrics['unscored']:,} test slices unscored.")
+    if metrics["task"] != "classification":
+        return found
+    auc = metrics["slice"]["auc"]
+    if auc["low"] is not None and auc["low"] <= 0.5:
+        found.append(
+            "This model is no better than chance, as far as its test set can show: the interval "
+            f"of its AUC, {figure_text(auc)}, reaches down to 0.5 or below."
+        )
+    for fold in metrics.get("folds", [metrics]):
+        if fold.get("group") and fold["slice"]["auc"]["value"] is None:
+            found.append(
+                f"The group {fold['group']} has {fold['slice']['auc']['reason']}, so it has no AUC "
+                "of its own. Where a group has one class only, a model can learn the group in "
+                "place of the disease."
+            )
+    return found
+
+
+def track_record(metrics: dict[str, Any]) -> str:
+    """Return a classifier's test results in a few sentences, to stand beside its answers."""
+    results = ", ".join(
+        f"{metric_title(n)} {figure_text(metrics['scan'][n])}" for n in _HEADLINE[1:]
+    )
+    by_group = any(fold.get("group") for fold in metrics.get("folds", [metrics]))
+    where = "groups that it had not seen" if by_group else "the source that it was trained on"
+    counts = metrics["counts"]
+    tested = f"On {counts['scans']:,} test scans from {where}, this model had {results}."
+    return " ".join([tested, *warnings(metrics)])
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
@@ -97,7 +137,13 @@ def summary(metrics: dict[str, Any]) -> str:
         for n in names
     ]
     context = [f"{key + ':':<16}{value}" for key, value in facts(metrics).items()]
-    return "\n".join([text_table(rows), "In brackets: 95 % intervals over patients.", "", *context])
+    tables = [text_table(rows)]
+    if groups := [fold for fold in metrics.get("folds", []) if fold.get("group")]:
+        names = ("auc", "balanced_accuracy") if "classes" in metrics else list(metrics["slice"])[:2]
+        by_group = [(g["group"], *(figure_text(g["slice"][n]) for n in names)) for g in groups]
+        tables += ["", text_table([("left out, by slice", *map(metric_title, names)), *by_group])]
+    notes = [f"\n{warning}" for warning in warnings(metrics)]
+    return "\n".join([*tables, "In brackets: 95 % intervals over patients.", "", *context, *notes])
 
 
 def comparison_summary(table: pd.DataFrame, level: str, margin: float) -> str:

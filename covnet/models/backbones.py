@@ -1,33 +1,28 @@
-"""CNNs as extractors: each maps (B, 1, H, W) in [0, 1] to (B, D)."""
+"""CNNs and transformers. Each maps (B, 1, H, W) in [0, 1] to feature maps, or to (B, D)."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
-from covnet.models.pooling import pool_stages
-from covnet.models.specs import BranchSpec, Pooling
-from covnet.segmentation import CLASSICAL_MASKS, create_timm
+from covnet.models.specs import BranchSpec
+from covnet.models.weights import load_all, read_state
+from covnet.segmentation import create_timm
 
 _TORCHVISION = {"googlenet": "googlenet", "shufflenet": "shufflenet_v2_x1_0"}
+_LAST_LAYERS = {"googlenet": "inception5b", "shufflenet": "conv5"}
 
-
-def _pool(maps: Tensor, pooling: Pooling) -> Tensor:
-    if pooling in ("logits", "stages"):
-        raise ValueError(f"it has no {pooling} to take")
-    return maps.flatten(1) if pooling == "flatten" else maps.mean((2, 3))
+Output = Tensor | list[Tensor]
+"""A vector for each slice, or a (B, C, h, w) map for each stage."""
 
 
 class SmallCNN(nn.Module):
     """Five unpadded 3×3 convolutions; at 224² the last map is 64×11×11."""
 
-    def __init__(self, pooling: Pooling = "auto") -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.pooling: Pooling = "flatten" if pooling == "auto" else pooling
         self.layers = nn.Sequential()
         inputs = 1
         for outputs, pooled in ((32, True), (64, True), (64, False), (64, True), (64, True)):
@@ -38,17 +33,16 @@ class SmallCNN(nn.Module):
                 self.layers.append(nn.MaxPool2d(2))
             inputs = outputs
 
-    def forward(self, slices: Tensor) -> Tensor:
-        """Return the features."""
-        return _pool(self.layers(slices - 0.5), self.pooling)
+    def forward(self, slices: Tensor) -> list[Tensor]:
+        """Return the last map."""
+        return [self.layers(slices - 0.5)]
 
 
 class NormVGG16(nn.Module):
     """Sixteen 3×3 convolutions with batch norm, and dropout after each of five max pools."""
 
-    def __init__(self, pooling: Pooling = "auto") -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.pooling = pooling
         self.layers = nn.Sequential()
         inputs = 1
         for depth, outputs in ((2, 64), (2, 128), (4, 256), (4, 512), (4, 512)):
@@ -58,9 +52,9 @@ class NormVGG16(nn.Module):
                 inputs = outputs
             self.layers.extend([nn.MaxPool2d(2), nn.Dropout(0.2)])
 
-    def forward(self, slices: Tensor) -> Tensor:
-        """Return the features."""
-        return _pool(self.layers(slices - 0.5), self.pooling)
+    def forward(self, slices: Tensor) -> list[Tensor]:
+        """Return the last map."""
+        return [self.layers(slices - 0.5)]
 
 
 class PretrainedCNN(nn.Module):
@@ -75,82 +69,81 @@ class PretrainedCNN(nn.Module):
         self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
 
-    def forward(self, slices: Tensor) -> Tensor:
+    def forward(self, slices: Tensor) -> Output:
         """Return the model's output."""
         colours = ((slices - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        output: Tensor = self.model(colours)
+        output: Output = self.model(colours)
         return output
 
 
 class TorchvisionBackbone(PretrainedCNN):
     """GoogLeNet and ShuffleNet, which timm lacks."""
 
-    def __init__(self, name: str, spec: BranchSpec, size: int) -> None:
+    def __init__(self, name: str, spec: BranchSpec) -> None:
         from torchvision import models
 
         if spec.pooling in ("flatten", "stages"):
-            raise ValueError("it has only its own pooling, and logits")
+            raise ValueError("it has only its own pooling, lesions and logits")
         # GoogLeNet's weights expect this input transform; its auxiliary heads would lie unused.
         options = {
             "transform_input": True,
             "aux_logits": False,
-            "init_weights": not spec.pretrained,
+            "init_weights": not spec.is_pretrained,
         }
         model = models.get_model(_TORCHVISION[name], **(options if name == "googlenet" else {}))
         weights = models.get_model_weights(_TORCHVISION[name]).DEFAULT
-        if spec.pretrained:
+        if spec.pooling != "logits":
+            model.fc = nn.Identity()
+        if spec.weights:
+            load_all(model, read_state(spec.weights), spec.weights, name)
+        elif spec.pretrained:
             try:
-                state = (
-                    torch.load(Path(spec.weights).expanduser(), "cpu", weights_only=True)
-                    if spec.weights
-                    else weights.get_state_dict(check_hash=True)
-                )
-                model.load_state_dict({k: v for k, v in state.items() if not k.startswith("aux")})
-            except (OSError, RuntimeError, UnpicklingError) as error:
+                load_all(model, weights.get_state_dict(check_hash=True), weights.url, name)
+            except (OSError, RuntimeError) as error:
                 raise CovnetError(
                     f"Could not get the pretrained weights of {name} ({str(error)[:160]}). "
                     f"Download {weights.url} and name it in `weights`."
                 ) from error
-        if spec.pooling != "logits":
-            model.fc = nn.Identity()
         super().__init__(model, weights.transforms().mean, weights.transforms().std)
+        self.last_layer = _LAST_LAYERS[name] if spec.pooling == "lesions" else None
+
+    def forward(self, slices: Tensor) -> Output:
+        """Return the model's output, or its last map."""
+        if self.last_layer is None:
+            return super().forward(slices)
+        maps: list[Tensor] = []
+        layer = self.model.get_submodule(self.last_layer)
+        with layer.register_forward_hook(lambda *call: maps.append(call[2])):
+            super().forward(slices)
+        return maps
 
 
 class TimmBackbone(PretrainedCNN):
-    """Any timm model."""
+    """Any timm model, with its own pooling or as the maps of some of its stages."""
 
-    def __init__(self, name: str, spec: BranchSpec, size: int) -> None:
-        from timm.models import get_pretrained_cfg
-
-        is_vgg = name.startswith("vgg")
-        pooling: Pooling = "flatten" if is_vgg and spec.pooling == "auto" else spec.pooling
-        options: dict[str, Any] = {"num_classes": 0} if pooling == "auto" else {}
-        if pooling in ("avg", "flatten", "stages"):
-            # VGG stops ahead of its last max pool, which `forward` replaces by an average pool.
-            stages = spec.stages if pooling == "stages" else [-1]
-            indices = [i - (is_vgg and i < 0) for i in stages]
-            options = {"features_only": True, "out_indices": indices}
-        if getattr(get_pretrained_cfg(name.partition(".")[0]), "fixed_input_size", False):
-            options["img_size"] = size
-        model: Any = create_timm(name, pretrained=spec.pretrained, weights=spec.weights, **options)
+    def __init__(self, name: str, spec: BranchSpec, size: int, stages: Sequence[int]) -> None:
+        options: dict[str, Any] = {} if spec.pooling == "logits" else {"num_classes": 0}
+        if stages:
+            options = {"features_only": True, "out_indices": list(stages)}
+        options |= _size_option(name, size)
+        model: Any = create_timm(
+            name, pretrained=spec.is_pretrained, weights=spec.weights, **options
+        )
         super().__init__(model, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
-        self.is_vgg, self.pooling = is_vgg, pooling
-        # These pass the pooled stages on unchanged, so that Grad-CAM has layers to watch.
-        self.taps = nn.ModuleList(nn.Identity() for _ in spec.stages if pooling == "stages")
-        self.find_lungs = CLASSICAL_MASKS[spec.mask] if spec.lung_pooling else None
 
-    def forward(self, slices: Tensor) -> Tensor:
-        """Return the features."""
+    def forward(self, slices: Tensor) -> Output:
+        """Return the model's output, with any maps as (B, C, h, w)."""
         output = super().forward(slices)
-        if self.pooling in ("auto", "logits"):
+        if isinstance(output, Tensor) or getattr(self.model, "output_fmt", None) != "NHWC":
             return output
-        channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
-        stages = [maps.permute(0, 3, 1, 2) if channels_last else maps for maps in output]
-        if self.pooling == "stages":
-            lungs = self.find_lungs(slices.detach()) if self.find_lungs else None
-            return pool_stages([tap(s) for tap, s in zip(self.taps, stages, strict=True)], lungs)
-        (maps,) = stages
-        return _pool(nn.functional.avg_pool2d(maps, 2) if self.is_vgg else maps, self.pooling)
+        return [maps.permute(0, 3, 1, 2) for maps in output]
+
+
+def _size_option(name: str, size: int) -> dict[str, Any]:
+    from timm.models import get_pretrained_cfg
+
+    is_fixed = getattr(get_pretrained_cfg(name.partition(".")[0]), "fixed_input_size", False)
+    return {"img_size": size} if is_fixed else {}
 
 
 _FROM_SCRATCH = {"small_cnn": SmallCNN, "norm_vgg16": NormVGG16}
@@ -158,8 +151,38 @@ OTHER_CNNS = (*_FROM_SCRATCH, *_TORCHVISION)
 """The names that are not timm's."""
 
 
-def create_cnn(name: str, spec: BranchSpec, size: int) -> nn.Module:
-    """Return the CNN of a name, for slices of one size."""
-    if name in _FROM_SCRATCH:
-        return _FROM_SCRATCH[name](spec.pooling)
-    return (TorchvisionBackbone if name in _TORCHVISION else TimmBackbone)(name, spec, size)
+def is_flattened(name: str, spec: BranchSpec) -> bool:
+    """Say whether a backbone's last map is flattened, which is the default for two of them."""
+    by_default = name == "small_cnn" or name.startswith("vgg")
+    return spec.pooling == "flatten" or (spec.pooling == "auto" and by_default)
+
+
+def wanted_stages(name: str, spec: BranchSpec) -> list[int]:
+    """Return the stages of a timm model whose maps a branch pools; none under its own pooling."""
+    if spec.pooling in ("stages", "lesions"):
+        stages = spec.stages
+    else:
+        stages = [-1] if spec.pooling == "avg" or is_flattened(name, spec) else []
+    # VGG stops ahead of its last max pool, which the branch replaces by an average pool.
+    return [stage - (name.startswith("vgg") and stage < 0) for stage in stages]
+
+
+def count_stages(name: str, size: int) -> int:
+    """Return the number of a timm model's stages, or of a transformer's blocks."""
+    with torch.device("meta"):
+        layout: Any = create_timm(name, pretrained=False, **_size_option(name, size))
+    return len(layout.feature_info)
+
+
+def create_cnn(name: str, spec: BranchSpec, size: int, stages: Sequence[int]) -> nn.Module:
+    """Return the backbone of a name, for slices of one size."""
+    if name in _TORCHVISION:
+        return TorchvisionBackbone(name, spec)
+    if name not in _FROM_SCRATCH:
+        return TimmBackbone(name, spec, size, stages)
+    if spec.pooling in ("logits", "stages"):
+        raise ValueError(f"it has no {spec.pooling} to take")
+    model = _FROM_SCRATCH[name]()
+    if spec.weights:
+        load_all(model, read_state(spec.weights), spec.weights, name)
+    return model

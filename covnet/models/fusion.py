@@ -1,17 +1,20 @@
 """The one model: branches side by side, and a head over their features."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
-from covnet.imaging import resize
-from covnet.models.branch import Branch, Extractors
+from covnet.models import regions
+from covnet.models.backbones import Output, count_stages, wanted_stages
+from covnet.models.branch import Branch, Extractors, is_timm
 from covnet.models.fitted import FITTED_HEADS
-from covnet.models.specs import BranchSpec, NetworkSpec
+from covnet.models.masks import MaskFinder
+from covnet.models.specs import NetworkSpec
 from covnet.models.window import LearnedWindow
-from covnet.segmentation import CLASSICAL_MASKS, UNet, lung_box, lung_field, segment
+from covnet.segmentation import Masker, UNet, builtin_masker
 
 
 class FusionNetwork(nn.Module):
@@ -20,6 +23,7 @@ class FusionNetwork(nn.Module):
     Args:
         spec: What to build.
         extractors: Your own extractor classes, by the name that a branch gives.
+        masker: The U-Net for the masks that need one. By default the built-in one.
 
     Example:
         >>> spec = NetworkSpec(["clear", "ill"], {"hu": BranchSpec(), "lbp": BranchSpec()})
@@ -30,21 +34,47 @@ class FusionNetwork(nn.Module):
         torch.Size([3, 2])
     """
 
-    def __init__(self, spec: NetworkSpec, extractors: Extractors = {}) -> None:
+    def __init__(
+        self, spec: NetworkSpec, extractors: Extractors = {}, masker: Masker | None = None
+    ) -> None:
         super().__init__()
+        spec = replace(spec, branches={key: b.under(key) for key, b in spec.branches.items()})
         _check(spec)
-        self.spec = spec
+        if masker is None and spec.unet is not None and spec.unet_canvas is not None:
+            masker = Masker(UNet(spec.unet), spec.unet_canvas, spec.unet_scout)
+        if masker is None and any(branch.needs_unet for branch in spec.branches.values()):
+            masker = builtin_masker()
+        if masker is not None:
+            unet = masker.unet.requires_grad_(False).spec
+            spec = replace(spec, unet=unet, unet_canvas=masker.canvas, unet_scout=masker.scout)
+        self.shared = _shared_backbones(spec, extractors) if spec.shared is None else spec.shared
+        self.spec = replace(spec, shared=self.shared)
         self.window = LearnedWindow(spec.window) if spec.window else None
-        self.unet = UNet(spec.unet).requires_grad_(False) if spec.unet else None
-        self.branches = {
-            key: Branch(
-                key, branch, spec.canvas.size, after_window=bool(spec.window), extractors=extractors
+        self.unet = masker.unet if masker else None
+        names = (name for branch in spec.branches.values() for name in branch.masks.values())
+        self.masks = MaskFinder(names, masker)
+        self.branches: dict[str, Branch] = {}
+        for key, branch in spec.branches.items():
+            owner = self.shared.get(key)
+            self.branches[key] = Branch(
+                *(key, branch, spec.canvas.size),
+                after_window=bool(spec.window),
+                extractors=extractors,
+                all_stages=self._all_stages(owner or key),
+                extractor=self.branches[owner].extractor if owner else None,
             )
-            for key, branch in spec.branches.items()
-        }
-        for key, module in self.branches.items():
-            self.add_module(f"branch_{key}", module)
+            self.add_module(f"branch_{key}", self.branches[key])
         self.head = self._head()
+
+    def _all_stages(self, owner: str) -> list[int]:
+        """Return the stages that any branch pools of a shared backbone; none if it is not."""
+        if not (users := [key for key in self.shared if self.shared[key] == owner]):
+            return []
+        spec = self.spec.branches[owner]
+        name = spec.name or owner
+        count = count_stages(name, spec.size or self.spec.canvas.size)
+        wanted = (wanted_stages(name, self.spec.branches[key]) for key in (owner, *users))
+        return sorted({stage % count for stages in wanted for stage in stages})
 
     def _head(self) -> nn.Module:
         spec, classes = self.spec.head, len(self.spec.classes)
@@ -81,15 +111,25 @@ class FusionNetwork(nn.Module):
         """Put the slices on the canvas and classify them."""
         return self.classify(self.spec.canvas(slices))
 
-    def classify(self, slices: Tensor, known: Mapping[str, Tensor] = {}) -> Tensor:
-        """Classify slices that are on the canvas, taking some branches' features as `known`."""
-        logits: Tensor = self.head(self.fuse(slices, known))
+    def classify(
+        self, slices: Tensor, masks: Mapping[str, Tensor] = {}, known: Mapping[str, Tensor] = {}
+    ) -> Tensor:
+        """Classify slices that are on the canvas.
+
+        Args:
+            slices: (B, 1, S, S) in [0, 1].
+            masks: What `self.masks` gives for them, if that is at hand.
+            known: The features of some branches, if those are at hand.
+        """
+        logits: Tensor = self.head(self.fuse(slices, masks, known))
         return logits.float()
 
-    def fuse(self, slices: Tensor, known: Mapping[str, Tensor] = {}) -> Tensor:
+    def fuse(
+        self, slices: Tensor, masks: Mapping[str, Tensor] = {}, known: Mapping[str, Tensor] = {}
+    ) -> Tensor:
         """Return what the head sees: all branches' selected and scaled features, side by side."""
-        features = {**known, **self.extract(slices, [k for k in self.branches if k not in known])}
-        return torch.cat(self.blocks(features), 1)
+        missing = [key for key in self.branches if key not in known]
+        return torch.cat(self.blocks({**known, **self.extract(slices, missing, masks)}), 1)
 
     def blocks(self, features: Mapping[str, Tensor]) -> list[Tensor]:
         """Select and scale each branch's features."""
@@ -101,41 +141,22 @@ class FusionNetwork(nn.Module):
             blocks.append(block / (length / branch.spec.weight) ** 0.5)
         return blocks
 
-    def extract(self, slices: Tensor, keys: list[str]) -> dict[str, Tensor]:
+    def extract(
+        self, slices: Tensor, keys: Sequence[str], masks: Mapping[str, Tensor] = {}
+    ) -> dict[str, Tensor]:
         """Return the unscaled features of some branches, for slices that are on the canvas."""
-        windowed = self.window(slices) if self.window else slices
-        views: dict[tuple[str, str], Tensor] = {}
+        if not masks and any(self.branches[key].spec.masks for key in keys):
+            masks = self.masks(slices)
+        windowed = self.window(slices) if self.window and keys else slices
+        outputs: dict[str, Output] = {}
         features = {}
         for key in keys:
-            spec = self.spec.branches[key]
-            view = (spec.region, spec.mask)
-            if view not in views:
-                views[view] = self.view(windowed, slices, spec)
-            features[key] = self.branches[key](views[view])
+            branch, owner = self.branches[key], self.shared.get(key, key)
+            view, own = regions.view(windowed, masks, branch.spec)
+            if owner not in outputs:
+                outputs[owner] = branch.run(view, own)
+            features[key] = branch.pool(outputs[owner], own)
         return features
-
-    def view(self, windowed: Tensor, slices: Tensor, spec: BranchSpec) -> Tensor:
-        """Return a branch's region of the windowed slices, finding it in the plain ones."""
-        if spec.region == "slice":
-            return windowed
-        masks = self._region(slices, spec)
-        if spec.region == "outside_lungs":
-            return windowed * ~lung_field(masks)
-        if spec.region != "lung_box":
-            return windowed * masks
-        size = (slices.size(2), slices.size(3))
-        boxes = zip(windowed.split(1), map(lung_box, masks), strict=True)
-        return torch.cat([resize(one[..., rows, columns], size) for one, (rows, columns) in boxes])
-
-    @torch.no_grad()
-    def _region(self, slices: Tensor, spec: BranchSpec) -> Tensor:
-        if not spec.needs_unet:
-            return CLASSICAL_MASKS[spec.mask](slices.detach())
-        assert self.unet is not None
-        assert self.spec.unet_canvas is not None
-        # One at a time, since `segment` takes its slices to be one scan.
-        masks = [segment(self.unet, self.spec.unet_canvas, one) for one in slices.split(1)]
-        return torch.stack([pair[spec.region == "lesions"] for pair in masks])
 
     def penalty(self) -> Tensor | float:
         """Return the head's L2 penalty."""
@@ -151,11 +172,20 @@ def _check(spec: NetworkSpec) -> None:
             "The model has no branches. Start from a recipe such as --config vgg16_hu.yaml, or "
             "set --model.backbone.name."
         )
-    for key, branch in spec.branches.items():
+    for key in spec.branches:
         if "." in key:
             raise CovnetError(f"The branch name {key!r} has a dot. Put the model in its `name`.")
-        if branch.needs_unet and spec.unet is None:
-            raise CovnetError(
-                f"The region of the branch {key!r} needs a U-Net. Pass a trained one as "
-                "--model.segmenter=RUN, or train one with --model.segmenter=unet_resnet18.yaml."
-            )
+
+
+def _shared_backbones(spec: NetworkSpec, extractors: Extractors) -> dict[str, str]:
+    """Map each branch to an earlier one that would run the same frozen model on the same view."""
+    first: dict[object, str] = {}
+    shared = {}
+    for key, branch in spec.branches.items():
+        name = branch.name or key
+        if branch.frozen and is_timm(name, extractors) and wanted_stages(name, branch):
+            view = branch.region, branch.masks.get("region"), branch.size or spec.canvas.size
+            owner = first.setdefault((name, branch.pretrained, branch.weights, view), key)
+            if owner != key:
+                shared[key] = owner
+    return shared

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from covnet.imaging import resize
+from covnet.models.masks import lesion_logits
 
 
 def pool_stages(stages: Sequence[Tensor], lungs: Tensor | None = None) -> Tensor:
@@ -23,11 +24,23 @@ def pool_stages(stages: Sequence[Tensor], lungs: Tensor | None = None) -> Tensor
         pooled += [maps.mean((2, 3)), maps.amax((2, 3))]
         if lungs is not None:
             share = resize(lungs.float(), (maps.size(2), maps.size(3)))
-            share = share.where(lungs.any((2, 3), keepdim=True), 1)
+            share = share.where(share.amax((2, 3), keepdim=True) > 0, 1)
             # Half of the fullest cell, so that a lung smaller than one cell still has a maximum.
             outside = share < share.amax((2, 3), keepdim=True) / 2
             pooled += [
                 (maps * share).sum((2, 3)) / share.sum((2, 3)),
                 maps.masked_fill(outside, -torch.inf).amax((2, 3)),
             ]
+    return torch.cat(pooled, 1)
+
+
+def pool_lesions(stages: Sequence[Tensor], suspicion: Tensor) -> Tensor:
+    """Join the means of (B, C, h, w) maps, weighted by the square of each cell's lesion share.
+
+    In a healthy slice, this describes what looks most like a lesion.
+    """
+    lesions, pooled = lesion_logits(suspicion).sigmoid(), []
+    for maps in (stage.float() for stage in stages):
+        weights = resize(lesions, (maps.size(2), maps.size(3))).square()
+        pooled.append((maps * (weights / weights.sum((2, 3), keepdim=True))).sum((2, 3)))
     return torch.cat(pooled, 1)

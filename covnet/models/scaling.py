@@ -1,15 +1,13 @@
 """Bringing each branch's features to a common scale."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 
-from covnet import ranks
-
 _MOMENTUM = 0.1
 _CONSTANT = 1e-12  # a variance below this is rounding
-_MOST = 8  # a feature that barely varied in training must not explode on a new slice
+_MAX_SCALED = 8  # a feature that barely varied in training must not explode on a new slice
 
 
 class Scaler(nn.Module):
@@ -21,6 +19,9 @@ class Scaler(nn.Module):
         running: The features change as training goes on. Steps then use the statistics of the
             global batch and keep a running mean of them, as batch norm does. Otherwise only `fit`
             sets them.
+
+    Attributes:
+        total: Sums statistics over all that holds a share of the batch. By default that is all.
     """
 
     mean: Tensor
@@ -31,19 +32,20 @@ class Scaler(nn.Module):
         super().__init__()
         self.shared = shared
         self.running = running
+        self.total: Callable[[Tensor], Tensor] = torch.clone
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("variance", torch.ones(features))
         self.register_buffer("steps", torch.tensor(0))
 
     @torch.no_grad()
     def fit(self, batches: Iterable[Tensor]) -> None:
-        """Set the statistics from this rank's share of the training part, and all other ranks'."""
+        """Set the statistics from the batches of the training set."""
         sums = self.mean.new_zeros(3, len(self.mean), dtype=torch.float64)
         for batch in batches:
             sums[0] += len(batch)
             sums[1] += batch.double().sum(0)
             sums[2] += batch.double().square().sum(0)
-        count, total, squares = ranks.total(sums)
+        count, total, squares = self.total(sums)
         self.mean.copy_(total / count)
         self.variance.copy_((squares / count - (total / count).square()).clamp_min(0))
 
@@ -51,10 +53,10 @@ class Scaler(nn.Module):
         """Scale (B, D) float32 features."""
         mean, variance = self.mean, self.variance
         if self.running and self.training:
-            sums = ranks.total(torch.cat([features.sum(0), features.new_full((1,), len(features))]))
+            sums = self.total(torch.cat([features.sum(0), features.new_full((1,), len(features))]))
             count = sums[-1].detach()
             mean = sums[:-1] / count
-            variance = ranks.total((features - mean).square().sum(0)) / count
+            variance = self.total((features - mean).square().sum(0)) / count
             with torch.no_grad():
                 self.steps += 1
                 weight = (1 / self.steps).clamp_min(_MOMENTUM)
@@ -62,4 +64,4 @@ class Scaler(nn.Module):
                 self.variance.lerp_(variance, weight)
         spread = variance.mean() if self.shared else variance
         scaled = (features - mean) * (spread.clamp_min(_CONSTANT).rsqrt() * (spread > _CONSTANT))
-        return scaled if self.shared else scaled.clamp(-_MOST, _MOST)
+        return scaled if self.shared else scaled.clamp(-_MAX_SCALED, _MAX_SCALED)

@@ -1,14 +1,16 @@
 """Plain data that describes a network. Recipes set it, and checkpoints store it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from covnet.errors import CovnetError
 from covnet.imaging import Canvas
 from covnet.segmentation import UNetSpec
 
-Pooling = Literal["auto", "avg", "flatten", "stages", "logits"]
+Pooling = Literal["auto", "avg", "flatten", "stages", "lesions", "logits"]
 Region = Literal["slice", "lungs", "lung_box", "lesions", "outside_lungs"]
+HeadKind = Literal["fc", "logistic", "svm", "linear_svm", "knn", "adaboost", "bagging", "rusboost"]
+LESION_MAP = "lesion_map"
 
 
 @dataclass(frozen=True)
@@ -16,22 +18,25 @@ class BranchSpec:
     """A region, a size, an extractor and a scaling.
 
     Args:
-        name: The extractor: a descriptor (hu, hog, lbp, daisy, sfta, surf, nhr), small_cnn,
-            norm_vgg16, googlenet, shufflenet or any timm model. By default the branch's own name.
+        name: The extractor: a descriptor (hu, hog, lbp, daisy, sfta, surf, nhr), lesion_map,
+            small_cnn, norm_vgg16, googlenet, shufflenet or any timm model. By default the
+            branch's own name.
         options: Keyword arguments of a descriptor, or of your own extractor.
         pretrained: Start a timm model from its pretrained weights.
-        weights: A local file with those weights, in place of the download.
+        weights: A local file or a covnet run to take the weights from, in place of the download.
         frozen: Keep the extractor's weights as they are, and cache its features.
         pooling: How a CNN's last feature map becomes a vector. `auto` flattens for VGG and
             small_cnn, and takes the architecture's own pooling for the rest. `stages` takes the
-            mean and the maximum of several stages of a timm model. `logits` takes a pretrained
-            model's class scores.
+            mean and the maximum of several stages of a timm model. `lesions` takes their mean,
+            weighted by the lesion map. `logits` takes a pretrained model's class scores.
         stages: Which stages, or blocks of a transformer, counted from 0 or back from -1.
-        lung_pooling: Pool those stages inside the lungs as well.
+        lung_pooling: Pool those stages inside the lungs as well. `as_seen` looks for the lungs in
+            the branch's own view, as models of format 1 did.
         region: What the extractor sees. Around lungs and lesions the slice is black; `lung_box`
             is the slice cropped to the lungs. `outside_lungs` blanks the lungs and all between
             them, as a control.
-        mask: How the lungs are found. Lesions always come from the U-Net.
+        mask: How the lungs are found. Lesions come from the U-Net, unless this is `given`, which
+            takes the masks that come with the scans.
         size: The side in pixels that the extractor sees. By default the canvas's.
         scaling: `standard` standardises each feature. `block` centres each and divides all by one
             number, which keeps rarely active features small. `auto` is `block` for a CNN's last
@@ -47,9 +52,9 @@ class BranchSpec:
     frozen: bool = False
     pooling: Pooling = "auto"
     stages: list[int] = field(default_factory=lambda: [-3, -2, -1])
-    lung_pooling: bool = False
+    lung_pooling: bool | Literal["as_seen"] = False
     region: Region = "slice"
-    mask: Literal["threshold", "fuzzy", "unet"] = "threshold"
+    mask: Literal["threshold", "fuzzy", "unet", "given"] = "threshold"
     size: int | None = None
     scaling: Literal["auto", "standard", "block", "none"] = "auto"
     keep: int | None = None
@@ -58,16 +63,43 @@ class BranchSpec:
     def __post_init__(self) -> None:
         if self.weight <= 0 or not self.stages:
             raise CovnetError("A branch needs a weight above 0, and at least one of its stages.")
-        if self.lung_pooling and (self.pooling != "stages" or self.mask == "unet"):
+        if self.lung_pooling and self.pooling != "stages":
             raise CovnetError(
-                "lung_pooling needs `pooling: stages`, and the threshold or fuzzy mask. Change "
-                "those, or set the branch's lung_pooling to false."
+                "lung_pooling needs `pooling: stages`. Change that, or set the branch's "
+                "lung_pooling to false."
             )
 
     @property
+    def is_pretrained(self) -> bool:
+        """Whether the extractor's weights are loaded, if it has any."""
+        return self.pretrained or self.weights is not None
+
+    @property
+    def masks(self) -> dict[str, str]:
+        """The name of each mask that the branch uses, by its role."""
+        lesions = "given" if self.mask == "given" else "unet"
+        if self.region == "outside_lungs":
+            return {"region": f"{self.mask}/field"}
+        masks = {}
+        if self.region != "slice":
+            of_lesions = self.region == "lesions"
+            masks["region"] = f"{lesions}/lesions" if of_lesions else f"{self.mask}/lungs"
+        if self.lung_pooling is True:
+            masks["lungs"] = f"{self.mask}/lungs"
+        if self.name == LESION_MAP:
+            masks["lungs"] = f"{lesions}/lungs"
+        if self.name == LESION_MAP or self.pooling == "lesions":
+            masks["suspicion"] = f"{lesions}/suspicion"
+        return masks
+
+    @property
     def needs_unet(self) -> bool:
-        """Whether the region comes from a U-Net."""
-        return self.region == "lesions" or (self.region != "slice" and self.mask == "unet")
+        """Whether any of its masks comes from a U-Net."""
+        return any(name.startswith("unet/") for name in self.masks.values())
+
+    def under(self, key: str) -> "BranchSpec":
+        """Return the settings of a branch of this key, which names a lesion map by itself."""
+        return replace(self, name=key) if self.name is None and key == LESION_MAP else self
 
 
 @dataclass(frozen=True)
@@ -78,7 +110,8 @@ class HeadSpec:
         kind: `fc` is trained with the branches. The others are fitted once, over fixed features.
         hidden: fc: the width of each hidden layer.
         dropout: fc: the dropout after each hidden layer.
-        l2: fc: the weight of a penalty on its squared weights.
+        l2: fc and logistic: the weight of a penalty on the squared weights. At 0, logistic
+            chooses it by folds of whole patients within the training set.
         c: SVMs: the cost of a margin violation.
         gamma: svm: the kernel's gamma, as a multiple of scikit-learn's default. Less is smoother.
         neighbours: knn: how many vote.
@@ -87,7 +120,7 @@ class HeadSpec:
         rate: Boosting: the learning rate.
     """
 
-    kind: Literal["fc", "svm", "linear_svm", "knn", "adaboost", "bagging", "rusboost"] = "fc"
+    kind: HeadKind = "fc"
     hidden: list[int] = field(default_factory=lambda: [100])
     dropout: float = 0.5
     l2: float = 0.0
@@ -136,6 +169,9 @@ class NetworkSpec:
         window: A learnable window ahead of all branches.
         unet: The U-Net behind any region that needs one.
         unet_canvas: That U-Net's own canvas.
+        unet_scout: The `scout` of its `Masker`.
+        shared: For each branch that uses another's backbone, that branch. By default, frozen
+            timm models with the same weights and view are shared.
     """
 
     classes: list[str]
@@ -145,3 +181,5 @@ class NetworkSpec:
     window: WindowSpec | None = None
     unet: UNetSpec | None = None
     unet_canvas: Canvas | None = None
+    unet_scout: int | None = None
+    shared: dict[str, str] | None = None

@@ -1,7 +1,7 @@
 """Lung and lesion masks, the built-in segmenter, open-lung slices and lesion share."""
 
 from covnet.segmentation.augmentation import MaskAugmentation
-from covnet.segmentation.builtin import builtin_masker, learned_lung_area, unsuitable
+from covnet.segmentation.builtin import OTHER_WINDOW, builtin_masker, learned_lung_area, unsuitable
 from covnet.segmentation.classical import CLASSICAL_MASKS, fuzzy_lungs, lung_field, threshold_lungs
 from covnet.segmentation.drawing import overlay
 from covnet.segmentation.grading import Involvement, involvement
@@ -13,6 +13,7 @@ from covnet.segmentation.unet import UNet, UNetSpec, segmentation_loss
 
 __all__ = [
     "CLASSICAL_MASKS",
+    "OTHER_WINDOW",
     "Involvement",
     "MaskAugmentation",
     "Masker",

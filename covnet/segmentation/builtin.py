@@ -25,10 +25,12 @@ _LEAST_IN_VOLUME = 0.03
 _LEAST_CHEST_PROBABILITY = 0.2
 _BLANK_RANGE = 0.05
 
+OTHER_WINDOW = "It does not look like a lung window."
+"""The one reason of :func:`unsuitable` under which a scan is still an axial chest CT."""
 _NO_LUNGS = "It shows no lungs."
 _REASONS = {
     "reformat": "It looks like a coronal or sagittal view, not an axial one.",
-    "window": "It does not look like a lung window.",
+    "window": OTHER_WINDOW,
     "other": "It does not look like a chest CT.",
 }
 

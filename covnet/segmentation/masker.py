@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
-from covnet.imaging import Canvas, resize
+from covnet.imaging import LUNG_WINDOW, Canvas, resize
 from covnet.segmentation.framing import crop, lung_frames, paste
 from covnet.segmentation.inference import boxed_probabilities, evaluating, segment, strays
 from covnet.segmentation.unet import UNet
@@ -22,15 +22,23 @@ class Masker(nn.Module):
         scout: For a U-Net that knows whole slices too, such as the built-in one: the side at
             which it first looks for the lungs of each slice. None for a U-Net that was trained
             on crops to :func:`lung_box`, which is applied by :func:`segment`.
+        hu_window: The Hounsfield units that were black and white in training.
     """
 
-    def __init__(self, unet: UNet, canvas: Canvas, scout: int | None = None) -> None:
+    def __init__(
+        self,
+        unet: UNet,
+        canvas: Canvas,
+        scout: int | None = None,
+        hu_window: tuple[int, int] = LUNG_WINDOW,
+    ) -> None:
         super().__init__()
         if scout is not None and (scout < 1 or canvas.fit != "stretch"):
             raise CovnetError("A scout needs a positive side, and a canvas whose fit is 'stretch'.")
         self.unet = unet
         self.canvas = canvas
         self.scout = scout
+        self.hu_window = hu_window
 
     def forward(self, slices: Tensor) -> Tensor:
         """Return the logits ``(N, 2, H, W)`` of one pass. The other methods give better masks."""

@@ -1,10 +1,12 @@
 """Creating timm models, with errors that name the remedy."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from covnet.errors import CovnetError, suggestion
 
@@ -48,15 +50,41 @@ def create_timm(
         remedy = f"Check the connection to huggingface.co. {remedy}"
 
     try:
-        if weights is not None and timm_options.get("features_only"):
-            # timm loads a feature extractor leniently, so any state dict would seem to fit.
-            timm.create_model(name, pretrained=True, pretrained_cfg_overlay=dict(overlay))
-        return timm.create_model(name, pretrained=True, **timm_options)
+        with _unloaded() as missing:
+            model = timm.create_model(name, pretrained=True, **timm_options)
+        # timm loads leniently when it drops the classifier, so any state dict would seem to fit.
+        classifier = getattr(timm.get_pretrained_cfg(name), "classifier", None) or ()
+        heads = [classifier] if isinstance(classifier, str) else list(classifier)
+        if timm_options.get("features_only") or timm_options.get("num_classes") == 0:
+            missing = {key for key in missing if not key.startswith((*heads, "head."))}
+        if missing and weights is not None:
+            raise ValueError(f"{len(missing)} tensors are missing, such as {min(missing)}")
+        return model
     except Exception as error:  # The hub, urllib, torch and safetensors share no base class.
         # Options that the architecture rejects fail here again, as themselves.
         timm.create_model(name, pretrained=False, **timm_options)
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise CovnetError(f"{problem} ({cause}). {remedy}") from error
+
+
+@contextmanager
+def _unloaded() -> Iterator[set[str]]:
+    """Collect the tensors that a state dict lacks, for all modules that are made meanwhile."""
+    missing: set[str] = set()
+    handles = []
+
+    def note(_: nn.Module, keys: Any) -> None:
+        missing.update(key for key in keys.missing_keys if not key.endswith("num_batches_tracked"))
+
+    def watch(parent: nn.Module, *_: Any) -> None:
+        handles.append(parent.register_load_state_dict_post_hook(note))
+
+    try:
+        with register_module_module_registration_hook(watch):
+            yield missing
+    finally:
+        for handle in handles:
+            handle.remove()
 
 
 def check_timm_name(name: str, others: Collection[str] = ()) -> None:

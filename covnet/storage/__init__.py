@@ -1,1 +1,1 @@
-"""Files on disk: atomic writes, tables and the cache."""
+"""Files on disk: atomic writes, tables, checkpoints, run folders and the cache."""

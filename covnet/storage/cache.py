@@ -14,7 +14,7 @@ from platformdirs import user_cache_path
 from covnet.errors import CovnetError
 from covnet.storage.atomic import atomic_path
 
-KINDS = ("sources", "slices", "features")
+KINDS = ("sources", "slices", "masks", "features")
 _SUFFIX = ".entry"
 _GENERATED = "phantoms"
 _GB = 10**9

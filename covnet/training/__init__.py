@@ -1,1 +1,8 @@
-"""Lightning modules, the feature cache, checkpoints, hardware and W&B."""
+"""LightningModules, their callbacks and plugins, launching, and W&B."""
+
+from covnet.training.classifier import Classifier
+from covnet.training.optimizer import Optimization
+from covnet.training.plugins import SyncBatchNorm
+from covnet.training.segmenter import Segmenter
+
+__all__ = ["Classifier", "Optimization", "Segmenter", "SyncBatchNorm"]

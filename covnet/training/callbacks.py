@@ -7,11 +7,38 @@ from typing import Any, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint, TQDMProgressBar
+from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
 
-from covnet.training.run_folder import RunFolder
+from covnet.inference.predictor import Predictor
+from covnet.inference.runtime import Runtime
+from covnet.models.backbones import PretrainedCNN
+from covnet.storage.run_folder import RunFolder
+from covnet.training.launch import Options, listed
 from covnet.training.task import Task
 
 log = logging.getLogger(__name__)
+
+
+def callbacks_for(task: Task, runtime: Runtime, run: RunFolder, options: Options) -> Options:
+    """Return the Trainer's settings for the user's callbacks, and those that a run adds."""
+    callbacks: list[Callback] = listed(options["callbacks"])
+    wanted = options["enable_progress_bar"]
+    model = task.model
+    is_fitted = isinstance(model, Predictor) and model.network.is_fitted
+    if not any(isinstance(callback, AnyProgressBar) for callback in callbacks):
+        if wanted or (wanted is None and sys.stdout.isatty() and not is_fitted):
+            callbacks.append(ProgressBar())
+        elif wanted is None and not is_fitted:
+            callbacks.append(EpochLine())
+    if runtime.device.type == "cpu":
+        branches = model.network.branches.values() if isinstance(model, Predictor) else []
+        if any(b.learns and isinstance(b.extractor, PretrainedCNN) for b in branches):
+            advice = " To train the head alone, in minutes, add --config frozen.yaml."
+            callbacks.append(TimeEstimate(advice))
+        elif not branches or any(branch.learns for branch in branches):
+            callbacks.append(TimeEstimate())
+    has_bar = any(isinstance(callback, AnyProgressBar) for callback in callbacks)
+    return {"callbacks": [*callbacks, KeepBest(run)], "enable_progress_bar": has_bar}
 
 
 class KeepBest(Checkpoint):
@@ -31,6 +58,8 @@ class KeepBest(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Save the best first: if the job dies in between, the resume repeats this epoch."""
         task = cast("Task", pl_module)
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
         if task.best is task.history[-1]:
             trainer.save_checkpoint(self.run.best, weights_only=True)
         trainer.save_checkpoint(self.run.last, weights_only=False)
@@ -43,10 +72,7 @@ class KeepBest(Checkpoint):
 
 
 class ProgressBar(TQDMProgressBar):
-    """A bar that counts epochs from 1, and spares a log file most of its updates."""
-
-    def __init__(self) -> None:
-        super().__init__(refresh_rate=1 if sys.stdout.isatty() else 20)
+    """A bar that counts epochs from 1."""
 
     def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
         """Name the epoch."""
@@ -54,8 +80,23 @@ class ProgressBar(TQDMProgressBar):
         self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch + 1}")
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
-        """Return the task's figures, without the logger's version."""
+        """Return the task's metrics, without the logger's version."""
         return dict(trainer.progress_bar_metrics)
+
+
+class EpochLine(Callback):
+    """Prints one line for each epoch, where the output is a log file and no terminal."""
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Print the validation metrics."""
+        metrics = trainer.callback_metrics.items()
+        values = ", ".join(
+            f"{name} {value:.3f}"
+            for name, value in metrics
+            if name.startswith("val/") and "best" not in name
+        )
+        if not trainer.sanity_checking:
+            log.info("Epoch %d: %s", trainer.current_epoch + 1, values)
 
 
 class TimeEstimate(Callback):

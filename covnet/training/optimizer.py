@@ -25,7 +25,9 @@ class Optimization:
         factor: What `step` and `plateau` multiply the rates by.
         every: `step` does so after this many epochs, `plateau` after this many without a better
             validation loss.
-        patience: Stop after this many epochs without a better validation loss; null never stops.
+        patience: Stop after this many epochs without a better `monitor`; null never stops.
+        monitor: What picks the best epoch: val/loss, val/auc, val/accuracy or
+            val/balanced_accuracy; for a U-Net val/loss, val/lung_dice or val/lesion_dice.
     """
 
     name: Literal["adam", "adamw", "sgd"] = "adam"
@@ -38,6 +40,7 @@ class Optimization:
     factor: float = 0.2
     every: int = 3
     patience: int | None = 10
+    monitor: str = "val/loss"
 
     def __post_init__(self) -> None:
         rates = (self.lr, self.pretrained_lr, self.window_lr, self.weight_decay, self.momentum)
@@ -47,13 +50,13 @@ class Optimization:
                 "`patience` from 1."
             )
 
-    def optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    def optimizer(self, groups: list[dict[str, Any]], *, fused: bool) -> torch.optim.Optimizer:
         """Return the optimiser over parameter groups, which may set their own rate."""
         shared: dict[str, Any] = {"lr": self.lr, "weight_decay": self.weight_decay}
         if self.name == "sgd":
             return torch.optim.SGD(groups, momentum=self.momentum, **shared)
         kind = torch.optim.Adam if self.name == "adam" else torch.optim.AdamW
-        return kind(groups, fused=True, **shared)
+        return kind(groups, fused=fused, **shared)
 
     def scheduler(self, optimizer: torch.optim.Optimizer, epochs: int) -> LRScheduler:
         """Return the schedule, to be stepped once an epoch."""

@@ -1,19 +1,22 @@
 """Training the U-Net."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from covnet.data.batches import Batch
-from covnet.data.module import SliceData
 from covnet.errors import CovnetError
-from covnet.models.branch import Extractors
-from covnet.segmentation import MaskAugmentation, UNet, UNetSpec, segmentation_loss
+from covnet.imaging import LUNG_WINDOW, Canvas
+from covnet.inference.checkpoints import load
+from covnet.models.weights import is_covnets, load_all, read_state, unet_state
+from covnet.segmentation import MaskAugmentation, Masker, UNet, UNetSpec, segmentation_loss
 from covnet.training.optimizer import Optimization
 from covnet.training.task import Task
-from covnet.training.trained import Masker
 
 
 class Segmenter(Task):
@@ -23,50 +26,80 @@ class Segmenter(Task):
         unet: Its architecture.
         augment: Turn, zoom, warp, blur and re-window the training slices at random.
         optimizer: How the weights are trained.
+        canvas: The size and fit of the slices.
+        hu_window: The Hounsfield units that become black and white.
+        start: A trained model to go on with, in place of a new one.
     """
 
     model: Masker
+    metrics = ("lung_dice", "lesion_dice")
 
     def __init__(
         self,
         unet: UNetSpec = UNetSpec(),
         augment: bool = True,
         optimizer: Optimization = Optimization(),
+        *,
+        canvas: Canvas = Canvas(),
+        hu_window: tuple[int, int] = LUNG_WINDOW,
+        start: Masker | None = None,
     ) -> None:
-        super().__init__(optimizer)
-        self.spec = unet
-        self.augmentation = MaskAugmentation() if augment else None
+        model = start or Masker(_new_unet(unet), canvas, None, hu_window)
+        super().__init__(model, optimizer, MaskAugmentation() if augment else None)
+        self.is_pretrained = unet.encoder is not None and (unet.pretrained or bool(unet.weights))
 
-    def build(self, data: SliceData, extractors: Extractors) -> Masker:
-        """Return a new U-Net, with its pretrained encoder."""
-        if not all(item.lungs and item.lesions for item in data.items):
-            raise CovnetError(
-                "Training a U-Net needs a lung and a lesion mask for every scan. Put them in "
-                "lungs/ and lesions/ beside images/, and add --config data/masks.yaml."
-            )
-        return Masker(UNet(self.spec), data.canvas)
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: str | Path, **settings: Any) -> Self:  # type: ignore[override]
+        """Return a task around a trained U-Net. Unlike Lightning's, this imports nothing."""
+        if not isinstance(model := load(checkpoint_path), Masker):
+            raise CovnetError(f"{checkpoint_path} is a classifier, not a U-Net.")
+        return cls(start=model, **settings)
+
+    def _truth(self, batch: Batch) -> Tensor:
+        if len(batch.masks) < 2:
+            raise CovnetError(NEEDS_MASKS)
+        return torch.cat([batch.masks["lungs"], batch.masks["lesions"]], 1)
 
     def losses(self, batch: Batch) -> Tensor:
         """Return each slice's cross-entropy plus Dice loss."""
-        slices, masks = batch.slices, batch.masks
-        if self.augmentation is not None:
-            slices, masks = self.augmentation(slices, masks)
-        return segmentation_loss(self.model.unet(slices), masks)
+        return segmentation_loss(self.model.unet(batch.slices), self._truth(batch))
 
-    def validate(self, batch: Batch) -> Tensor:
+    def assess(self, batch: Batch) -> Tensor:
         """Return each slice's loss, and the numerators and denominators of its two Dice."""
-        logits = self.model.unet(batch.slices)
-        marked, truth = logits > 0, batch.masks > 0.5
+        logits, masks = self.model.unet(batch.slices), self._truth(batch)
+        marked, truth = logits > 0, masks > 0.5
         shared, sizes = (marked & truth).sum((2, 3)), marked.sum((2, 3)) + truth.sum((2, 3))
-        return torch.column_stack([segmentation_loss(logits, batch.masks), 2 * shared, sizes])
+        return torch.column_stack([segmentation_loss(logits, masks), 2 * shared, sizes])
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Return the (B, 2, S, S) probabilities of lung and lesion."""
+        logits: Tensor = self.model.unet(batch.slices)
+        return logits.float().sigmoid()
 
     def score(self, rows: np.ndarray, values: np.ndarray) -> dict[str, float]:
-        """Return Dice over all validation pixels."""
+        """Return Dice over all pixels."""
         shared, sizes = values.sum(0).reshape(2, 2)
-        lung, lesion = (shared / sizes.clip(min=1)).tolist()
-        return {"lung_dice": lung, "lesion_dice": lesion}
+        return dict(zip(self.metrics, (shared / sizes.clip(min=1)).tolist(), strict=True))
 
     def own_rates(self) -> Iterator[tuple[nn.Module, dict[str, float]]]:
         """Yield a pretrained encoder."""
-        if self.spec.encoder is not None and self.spec.pretrained:
+        if self.is_pretrained:
             yield self.model.unet.encoder, {"lr": self.optimization.pretrained_lr}
+
+
+NEEDS_MASKS = (
+    "Training a U-Net needs a lung and a lesion mask for every scan. Put them in lungs/ and "
+    "lesions/ beside images/, and add --config data/masks.yaml."
+)
+
+
+def _new_unet(spec: UNetSpec) -> UNet:
+    """Build a U-Net. Its `weights` are a timm encoder's, or else those of a whole U-Net."""
+    if spec.weights is None:
+        return UNet(spec)
+    is_run = is_covnets(spec.weights)
+    if spec.encoder is not None and not is_run:
+        return UNet(replace(spec, pretrained=True))
+    unet = UNet(replace(spec, pretrained=False))
+    load_all(unet, (unet_state if is_run else read_state)(spec.weights), spec.weights, "the U-Net")
+    return unet

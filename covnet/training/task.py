@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,67 +13,95 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from covnet import ranks
-from covnet.data.batches import Batch
+from covnet.data.batches import Batch, derived_seed
 from covnet.data.module import SliceData
-from covnet.models.branch import Extractors
-from covnet.training.checkpoint import HEADER
-from covnet.training.hardware import Runtime
+from covnet.data.needs import Augment, Needs
+from covnet.errors import CovnetError
+from covnet.inference.checkpoints import header_of
+from covnet.inference.loop import Rows, by_row
+from covnet.inference.predictor import Model, needs_of
+from covnet.inference.runtime import Runtime
+from covnet.storage.checkpoint import HEADER
 from covnet.training.optimizer import Optimization
-from covnet.training.trained import Masker, Predictor
+from covnet.training.plugins import check_activations
 
 _CHECK_EVERY = 50  # steps; reading the loss makes the CPU wait for the GPU
 
 
-def by_row(results: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    """Gather (rows, values) batches from all ranks, with each row once and in order."""
-    batches = [batch for share in ranks.gather(results) for batch in share]
-    rows, first = np.unique(np.concatenate([rows for rows, _ in batches]), return_index=True)
-    return rows, np.concatenate([values for _, values in batches])[first]
-
-
 class Task(LightningModule):
-    """Trains `self.model` so that neither a resume nor the number of devices changes the recipe.
+    """Trains a model so that neither a resume nor the number of devices changes the recipe.
+
+    It runs under any Trainer, with a `SliceData` as its DataModule.
 
     Attributes:
-        history: A record of losses and scores for each finished epoch.
+        model: The torch model, which is all that a checkpoint needs to predict.
+        seed: Decides the batches' order, augmentation and dropout. It starts as torch's own.
+        history: A record of losses and metrics for each finished epoch.
     """
 
-    model: Predictor | Masker
-    data: SliceData
+    metrics: tuple[str, ...]
+    """What `score` gives."""
 
-    def __init__(self, optimizer: Optimization) -> None:
+    def __init__(self, model: Model, optimizer: Optimization, augment: Augment | None) -> None:
         super().__init__()
-        self.optimization = optimizer
+        known = [f"val/{name}" for name in ("loss", *self.metrics)]
+        if optimizer.monitor not in known:
+            raise CovnetError(f"model.optimizer.monitor is one of: {', '.join(known)}.")
+        self.model, self.optimization = model.train(), optimizer
+        # Within a tuple, kornia's modules stay out of the checkpoint and keep their mode.
+        self._augment = (augment,)
+        self.seed = torch.initial_seed() % 2**32
         self.history: list[dict[str, float]] = []
-        self.seed = 0
         self._losses: list[Tensor] = []
-        self._validated: list[tuple[np.ndarray, np.ndarray]] = []
+        self._assessed: list[Rows] = []
         self._scores: dict[str, float] = {}
 
-    def build(self, data: SliceData, extractors: Extractors) -> Predictor | Masker:
-        """Return a new model for data that has been found."""
-        raise NotImplementedError
+    @cached_property
+    def needs(self) -> Needs:
+        """What the model asks of its DataModule."""
+        return replace(needs_of(self.model), augment=self._augment[0])
 
-    def prepare(self, data: SliceData, runtime: Runtime, seed: int) -> None:
-        """Do what comes between splitting the data and the first step."""
-        self.data, self.seed = data, seed
-        runtime.place(self)
+    @property
+    def data(self) -> SliceData:
+        """The Trainer's DataModule."""
+        if not isinstance(data := getattr(self.trainer, "datamodule", None), SliceData):
+            raise CovnetError("Give the Trainer a DataModule from covnet.data.sets, not loaders.")
+        return data
+
+    @property
+    def runtime(self) -> Runtime:
+        """The Trainer's device and precision."""
+        return Runtime(self.trainer.strategy.root_device, self.trainer.precision)
+
+    def forward(self, slices: Tensor) -> Tensor:
+        """Return the logits of (N, 1, H, W) slices in [0, 1], of any size."""
+        logits: Tensor = self.model(slices)
+        return logits
 
     def losses(self, batch: Batch) -> Tensor:
         """Return the training loss of each slice."""
         raise NotImplementedError
 
-    def validate(self, batch: Batch) -> Tensor:
-        """Return a row for each validation slice: its loss, then whatever `score` needs."""
+    def assess(self, batch: Batch) -> Tensor:
+        """Return a row for each validation or test slice: its loss, then what `score` needs."""
         raise NotImplementedError
 
     def score(self, rows: np.ndarray, values: np.ndarray) -> dict[str, float]:
-        """Return the validation figures other than the loss."""
+        """Return the metrics of some rows, other than the loss."""
         raise NotImplementedError
 
     def own_rates(self) -> Iterable[tuple[nn.Module, dict[str, float]]]:
         """Yield the modules that have optimiser settings of their own."""
         raise NotImplementedError
+
+    def setup(self, stage: str) -> None:
+        """Agree on one seed, and take the memory layout that convolutions prefer."""
+        self.seed = ranks.on_first(lambda: self.seed)
+        self.model.to(memory_format=torch.channels_last)
+
+    def on_fit_start(self) -> None:
+        """Check that no plugin has damaged the model."""
+        check_activations(self.model)
 
     def configure_optimizers(self) -> Any:
         """Return the optimiser and the schedule."""
@@ -82,28 +112,35 @@ class Task(LightningModule):
                 groups.append({"params": own, **settings})
                 for parameter in own:
                     del rest[parameter]
-        optimizer = self.optimization.optimizer([{"params": list(rest)}, *groups])
+        groups.insert(0, {"params": list(rest)})
+        optimizer = self.optimization.optimizer(groups, fused=self._can_fuse)
         self._scheduler = self.optimization.scheduler(optimizer, self.trainer.max_epochs or 0)
         # Lightning stores and restores the schedule, but `on_train_epoch_end` steps it.
         schedule = {"scheduler": self._scheduler, "monitor": "val/loss", "strict": False}
         return {"optimizer": optimizer, "lr_scheduler": schedule | {"frequency": 2**62}}
 
-    def reseed(self, *place: int) -> None:
-        """Seed torch from the run's seed and a place in the run."""
-        torch.manual_seed(int(np.random.SeedSequence([self.seed, *place]).generate_state(1)[0]))
+    @property
+    def _can_fuse(self) -> bool:
+        """In mixed precision, Lightning refuses to clip the gradients of a fused optimiser."""
+        return not self.trainer.gradient_clip_val
 
-    def training_step(self, batch: Batch, batch_index: int) -> Tensor:
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return this rank's share of the global batch's mean loss."""
-        # Augmentation and dropout depend on the step alone, so a resume needs no generator state.
-        self.reseed(self.current_epoch, batch_index, self.global_rank)
+        # Dropout depends on the step alone, so a resume needs no generator state.
+        torch.manual_seed(derived_seed(self.seed, self.current_epoch, batch_idx, self.global_rank))
         # DDP averages over ranks, whose shares of the batch may differ in size.
-        loss = self.losses(batch).sum() * (ranks.world() / self.data.step_size)
+        loss = self.losses(batch).sum() * (ranks.world() / self._step_size)
         self._losses.append(loss.detach())
         # The bar reads the loss at every step, which would keep a GPU waiting.
-        self.log("train/step_loss", self._losses[-1], prog_bar=self.device.type == "cpu")
+        on_cpu = self.device.type == "cpu"
+        self.log("train/step_loss", self._losses[-1], prog_bar=on_cpu, batch_size=len(batch.rows))
         if len(self._losses) % _CHECK_EVERY == 0:
             self._training_loss()
         return loss
+
+    def on_train_start(self) -> None:
+        """Look up the global batch size once."""
+        self._step_size = self.data.step_size
 
     def _training_loss(self) -> float:
         loss = ranks.total(torch.stack(self._losses).mean()) / ranks.world()
@@ -118,19 +155,31 @@ class Task(LightningModule):
             )
         return loss
 
-    def validation_step(self, batch: Batch, batch_index: int) -> None:
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
         """Keep each slice's results by row, so that none counts twice under DDP."""
-        self._validated.append((batch.rows, self.validate(batch).float().cpu().numpy()))
+        self._assessed.append((batch.rows, self.assess(batch).float().cpu().numpy()))
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        """Do as in validation."""
+        self.validation_step(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
-        """Score the whole validation part."""
-        rows, values = by_row(self._validated)
-        self._validated = []
+        """Score the whole validation set."""
         if not self.trainer.sanity_checking:
-            loss = self._finite("validation", float(values[:, 0].mean()))
-            scores = {"loss": loss, **self.score(rows, values[:, 1:])}
-            self._scores = {f"val/{name}": value for name, value in scores.items()}
+            self._scores = self._scored("val")
             self._report(self._scores)
+        self._assessed = []
+
+    def on_test_epoch_end(self) -> None:
+        """Score the whole test set."""
+        self._report(self._scored("test"))
+        self._assessed = []
+
+    def _scored(self, part: str) -> dict[str, float]:
+        rows, values = by_row(ranks.gather(self._assessed))
+        loss = self._finite("test" if part == "test" else "validation", float(values[:, 0].mean()))
+        scores = {"loss": loss, **self.score(rows, values[:, 1:])}
+        return {f"{part}/{name}": value for name, value in scores.items()}
 
     def on_train_epoch_end(self) -> None:
         """Record the epoch and step the schedule.
@@ -138,8 +187,10 @@ class Task(LightningModule):
         Lightning steps a plateau schedule after the checkpoint is saved, so a resume would lose
         that step.
         """
-        rate = float(self._scheduler.optimizer.param_groups[0]["lr"])
-        record = {"train/loss": self._training_loss(), "lr": rate}
+        record = {}
+        if self._losses:
+            rate = float(self._scheduler.optimizer.param_groups[0]["lr"])
+            record = {"train/loss": self._training_loss(), "lr": rate}
         self.history.append({"epoch": len(self.history), **record, **self._scores})
         if not isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step()
@@ -150,23 +201,31 @@ class Task(LightningModule):
         self._report(record)
         self._losses, self._scores = [], {}
 
-    def _report(self, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
+    def _report(self, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
             shown = name.endswith(("val/loss", "auc", "dice"))
-            # Every rank holds the same figure, so the maximum leaves it as it is.
+            # Every rank holds the same value, so the maximum leaves it as it is.
             self.log(name, value, prog_bar=shown, sync_dist=True, reduce_fx="max")
 
     @property
     def best(self) -> dict[str, float]:
-        """The epoch with the lowest validation loss, or the last if none was validated."""
-        validated = (record for record in self.history if "val/loss" in record)
-        return min(validated, key=lambda record: record["val/loss"], default=self.history[-1])
+        """The epoch that the monitored metric prefers, or the last if none was validated."""
+        name = self.optimization.monitor
+        sign = 1 if name == "val/loss" else -1
+        validated = (record for record in self.history if name in record)
+        return min(
+            validated, key=lambda r: (sign * r[name], r["val/loss"]), default=self.history[-1]
+        )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Add what rebuilds the model, and the history."""
-        checkpoint[HEADER] = self.model.header()
+        checkpoint[HEADER] = header_of(self.model)
         checkpoint["history"] = self.history
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Restore the history."""
-        self.history = checkpoint["history"]
+        """Restore the history, and keep the optimiser fit for today's gradient clipping."""
+        self.history = checkpoint.get("history", [])
+        for state in checkpoint.get("optimizer_states", []):
+            for group in state["param_groups"]:
+                if "betas" in group:
+                    group["fused"] = self._can_fuse

@@ -2,9 +2,11 @@
 
 import base64
 import io
+import json
 import logging
 import os
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,12 +14,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from PIL import Image
+from pytorch_lightning.loggers import Logger
+from requests.utils import get_netrc_auth
 
 from covnet import ranks
 from covnet.evaluation.metrics import confusions
 from covnet.evaluation.report.curves import charts
 from covnet.evaluation.results import Results
 from covnet.storage.atomic import write_text
+from covnet.storage.checkpoint import read_checkpoint
+from covnet.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from wandb import Run
@@ -28,7 +34,12 @@ log = logging.getLogger(__name__)
 _PUBLIC_TEXT = {
     *("task", "kind", "name", "encoder", "pooling", "region", "mask", "scaling", "schedule"),
     *("protocol", "fit", "open_lungs", "accelerator", "strategy", "devices", "precision"),
+    "monitor",
 }
+# These hold names of the user's as keys, or ids as numbers.
+_PRIVATE_KEYS = ("sets", "positive", "init_args")
+_STEP = "trainer/global_step"
+_CURVE_POINTS = 100
 _PRIVATE: dict[str, Any] = {
     "console": "off",
     "x_disable_meta": True,  # the command line, the user and the working folder
@@ -39,6 +50,8 @@ _PRIVATE: dict[str, Any] = {
     "save_code": False,
     "disable_job_creation": True,
     "host": "covnet",
+    # Online, the script's absolute path would be sent.
+    **dict.fromkeys(("program", "program_relpath", "program_abspath"), "covnet"),
 }
 
 
@@ -74,7 +87,8 @@ def public(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: public(value) if isinstance(value, Mapping) else value
         for key, value in settings.items()
-        if isinstance(value, Mapping) or numeric(value) or key in _PUBLIC_TEXT
+        if key not in _PRIVATE_KEYS
+        and (isinstance(value, Mapping) or numeric(value) or key in _PUBLIC_TEXT)
     }
 
 
@@ -87,10 +101,44 @@ def _run_id(folder: Path) -> str:
     return file.read_text(encoding="utf-8")
 
 
+class RunLogger(Logger):
+    """Logs to a W&B run, and keeps a copy from which a resumed offline run is made whole."""
+
+    name = "wandb"
+
+    def __init__(self, run: "Run", journal: Path) -> None:
+        super().__init__()
+        self.experiment, self.journal = run, journal
+        run.define_metric("*", step_metric=_STEP)
+
+    @property
+    def version(self) -> str:
+        """The W&B run's id."""
+        return self.experiment.id
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """Send nothing: the run was opened with the settings that are public."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """Log one point of each curve."""
+        record = {**metrics, _STEP: step}
+        self.experiment.log(record)
+        with self.journal.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def replay(self, steps: int, *, send: bool) -> None:
+        """Forget what came after the checkpoint, and send the rest again if asked."""
+        lines = self.journal.read_text(encoding="utf-8").splitlines(keepends=True)
+        kept = [line for line in lines if line.endswith("\n") and json.loads(line)[_STEP] < steps]
+        write_text(self.journal, "".join(kept))
+        for line in kept if send else ():
+            self.experiment.log(json.loads(line))
+
+
 @contextmanager
 def tracked(
-    tracking: Tracking, folder: Path, recipe: str, settings: Mapping[str, Any]
-) -> Iterator["Run | None"]:
+    tracking: Tracking, folder: RunFolder, recipe: str, settings: Mapping[str, Any]
+) -> Iterator[RunLogger | None]:
     """Open the W&B run of a folder on the first rank. Elsewhere, or if disabled, yield None."""
     mode = os.environ.get("WANDB_MODE", "online") if tracking.mode == "auto" else tracking.mode
     if mode == "disabled" or ranks.rank() > 0:
@@ -103,8 +151,8 @@ def tracked(
         return wandb.init(
             entity=tracking.entity,
             project=tracking.project or os.environ.get("WANDB_PROJECT", "covnet"),
-            dir=folder,
-            id=(identity := _run_id(folder)),
+            dir=folder.path,
+            id=(identity := _run_id(folder.path)),
             name=f"{recipe}-{identity}",
             config=public(settings),
             allow_val_change=True,
@@ -114,6 +162,7 @@ def tracked(
             settings=wandb.Settings(silent=True, init_timeout=30, **_PRIVATE),
         )
 
+    earlier = list(folder.path.glob("wandb/offline-run-*"))
     run = None
     try:
         if mode == "online" and _logged_in():
@@ -125,43 +174,65 @@ def tracked(
         run = open_run(online=False)
         log.info("W&B is offline. `wandb sync %s` uploads the run.", Path(run.dir).parent)
     with run:
-        yield run
+        logger = RunLogger(run, folder.path / "wandb" / "curves.jsonl")
+        if logger.journal.exists():
+            # An offline session cannot be appended to, and syncing a part of a run erases the
+            # rest. So this session takes over from the earlier ones.
+            steps = (
+                read_checkpoint(folder.last).get("global_step", 0) if folder.last.exists() else 0
+            )
+            unsent = [session for session in earlier if not any(session.glob("*.synced"))]
+            logger.replay(steps, send=run.offline or bool(unsent))
+            for session in earlier:
+                shutil.rmtree(session)
+        yield logger
 
 
 def _logged_in() -> bool:
-    import wandb
-    from wandb.sdk.lib.wbauth import authenticate_session
-
-    host = wandb.setup().settings.base_url
-    return authenticate_session(host=host, source="covnet", prompt=False) is not None
-
-
-def log_results(run: "Run", results: Results, *, pictures: bool) -> None:
-    """Send the figures and the curves. Classes go by number, since their names are folders'."""
+    """Look where `wandb login` keeps a key. Without one, W&B would prompt for it forever."""
     import wandb
 
-    metrics = results.metrics
+    settings = wandb.setup().settings
+    return bool(
+        settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)
+    )
+
+
+def log_results(logger: RunLogger | None, results: Results, *, pictures: bool) -> None:
+    """Send the metrics and the curves. Classes go by number, since their names are folders'.
+
+    All goes as plain numbers: W&B stages a table in a local folder, whose path it records.
+    """
+    if logger is None:
+        return
+    import wandb
+
+    run, metrics = logger.experiment, results.metrics
     run.summary.update({"protocol": metrics["protocol"], "patients": metrics["patients"]})
     for level in ("slice", "scan"):
-        for name, figure in metrics[level].items():
+        for name, metric in metrics[level].items():
             for key, suffix in (("value", ""), ("low", "_low"), ("high", "_high")):
-                run.summary[f"test/{level}/{name}{suffix}"] = figure[key]
+                run.summary[f"test/{level}/{name}{suffix}"] = metric[key]
     if not (classes := metrics.get("classes")):
         return
     numbered = {name: f"class {number}" for number, name in enumerate(classes)}
-    logged: dict[str, Any] = {}
     for key, chart in charts(results.slices, classes).items():
-        xs, ys = ([p.tolist() for p in axis] for axis in zip(*chart.lines.values(), strict=True))
-        names = [numbered.get(name, name) for name in chart.lines]
-        logged[f"test/{key}"] = wandb.plot.line_series(xs, ys, names, chart.title, chart.x)
-    confusion = confusions(results.slices, classes).sum(0).astype(int).tolist()
-    logged["test/confusion"] = wandb.Table([f"called {n}" for n in numbered.values()], confusion)
+        for name, (xs, ys) in chart.lines.items():
+            x, y = (f"test/{key}/{numbered.get(name, name)}/{axis}" for axis in (chart.x, chart.y))
+            run.define_metric(x, hidden=True)
+            run.define_metric(y, step_metric=x, step_sync=False)
+            for at in sorted({*range(0, len(xs), -(-len(xs) // _CURVE_POINTS)), len(xs) - 1}):
+                run.log({x: float(xs[at]), y: float(ys[at])})
+    for true, row in enumerate(confusions(results.slices, classes).sum(0).astype(int).tolist()):
+        run.summary.update(
+            {f"test/confusion/class {true} called {k}": n for k, n in enumerate(row)}
+        )
     if pictures and (mistakes := results.appendix.mistakes):
-        logged["test/errors"] = [
+        images = [
             wandb.Image(
                 Image.open(io.BytesIO(base64.b64decode(mistake["jpeg"]))),
                 caption=f"{numbered[mistake['label']]}, called {numbered[mistake['predicted']]}",
             )
             for mistake in mistakes
         ]
-    run.log(logged)
+        run.log({"test/errors": images})

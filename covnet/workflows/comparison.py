@@ -7,12 +7,12 @@ from typing import Literal
 
 import pandas as pd
 
-from covnet.data.manifest import ROW_COLUMNS
+from covnet.data.cohort import ROW_COLUMNS
 from covnet.errors import CovnetError
 from covnet.evaluation.comparison import compare_tables
 from covnet.evaluation.results import Results
+from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv, write_csv
-from covnet.training.run_folder import RunFolder
 from covnet.workflows.configs import read_config
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def compare(
     """Compare runs with the first, paired over patients. Those that differ in seed are pooled.
 
     Args:
-        *runs: Runs, cross-validations or folders that `evaluate` wrote, with one test part.
+        *runs: Runs, cross-validations or folders that `evaluate` wrote, with one test set.
         metrics: Any of accuracy, auc, balanced_accuracy, sensitivity and specificity.
         level: Whether slices or scans are counted.
         margin: The largest difference that counts as equal.
@@ -99,7 +99,7 @@ def _check_same_test(first: RunFolder, other: RunFolder, results: dict[RunFolder
     else:
         return
     raise CovnetError(
-        f"{first.path} and {other.path} have different test parts: {cause}. Train both with the "
+        f"{first.path} and {other.path} have different test sets: {cause}. Train both with the "
         "same data, protocol, fold and data.seed, or evaluate both on the same other data."
     )
 

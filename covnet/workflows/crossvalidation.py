@@ -3,21 +3,24 @@
 from pathlib import Path
 
 from covnet import ranks
+from covnet.errors import CovnetError
+from covnet.evaluation.results import Results
 from covnet.models.branch import Extractors
-from covnet.training.hardware import start
-from covnet.training.run_folder import RunFolder
-from covnet.workflows.configs import Config, read_config, stack
-from covnet.workflows.fitting import set_up, write_config
-from covnet.workflows.resumption import POOLING_WAIT_SECONDS, continue_run, pool
-from covnet.workflows.settings import Overrides, Settings, Source
-from covnet.workflows.training import is_requeued, named_folder, new_folder
+from covnet.storage.run_folder import RunFolder
+from covnet.storage.tables import read_csv
+from covnet.workflows.configs import Config, Overrides, Source, read_config, write_config
+from covnet.workflows.run import run
+from covnet.workflows.settings import Settings
+from covnet.workflows.training import begin
+
+_WAIT_SECONDS = 600  # for another task of an array job
 
 
 def crossval(*configs: Source, overrides: Overrides = (), extractors: Extractors = {}) -> Path:
-    """Train a run per fold, so that every patient is tested once, and pool the results.
+    """Train a run per fold, so that every patient is tested once, and join the results.
 
     With `data.fold` and `run_dir` set, only that fold is trained, as one task of an array job. The
-    task that finishes last pools them all.
+    task that finishes last joins them all.
 
     Args:
         *configs: Recipes and overlays, as names, paths or dicts. Later ones win.
@@ -28,43 +31,53 @@ def crossval(*configs: Source, overrides: Overrides = (), extractors: Extractors
         The cross-validation's folder.
     """
     settings = Settings(configs, overrides)
-    runtime = start(settings.trainer_options)
-    only, folds = settings.datamodule.fold, range(settings.datamodule.folds)
-    if only is not None and settings.config.run_dir is None:
+    folder, requeued = begin(settings)
+    only, common = settings.data.fold, _with_fold(settings.config, None)
+    if only is not None and settings.run_dir is None:
         ranks.fail("One fold of a cross-validation needs --run_dir, the folder that all share.")
-    common = _with_fold(settings.stored(), None)
+    folds = range(settings.data.fold_count)
 
-    def is_new(folder: RunFolder) -> bool:
-        shared = only is not None or is_requeued(folder, settings)
-        if (
-            shared
-            and folder.folds
-            and folder.config.exists()
-            and read_config(folder.config) == common
-        ):
-            return False
-        folder.require_empty()
-        return True
-
-    def lay_out(folder: RunFolder) -> None:
-        if is_new(folder):
+    def lay_out() -> None:
+        shared = (only is not None or requeued) and folder.folds and folder.config.exists()
+        if not (shared and read_config(folder.config) == common):
+            folder.require_empty()
             for fold in folds:
-                write_config(folder.fold(fold), _with_fold(common, fold))
-            write_config(folder, common)
+                write_config(folder.fold(fold).config, _with_fold(common, fold))
+            write_config(folder.config, common)
 
-    named = named_folder(settings)
-    if named is not None and only is None:
-        ranks.on_first(lambda: is_new(named))
-    # Bad input shows before any folder is made.
-    set_up(Settings([_with_fold(common, only or 0)]), extractors)
-    folder = named or new_folder(settings)
-    with folder.locked(POOLING_WAIT_SECONDS):
-        ranks.on_first(lambda: lay_out(folder))
-    for fold in folds if only is None else [only]:
-        continue_run(folder.fold(fold), (), extractors, runtime)
-    pool(folder)
+    with folder.locked(_WAIT_SECONDS):
+        ranks.on_first(lay_out)
+    try:
+        for fold in folds if only is None else [only]:
+            run(_with_fold(common, fold), folder.fold(fold), extractors)
+    except CovnetError:
+        if only is None and ranks.rank() == 0:
+            folder.discard_if_unused()
+        raise
+    join_folds(folder)
     return folder.path
 
 
 def _with_fold(config: Config, fold: int | None) -> Config:
-    return stack([config, {"data.fold": fold}])
+    return config | {"data": config["data"] | {"fold": fold}}
+
+
+def join_folds(folder: RunFolder) -> None:
+    """Write a cross-validation's results over all folds, if all have been tested."""
+
+    def write() -> None:
+        if not all(fold.metrics.exists() for fold in folder.folds):
+            return
+        results = Results.joined([Results.read(fold.path) for fold in folder.folds])
+        splits = [read_csv(fold.split) for fold in folder.folds]
+        files = [table.groupby("path")[["patient", "label"]].first() for table in splits]
+        tested_twice = results.slices.duplicated(["path", "slice"]).any()
+        if tested_twice or not all(map(files[0].equals, files)):
+            raise CovnetError(
+                f"The folds in {folder.path} were split differently, so the data changed between "
+                "them. Start a new cross-validation."
+            )
+        results.write(folder.path)
+
+    with folder.locked(_WAIT_SECONDS):
+        ranks.on_first(write)

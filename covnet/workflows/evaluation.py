@@ -1,23 +1,31 @@
 """`covnet evaluate`."""
 
-from dataclasses import replace
+import logging
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from covnet import ranks
+from covnet.data.cohort import Cohort
+from covnet.data.needs import Needs
+from covnet.data.open_slices import keep_open_slices
+from covnet.data.returning import returning_patients
 from covnet.errors import CovnetError
 from covnet.evaluation.results import Results, read_appendix
+from covnet.evaluation.scoring import limited, score
+from covnet.inference.checkpoints import load
+from covnet.inference.predictor import Model, needs_of
 from covnet.models.branch import Extractors
+from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
-from covnet.training.checkpoint import names_code
-from covnet.training.hardware import Runtime, start
-from covnet.training.run_folder import RunFolder
-from covnet.training.trained import Masker, Predictor
-from covnet.workflows.configs import Config, read_config
-from covnet.workflows.loading import load
-from covnet.workflows.open_lungs import keep_open_slices
-from covnet.workflows.scoring import score
-from covnet.workflows.settings import Overrides, Settings, Source, override_keys
+from covnet.training.launch import start
+from covnet.workflows.configs import Config, Overrides, Source, layers, leaves, stack
+from covnet.workflows.settings import Settings
+from covnet.workflows.stored import stored_config
+
+log = logging.getLogger(__name__)
 
 _WHERE_AND_HOW = ("data.root", "data.labels", "data.batch_size", "data.num_workers")
 
@@ -29,12 +37,12 @@ def evaluate(
     out: str | Path | None = None,
     extractors: Extractors = {},
 ) -> dict[str, Any]:
-    """Score a run on its own test part or, given a data overlay, on every slice of other data.
+    """Score a run on its own test set or, given a data overlay, on the new patients of other data.
 
     Args:
-        run: A run, one of its checkpoints, or a cross-validation.
-        *configs: Overlays that name the other data. Classes are matched by name, and slices that
-            the model was trained on are left out.
+        run: A run, a checkpoint, a cross-validation or `builtin`.
+        *configs: Overlays. If one names a dataset, the model is scored on that. Classes are
+            matched by name, and patients that the model was trained on are left out.
         overrides: `data`, `trainer` and `report` settings by dotted key.
         out: A new folder for the tables and the report. The run itself is never written to.
         extractors: Your own extractor classes, by the name that a branch gives.
@@ -42,99 +50,114 @@ def evaluate(
     Returns:
         The contents of `metrics.json`.
     """
-    keys = override_keys(overrides)
-    is_other = bool(configs) or "data.name" in keys
-    allowed = ("trainer.", "report.", *(["data."] if is_other else _WHERE_AND_HOW))
+    given, overridden = layers(configs), layers([], overrides)
+    changes = [*given, *overridden]
+    is_other = any(key == "data.name" for layer in changes for key, _ in leaves(layer))
+    # A whole recipe may serve to name the other data.
+    keys = [key for layer in (overridden if is_other else changes) for key, _ in leaves(layer)]
+    allowed = ("trainer", "report", *(["data."] if is_other else _WHERE_AND_HOW))
     if fixed := [key for key in keys if not key.startswith(allowed)]:
         raise CovnetError(
             f"A trained run's {', '.join(fixed)} cannot change. To score it on other data, add an "
             "overlay such as --config data/folder.yaml."
         )
-    path = Path(run).expanduser()
-    folder = RunFolder.existing(path.parent if path.is_file() else path)
-    stored = _data_settings(folder)
-    if is_other:
-        stored["data"] = {"batch_size": stored["data"].get("batch_size", 32)}
-    settings = Settings([stored, *configs], overrides)
-    runtime = start(settings.trainer_options)
+    folder = RunFolder.around(Path(run).expanduser())
     target = None if out is None else RunFolder(Path(out).expanduser())
     if target is not None:
-        ranks.on_first(target.require_empty)
-
-    def scored(source: Path, run: RunFolder, own: Settings) -> Results:
-        model = load(source, extractors)
-        results = (_on_other_data if is_other else _on_test_part)(model, run, own, runtime)
-        if target is None:
-            return results
-        # Of the run's own data only the test part is read, so its stored audit has to serve.
-        reporting = own.reporting if is_other else replace(own.reporting, audit=False)
-        return reporting.completed(results, model, own.datamodule)
-
-    if folder.folds and not is_other:
-        results = Results.pooled(
-            [scored(f.path, f, Settings([_data_settings(f)], overrides)) for f in folder.folds]
+        target.require_empty()
+    if is_other:
+        results = _on_other_data(load(run, extractors), folder, changes, report=target is not None)
+    elif folder is None:
+        RunFolder.checkpoint_of(run)
+        raise CovnetError(
+            f"{run} has no run around it, and so no test set. Name the data to score it on, such "
+            "as --config data/folder.yaml --data.root=FOLDER."
         )
     else:
-        results = scored(path, folder, settings)
+        each = [
+            _on_test_set(
+                load(fold.path if folder.folds else run, extractors),
+                fold,
+                changes,
+                report=target is not None,
+            )
+            for fold in folder.folds or [folder]
+        ]
+        results = Results.joined(each) if folder.folds else each[0]
     if target is not None:
         ranks.on_first(lambda: results.write(target.path))
     return results.metrics
 
 
-def _data_settings(run: RunFolder) -> Config:
+def _stored(run: RunFolder, *keys: str) -> Config:
     """Return what scoring needs of a run's settings. The rest may name code, and is not parsed."""
-    config = read_config(run.config)
-    precision = (config.get("trainer") or {}).get("precision")
-    kept = {key: config.get(key) or {} for key in ("data", "report")}
-    kept["trainer"] = {"precision": precision}
-    if names_code(kept):
-        raise CovnetError(f"{run.config} names Python classes in its data settings. Restore it.")
-    return kept
+    return stored_config(run.config, only=("report", "trainer.precision", *keys))
 
 
-def _find(model: Predictor | Masker, settings: Settings) -> None:
-    settings.datamodule.canvas = model.canvas
-    settings.datamodule.find()
+def _scored(model: Model, cohort: Cohort, rows: list[int], settings: Settings) -> Results:
+    size = settings.data.batch_size
+    some = limited(rows, size, settings.trainer["limit_test_batches"]) or rows[:size]
+    return score(
+        model, cohort, some, size, start(settings.trainer), settings.data.splitter, of=len(rows)
+    )
 
 
-def _on_test_part(
-    model: Predictor | Masker, run: RunFolder, settings: Settings, runtime: Runtime
-) -> Results:
-    data, split = settings.datamodule, read_csv(run.split)
-    _find(model, settings)
-    patients = data.patients
+def _on_test_set(model: Model, run: RunFolder, changes: list[Config], *, report: bool) -> Results:
+    settings = Settings([_stored(run, "data"), *changes])
+    start(settings.trainer)
+    split = read_csv(run.split)
     test = split[split["part"] == "test"].reset_index(drop=True)
-    data.keep(test["path"])
-    if isinstance(model, Predictor):
-        data.adopt_classes(model.classes)
-    data.read(masks=isinstance(model, Masker), split=test)
-    results = score(model, data, data.rows("test"), runtime)
-    about = results.about | {"patients": patients}
-    return replace(results, about=about, appendix=replace(read_appendix(run.path), mistakes=[]))
+    cohort = settings.data.read(needs_of(model), test, only_stored=True)
+    results = _scored(model, cohort, cohort.rows("test"), settings)
+    results = replace(results, appendix=replace(read_appendix(run.path), mistakes=[]))
+    # Of the run's own data only the test set is read, so its stored audit has to serve.
+    reporting = replace(settings.reporting, audit=False)
+    return reporting.completed(results, model, cohort) if report else results
 
 
 def _on_other_data(
-    model: Predictor | Masker, folder: RunFolder, settings: Settings, runtime: Runtime
+    model: Model, run: RunFolder | None, changes: list[Config], *, report: bool
 ) -> Results:
-    data = settings.datamodule
-    _find(model, settings)
-    if isinstance(model, Predictor):
-        data.adopt_classes(model.classes)
-    data.read(masks=isinstance(model, Masker))
-    if isinstance(model, Predictor):
-        keep_open_slices(model, data)
-    splits = [read_csv(run.split) for run in folder.folds or [folder]]
-    trained_on = {mark for s in splits for mark in s["fingerprint"][s["part"] != "test"]}
-    seen = data.manifest["fingerprint"].isin(trained_on)
+    needs = needs_of(model)
+    stored = _stored(run, "data.batch_size") if run else {}
+    fixed = {"data": {"canvas": asdict(needs.canvas), "group": None}}
+    config = stack([stored, *changes, fixed])
+    settings = Settings([{key: config[key] for key in ("data", "trainer", "report")}])
+    start(settings.trainer)
+    everyone = keep_open_slices(settings.data.read(needs), needs).with_parts(None)
+    known = _known_patients(everyone, run, needs) if run else set()
+    seen = everyone.table["patient"].isin(known)
     if seen.all():
-        ranks.fail("The model was trained on all of this data. Omit --config for its test part.")
-    results = score(model, data, list(data.manifest.index[~seen]), runtime)
-    data.manifest["part"] = None  # the data's own split plays no role here
-    patients = data.manifest["patient"]
+        ranks.fail(
+            f"The model was trained on all {len(known):,} patients of this data. Omit --config to "
+            "score its test set."
+        )
+    cohort = everyone.select(~seen)
+    results = _scored(model, cohort, list(range(len(cohort))), settings)
     about = {
         "protocol": "external",
         "fold": None,
         "left_out": int(seen.sum()),
-        "known_patients": len(set(patients[seen]) & set(patients[~seen])),
+        "known_patients": len(known),
     }
-    return replace(results, about=results.about | about)
+    results = replace(results, about=results.about | about)
+    return settings.reporting.completed(results, model, cohort) if report else results
+
+
+def _known_patients(new: Cohort, run: RunFolder, needs: Needs) -> set[str]:
+    """Return the patients of other data that any fold of a run has trained or validated on."""
+    splits = pd.concat([read_csv(each.split) for each in run.folds or [run]])
+    trained = splits[splits["part"].isin(["train", "val"])].drop_duplicates(["path", "slice"])
+    data, old = Settings([_stored(run, "data")]).data, None
+    if data.location.is_dir():
+        present = trained[[(data.location / path).exists() for path in trained["path"]]]
+        try:
+            old = data.read(needs, present.reset_index(drop=True), only_stored=True)
+        except CovnetError as error:
+            log.info("%s", str(error).partition(".")[0])
+    if old is None:
+        log.info(
+            "The run's own data cannot be read, so its patients are recognised only by the ids in "
+            "split.csv and by equal pixels, and not by DICOM headers."
+        )
+    return ranks.on_first_patiently(lambda: returning_patients(new, trained, old))

@@ -1,26 +1,30 @@
 """`covnet predict`."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
-from covnet import ranks
+from covnet.data.given_masks import read_masks
+from covnet.data.items import Item
+from covnet.data.needs import in_lung_window
 from covnet.errors import CovnetError
-from covnet.evaluation.decision import Decision, slice_table
-from covnet.evaluation.metrics import probability_columns
-from covnet.imaging import Scan, Source
+from covnet.evaluation.summary import track_record
+from covnet.imaging import ReadOptions, Scan
+from covnet.inference import loop
+from covnet.inference.cautions import Evidence
+from covnet.inference.checkpoints import load
+from covnet.inference.inputs import for_each_scan
+from covnet.inference.predictor import Predictor
+from covnet.inference.runtime import Runtime
+from covnet.inference.table import probability_columns, slice_table
 from covnet.models.branch import Extractors
+from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import write_csv
-from covnet.training.hardware import start
-from covnet.training.trained import Predictor
-from covnet.workflows.inputs import for_each_scan
-from covnet.workflows.loading import load
 from covnet.workflows.saliency_folder import SaliencyFolder
 
-_BATCH = {"cpu": 4, "cuda": 32}
 _EXPLAINED = 4
 _SLICE_COLUMNS = ["path", "slice", "scan", "pooled"]
 _SCAN_COLUMNS = ["scan", "slices"]
@@ -32,15 +36,17 @@ class Predictions:
 
     Attributes:
         slices: A row per slice. `pooled` says whether it counts towards its scan's answer.
-        scans: A row per scan.
+        scans: A row per scan. `caution` is empty, or says why the answer is doubtful.
         failures: A message for each input that got no answer.
         positive: The positive class of a binary model.
+        track_record: The model's own test results, in a sentence or two.
     """
 
     slices: pd.DataFrame
     scans: pd.DataFrame
     failures: list[str]
     positive: str | None
+    track_record: str
 
 
 def scans_path(out: Path) -> Path:
@@ -54,91 +60,112 @@ def predict(
     out: str | Path | None = None,
     folder_scans: bool = False,
     saliency: str | Path | None = None,
+    orientation: str | None = None,
     accelerator: str = "auto",
     precision: str | None = None,
     extractors: Extractors = {},
 ) -> Predictions:
-    """Classify pictures, NIfTI volumes and DICOM series.
+    """Classify images, volumes and DICOM series. Ctrl-C keeps the scans that are done.
 
     Args:
         run: A run, a checkpoint, or a cross-validation, whose folds are averaged.
         *inputs: Files and folders.
         out: The CSV for the slices. The scans go beside it, in `<name>_scans.csv`.
-        folder_scans: Take the pictures in one folder as one scan, not each as its own.
-        saliency: A new folder for `shares.csv` and saliency maps: of each picture, and of the
-            four slices of a volume that speak most for its answer.
+        folder_scans: Take the images in one folder as one scan, not each as its own.
+        saliency: A new folder for `shares.csv` and saliency maps: of each image, and of the four
+            slices of a volume that speak most for its answer.
+        orientation: The directions of the axes, for volumes whose header states none.
         accelerator: `auto`, `cpu` or `gpu`.
         precision: By default, chosen from the hardware.
         extractors: Your own extractor classes, by the name that a branch gives.
     """
-    if out is not None:
-        _check_replaceable(Path(out), _SLICE_COLUMNS)
-        _check_replaceable(scans_path(Path(out)), _SCAN_COLUMNS)
+    table_path = None if out is None else Path(out).expanduser()
+    if table_path is not None:
+        _check_replaceable(table_path, inputs)
     maps = None if saliency is None else SaliencyFolder(Path(saliency).expanduser())
-    model = load(run, extractors)
-    if not isinstance(model, Predictor):
+    if not isinstance(model := load(run, extractors), Predictor):
         raise CovnetError(f"{run} is a U-Net. Use `covnet segment` with it.")
-    runtime = start({"accelerator": accelerator, "precision": precision, "devices": 1})
+    runtime, reading = (
+        Runtime.choose(accelerator, precision),
+        ReadOptions(model.hu_window, orientation),
+    )
     runtime.place(model)
 
-    def classify(source: Source, scan: Scan) -> pd.DataFrame:
-        is_picture = source.kind == "picture"
-        with runtime.inference():
-            pooled = (
-                [True] * len(scan.slices) if is_picture else model.open_slices(scan.slices).tolist()
-            )
-            if not any(pooled):
-                raise CovnetError("No slice shows open lungs.")
-            parts = scan.slices.split(_BATCH[runtime.device.type])
-            batches = ranks.progress(parts, source.path.name, "batch")
-            logits = torch.cat([model(batch.to(runtime.device)).cpu() for batch in batches])
-        if not logits.isfinite().all():
-            raise CovnetError("The model's output is not finite. Try --precision=32-true.")
-        name = source.path.parent if is_picture and folder_scans else source.path
-        rows = (str(source.path), np.arange(len(logits)), str(name), pooled)
+    def classify(item: Item, scan: Scan) -> tuple[pd.DataFrame, Evidence]:
+        path, is_image = item.source.path, item.source.kind == "picture"
+        counted = np.ones(len(scan.slices), bool)
+        if not is_image:
+            counted = model.open_slices(scan.slices, in_lung_window(scan, reading)).numpy()
+        if not counted.any():
+            raise CovnetError("No slice shows open lungs.")
+        given = read_masks(item, scan) if model.network.masks.given else {}
+        each = loop.for_slices(model, scan.slices, given, runtime)
+        name = path.parent if is_image and folder_scans else path
+        rows = (str(path), np.arange(len(each)), str(name), counted)
         table = pd.DataFrame(dict(zip(_SLICE_COLUMNS, rows, strict=True)))
-        table = slice_table(table, logits.softmax(1).numpy(), model.classes)
+        table = slice_table(table, each.mean(1), model.classes)
         if maps is not None:
-            answer = _scan_table(table, model)["predicted"].item()
-            telling = table[table["pooled"]].nlargest(_EXPLAINED, f"p_{answer}")["slice"]
-            maps.add(source, {i: model.explain(scan.slices[i], answer) for i in sorted(telling)})
-        return table
+            answer = model.decision.scan_table(table[counted], model.classes)["predicted"].item()
+            telling = sorted(table[counted].nlargest(_EXPLAINED, f"p_{answer}")["slice"])
+            own = {at: {kind: mask[at, None] for kind, mask in given.items()} for at in telling}
+            maps.add(
+                item.source, {at: model.explain(scan.slices[at], answer, own[at]) for at in telling}
+            )
+        return table, Evidence.of(model, scan.slices, each, counted)
 
-    tables, failures = for_each_scan(inputs, classify, "Predicting")
-    answers = ["predicted", *probability_columns(model.classes)]
-    slices = (
-        pd.concat(tables, ignore_index=True)
-        if tables
-        else pd.DataFrame(columns=_SLICE_COLUMNS + answers)
-    )
-    scans = _scan_table(slices, model).reindex(columns=_SCAN_COLUMNS + answers)
+    any_window = model.familiar is not None and model.familiar.odd_window
+    outcome = for_each_scan(inputs, classify, reading, any_window=any_window)
+    slices, scans = _tables(outcome.results, model)
     if maps is not None:
         maps.write_shares()
-    if out is not None:
-        write_csv(Path(out), slices)
-        write_csv(scans_path(Path(out)), scans)
-    return Predictions(
-        slices, scans, failures, model.classes[1] if len(model.classes) == 2 else None
-    )
+    # Without one answer, earlier predictions stay as they are.
+    if table_path is not None and outcome.results:
+        write_csv(table_path, slices)
+        write_csv(scans_path(table_path), scans)
+    outcome.raise_if_stopped(outcome.results and table_path)
+    positive = model.classes[1] if len(model.classes) == 2 else None
+    return Predictions(slices, scans, outcome.failures, positive, _track_record(Path(run)))
 
 
-def _scan_table(slices: pd.DataFrame, model: Predictor) -> pd.DataFrame:
-    if slices.empty:
-        return pd.DataFrame()
-    pooled = slices[slices["pooled"]]
-    scans = model.decision.scan_table(pooled, model.classes)
-    # The threshold was chosen for pooled slices, so a lone picture keeps its own answer.
-    lone = scans["scan"].map(slices["scan"].value_counts()) == 1
-    return scans.mask(lone, Decision().scan_table(pooled, model.classes), axis=0)
+def _tables(
+    found: list[tuple[pd.DataFrame, Evidence]], model: Predictor
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    answers = ["predicted", *probability_columns(model.classes)]
+    scan_columns = [*_SCAN_COLUMNS, *answers, "caution"]
+    if not found:
+        return pd.DataFrame(columns=_SLICE_COLUMNS + answers), pd.DataFrame(columns=scan_columns)
+    slices = pd.concat([table for table, _ in found], ignore_index=True)
+    evidence: dict[str, list[Evidence]] = {}
+    for table, own in found:
+        evidence.setdefault(table["scan"][0], []).append(own)
+    scans = model.decision.scan_table(slices[slices["pooled"]], model.classes)
+    cautions = [Evidence.caution(model, evidence[name]) for name in scans["scan"]]
+    return slices, scans.assign(caution=cautions)[scan_columns]
 
 
-def _check_replaceable(path: Path, columns: list[str]) -> None:
-    """Let earlier predictions be replaced, and no other file."""
-    if path.is_dir():
-        raise CovnetError(f"{path} is a folder. Give --out a file name, such as predictions.csv.")
-    if path.is_file() and path.stat().st_size:
+def _track_record(run: Path) -> str:
+    folder = RunFolder.around(run.expanduser())
+    if folder is None or not folder.metrics.exists():
+        return "No test results came with this model."
+    return track_record(json.loads(folder.metrics.read_text(encoding="utf-8")))
+
+
+def _check_replaceable(out: Path, inputs: tuple[str | Path, ...]) -> None:
+    """Let earlier predictions be replaced, but no other file, and not because of a typing error."""
+    for path, columns in ((out, _SLICE_COLUMNS), (scans_path(out), _SCAN_COLUMNS)):
+        if path.is_dir():
+            raise CovnetError(
+                f"{path} is a folder. Give --out a file name, such as predictions.csv."
+            )
+        if not (path.is_file() and path.stat().st_size):
+            continue
         with path.open("rb") as file:
             if not file.readline(200).startswith(",".join(columns).encode()):
                 raise CovnetError(
                     f"{path} exists and was not made by predict. Choose another --out."
                 )
+        if missing := [str(each) for each in inputs if not Path(each).expanduser().exists()]:
+            raise CovnetError(
+                f"There is no such file or folder: {', '.join(missing)}. Check the path. The "
+                f"earlier predictions in {out} were left as they are."
+            )

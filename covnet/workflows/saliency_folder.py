@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from covnet.evaluation.saliency import Explanation, draw
+from covnet.evaluation.saliency import draw
 from covnet.imaging import Source, free_name
+from covnet.inference.saliency import Explanation
 from covnet.storage.atomic import atomic_path
+from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import write_csv
-from covnet.training.run_folder import RunFolder
 
 
 class SaliencyFolder:

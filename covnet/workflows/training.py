@@ -8,12 +8,11 @@ from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from covnet import ranks
 from covnet.models.branch import Extractors
 from covnet.storage.cache import digest
-from covnet.training.hardware import start
-from covnet.training.run_folder import RunFolder
-from covnet.workflows.configs import read_config
-from covnet.workflows.fitting import set_up, write_config
-from covnet.workflows.resumption import continue_run, finish_run
-from covnet.workflows.settings import Overrides, Settings, Source
+from covnet.storage.run_folder import RunFolder
+from covnet.training.launch import check_allocation, start
+from covnet.workflows.configs import Overrides, Source, read_config
+from covnet.workflows.run import run
+from covnet.workflows.settings import Settings
 
 
 def train(*configs: Source, overrides: Overrides = (), extractors: Extractors = {}) -> Path:
@@ -28,40 +27,27 @@ def train(*configs: Source, overrides: Overrides = (), extractors: Extractors = 
         The run's folder.
     """
     settings = Settings(configs, overrides)
-    runtime = start(settings.trainer_options)
-    if (named := named_folder(settings)) is not None:
-        if ranks.on_first(lambda: is_requeued(named, settings)):
-            continue_run(named, (), extractors, runtime)
-            return named.path
-        ranks.on_first(named.require_empty)
-    set_up(settings, extractors)
-    run = named or new_folder(settings)
-    with run.locked():
-        ranks.on_first(run.require_empty)  # another job may have come while the data was read
-        ranks.on_first(lambda: write_config(run, settings.stored()))
-        finish_run(settings, runtime, run, extractors)
-    return run.path
+    folder, requeued = begin(settings)
+    run(settings.config, folder, extractors, new=not requeued)
+    return folder.path
 
 
-def _family(settings: Settings) -> Path:
-    return Path(settings.trainer_options["default_root_dir"] or "runs", settings.config.recipe)
+def begin(settings: Settings) -> tuple[RunFolder, bool]:
+    """Start the processes. Return the folder, and whether SLURM has restarted the job in it."""
+    check_allocation(settings.trainer)
+    start(settings.trainer)
+    family = Path(settings.trainer["default_root_dir"] or "runs", settings.config["recipe"])
+    if settings.run_dir is not None:
+        folder = RunFolder(Path(settings.run_dir).expanduser())
+    elif SLURMEnvironment.detect() and (job := os.environ.get("SLURM_JOB_ID")):
+        folder = RunFolder(family / f"slurm-{job}-{digest(settings.config)[:6]}")
+    else:
+        folder = ranks.on_first(lambda: RunFolder.new(family))
 
+    def is_requeued() -> bool:
+        restarted = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        return (
+            restarted and folder.config.exists() and read_config(folder.config) == settings.config
+        )
 
-def named_folder(settings: Settings) -> RunFolder | None:
-    """Return the folder that the user chose, or one that a requeued SLURM job finds again."""
-    if settings.config.run_dir is not None:
-        return RunFolder(Path(settings.config.run_dir).expanduser())
-    if SLURMEnvironment.detect() and (job := os.environ.get("SLURM_JOB_ID")):
-        return RunFolder(_family(settings) / f"slurm-{job}-{digest(settings.stored())[:6]}")
-    return None
-
-
-def new_folder(settings: Settings) -> RunFolder:
-    """Create a folder under `runs/<recipe>/`."""
-    return ranks.on_first(lambda: RunFolder.new(_family(settings)))
-
-
-def is_requeued(run: RunFolder, settings: Settings) -> bool:
-    """Say whether SLURM has restarted the job that began this run."""
-    restarted = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    return restarted and run.config.exists() and read_config(run.config) == settings.stored()
+    return folder, ranks.on_first(is_requeued)

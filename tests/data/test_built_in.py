@@ -12,7 +12,7 @@ import pytest
 from kagglesdk import kaggle_env
 
 from covnet import CovnetError
-from covnet.data.sets import covid_ct
+from covnet.data.sets import CCCCII, covid_ct
 from covnet.data.sets.covid_ct import CovidCT
 from covnet.data.sets.mosmed import MosMed
 from covnet.data.sets.sars_cov_2 import SarsCov2
@@ -93,13 +93,12 @@ def host(tmp_path, monkeypatch):
 def test_an_interrupted_download_never_passes_for_a_whole_one(host, tmp_path, kind, size):
     host.cut = True
     with pytest.raises(CovnetError, match="downloading it failed"):
-        kind().find()
+        kind().listing()
     assert not list((tmp_path / "data").iterdir())
     host.cut = False
-    kind().find()
-    requests, data = host.requests, kind()
-    data.find()
-    assert (len(data.items), host.requests) == (size, requests)
+    kind().listing()
+    requests = host.requests
+    assert (len(kind().found.items), host.requests) == (size, requests)
 
 
 @pytest.mark.parametrize(("kind", "hint"), [(SarsCov2, "non-COVID"), (CovidCT, "Data-split")])
@@ -107,20 +106,18 @@ def test_offline_the_message_says_what_to_put_where(host, tmp_path, kind, hint):
     host.server.shutdown()
     host.server.server_close()
     with pytest.raises(CovnetError, match=hint) as caught:
-        kind().find()
+        kind().listing()
     assert str(tmp_path / "data" / kind.folder) in str(caught.value)
 
 
 def test_covid_ct_keeps_its_split_and_notices_a_missing_file(host):
     data = CovidCT()
-    data.find()
-    assert {(i.patient, i.part) for i in data.items if i.label == "covid"} == {
+    assert {(i.patient, i.part) for i in data.found.items if i.label == "covid"} == {
         (part, part) for part in ("train", "val", "test")
     }
-    data.items[0].source.path.unlink()
-    data.find()
+    data.found.items[0].source.path.unlink()
     with pytest.raises(CovnetError, match="listed in Data-split/COVID, but missing"):
-        data.read()
+        CovidCT().setup("fit")
 
 
 LISTS = {
@@ -137,10 +134,11 @@ LISTS = {
 
 @pytest.mark.parametrize("form", LISTS)
 def test_a_split_list_reads_like_the_clean_one(host, form):
-    clean, faults = CovidCT().listing()
+    clean = CovidCT().listing()
     path = CovidCT().location / "Data-split/COVID/trainCT_COVID.txt"
     path.write_bytes(LISTS[form].format("COVID%train.png").encode())
-    assert CovidCT().listing() == (clean, faults) == (clean, [])
+    assert CovidCT().listing() == clean
+    assert clean.faults == []
 
 
 @pytest.mark.parametrize(
@@ -148,20 +146,21 @@ def test_a_split_list_reads_like_the_clean_one(host, form):
     [("COVID%train.png", "row 2: covid%train.png is in the train list too"), ("etc", "row 2")],
 )
 def test_an_ambiguous_split_list_names_the_row(host, row, message):
-    CovidCT().find()
+    CovidCT().listing()
     path = CovidCT().location / "Data-split/COVID/testCT_COVID.txt"
     path.write_text(f"COVID%test.png\n{row}")
     with pytest.raises(CovnetError, match=message):
-        CovidCT().find()
+        CovidCT().listing()
 
 
 def test_real_covid_ct_has_the_official_parts(real_data):
     data = CovidCT(root=str(real_data / "covid-ct"))
-    data.find()
-    data.read()
-    data.split()
-    assert data.patients == "given"
-    assert data.manifest["part"].value_counts().to_dict() == {"train": 425, "test": 203, "val": 118}
+    assert data.cohort.patients == "given"
+    assert data.cohort.table["part"].value_counts().to_dict() == {
+        "train": 425,
+        "test": 203,
+        "val": 118,
+    }
 
 
 def test_mosmed_in_its_layout(tmp_path):
@@ -173,7 +172,7 @@ def test_mosmed_in_its_layout(tmp_path):
     }
     pd.DataFrame(registry).to_excel(tmp_path / "dataset_registry.xlsx", index=False)
     with pytest.raises(CovnetError, match=r"mosmed\.ai"):
-        MosMed(root=str(tmp_path)).find()
+        MosMed(root=str(tmp_path)).listing()
     for seed, file in enumerate(files):
         write_nifti(tmp_path / file[1:], phantom_hu(seed))
     for binary, classes in (
@@ -181,19 +180,33 @@ def test_mosmed_in_its_layout(tmp_path):
         (True, ["non-covid", "covid"]),
     ):
         data = MosMed(root=str(tmp_path), binary=binary)
-        data.find()
-        assert data.name_classes() == classes
+        assert data.classes == classes
 
 
 def test_mosmed_on_the_real_registry(real_data, tmp_path):
     shutil.copy(real_data / "mosmed/dataset_registry.xlsx", tmp_path)
-    base = phantom_hu(0, slices=3, size=48)
     for number, file in enumerate(pd.read_excel(tmp_path / "dataset_registry.xlsx")["study_file"]):
-        base[0, 24, :2] = 6 * (number // 40), 6 * (number % 40)  # no two studies are copies
-        write_nifti(tmp_path / file[1:], base)
-    data = MosMed(root=str(tmp_path))
-    data.find()
-    data.read()
-    data.split()
-    studies = data.manifest.groupby("label")["patient"].nunique()
+        write_nifti(tmp_path / file[1:], phantom_hu(number, slices=1, size=64))
+    studies = (
+        MosMed(root=str(tmp_path), open_lungs="all")
+        .cohort.table.groupby("label")["patient"]
+        .nunique()
+    )
     assert studies.to_dict() == {"CT-0": 254, "CT-1": 684, "CT-2": 125, "CT-3-4": 47}
+
+
+def test_a_dataset_that_a_notebook_has_mounted_is_taken_from_there(tmp_path, monkeypatch):
+    published_files(tmp_path / "mounted")
+    monkeypatch.setattr("kagglehub.dataset_download", lambda *_, **__: str(tmp_path / "mounted"))
+    monkeypatch.setenv("COVNET_DATA", str(tmp_path / "data"))
+    assert len(SarsCov2().found.items) == 3
+
+
+def test_cc_ccii_reads_under_its_authors_folder_names(tmp_path):
+    for seed, name in enumerate(["NCP", "CP", "Normal"]):
+        write_pictures(tmp_path / name / "1" / "3140", seed, ["0000.png"])
+    assert {(item.label, item.patient) for item in CCCCII(root=str(tmp_path)).found.items} == {
+        ("covid", "NCP_1"),
+        ("pneumonia", "CP_1"),
+        ("normal", "Normal_1"),
+    }

@@ -14,10 +14,7 @@ from tests.scans import write_dicom, write_nifti
 
 def loaded(root, **settings):
     data = Folder(root=str(root), canvas=Canvas(32), **settings)
-    data.find()
-    data.name_classes()
-    data.read()
-    return data
+    return data.read(data.needs(data.classes))
 
 
 @pytest.fixture
@@ -27,8 +24,8 @@ def root(tmp_path):
 
 def test_class_folders_with_patients(root):
     data = loaded(root)
-    assert (data.classes, data.patients) == (["normal", "covid"], "given")
-    row = data.manifest.iloc[0]
+    assert (data.classes, data.patients) == (("normal", "covid"), "given")
+    row = data.table.iloc[0]
     assert (row.path, row.patient, row.scan) == (
         "covid/person100/0.png",
         "person100",
@@ -37,12 +34,12 @@ def test_class_folders_with_patients(root):
 
 
 def test_litter_and_a_level_from_unzipping_change_nothing(root, tmp_path):
-    clean = loaded(root).manifest
+    clean = loaded(root).table
     shutil.copytree(root, tmp_path / "zip" / "scans")
     for litter in ("__MACOSX/scans/._a.png", "scans/covid/.DS_Store", "scans/normal/Thumbs.db"):
         (tmp_path / "zip" / litter).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "zip" / litter).write_bytes(b"\0")
-    messy = loaded(tmp_path / "zip").manifest
+    messy = loaded(tmp_path / "zip").table
     assert messy.drop(columns="path").equals(clean.drop(columns="path"))
 
 
@@ -51,15 +48,15 @@ def test_loose_pictures_get_inferred_patients(tmp_path):
         names = [f"slice ({person * 8 + index}).png" for index in range(8)]
         write_pictures(tmp_path / ("covid" if person < 6 else "normal"), person, names)
     data = loaded(tmp_path)
-    person = data.manifest["path"].str.extract(r"(\d+)")[0].astype(int) // 8
+    person = data.table["path"].str.extract(r"(\d+)")[0].astype(int) // 8
     assert data.patients == "inferred"
-    assert data.manifest["patient"].nunique() >= 10
-    assert data.manifest["patient"].groupby(person).nunique().max() == 1
+    assert data.table["patient"].nunique() >= 10
+    assert data.table["patient"].groupby(person).nunique().max() == 1
 
 
 def test_a_copied_picture_joins_two_ids(root):
     shutil.copy(root / "covid/person100/0.png", root / "covid/person101/copy.png")
-    patients = loaded(root).manifest.set_index("path")["patient"]
+    patients = loaded(root).table.set_index("path")["patient"]
     assert patients["covid/person101/1.png"] == patients["covid/person100/1.png"]
 
 
@@ -83,22 +80,22 @@ def test_an_empty_class_and_a_missing_folder(root):
 def test_an_edited_picture_is_decoded_again(root):
     path = root / "covid/person100/0.png"
     Image.open(path).save(path, compress_level=0)
-    before, stat = loaded(root).manifest["fingerprint"], path.stat()
+    before, stat = loaded(root).table["fingerprint"], path.stat()
     Image.open(path).rotate(90).save(path, compress_level=0)
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert (loaded(root).manifest["fingerprint"] != before).sum() == 1
+    assert (loaded(root).table["fingerprint"] != before).sum() == 1
 
 
 def test_a_table_names_files_or_folders(root, caplog):
     rows = ["covid\\person100,Ill,007", "covid/person101/0.png,ill,007", "./normal/person1,NA,8"]
     (root / "labels.csv").write_text("\n".join(["Path,Label,Patient ID", *rows]))
     with caplog.at_level(logging.INFO, "covnet"):
-        manifest = loaded(root, positive="ill").manifest
+        manifest = loaded(root, positive="ill").table
     assert manifest[["label", "patient"]].value_counts().to_dict() == {
         ("Ill", "007"): 3,
         ("NA", "8"): 2,
     }
-    assert "Left out 19 scan(s)" in caplog.text
+    assert "and 18 more: It has no row in labels.csv" in caplog.text
 
 
 def test_a_tables_faults_are_listed_together(root):
@@ -115,12 +112,11 @@ def test_own_parts_are_kept_unless_they_share_a_patient(tmp_path):
         for person in range(first, first + 10):
             folder = tmp_path / part / ("covid" if person % 2 else "normal") / f"p{person}"
             write_pictures(folder, person, ["0.png"])
-    data = loaded(tmp_path)
-    data.split()
-    assert ((data.manifest["part"] == "test") == data.manifest["path"].str.startswith("test")).all()
+    data = Folder(root=str(tmp_path)).cohort
+    assert ((data.table["part"] == "test") == data.table["path"].str.startswith("test")).all()
     write_pictures(tmp_path / "test/covid/p1", 99, ["0.png"])
     with pytest.raises(CovnetError, match="more than one part"):
-        loaded(tmp_path).split()
+        Folder(root=str(tmp_path)).setup("fit")
 
 
 @pytest.mark.parametrize("column", ["PatientID", "AccessionNumber"])
@@ -131,7 +127,7 @@ def test_a_hospital_tree_is_matched_by_tag_under_pseudonyms(tmp_path, column):
     keys = ["MRN1", "MRN2"] if column == "PatientID" else ["A0", "A1", "A2"]
     rows = [f"{key},{'normal' if number == 1 else 'covid'}" for number, key in enumerate(keys)]
     (tmp_path / "labels.csv").write_text("\n".join([f"{column},label", *rows]))
-    scans = loaded(tmp_path).manifest.drop_duplicates("scan")
+    scans = loaded(tmp_path).table.drop_duplicates("scan")
     assert scans["patient"].tolist() == ["patient-0001", "patient-0002", "patient-0001"]
     assert scans["label"].tolist() == ["covid", "normal", "covid"]
 
@@ -139,7 +135,7 @@ def test_a_hospital_tree_is_matched_by_tag_under_pseudonyms(tmp_path, column):
 def test_a_copied_volume_is_one_patient(tmp_path):
     for name, seed in (("covid/a", 0), ("covid/b", 0), ("normal/c", 1)):
         write_nifti(tmp_path / f"{name}.nii.gz", phantom_hu(seed))
-    first, copy, other = loaded(tmp_path).manifest.drop_duplicates("scan")["patient"]
+    first, copy, other = loaded(tmp_path).table.drop_duplicates("scan")["patient"]
     assert first == copy != other
 
 
@@ -152,4 +148,4 @@ def test_a_table_tells_apart_an_export_with_one_id_for_all(tmp_path):
     for study in range(2):
         write_dicom(tmp_path / f"s{study}", phantom_hu(study), PatientID="4711")
     (tmp_path / "labels.csv").write_text("path,label,patient\ns0,covid,a\ns1,normal,b")
-    assert loaded(tmp_path).manifest["patient"].nunique() == 2
+    assert loaded(tmp_path).table["patient"].nunique() == 2

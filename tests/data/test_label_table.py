@@ -42,7 +42,8 @@ def root(tmp_path):
 
 
 def listed(root):
-    items, faults = Folder(root=str(root)).listing()
+    found = Folder(root=str(root)).listing()
+    items, faults = found.items, found.faults
     rows = [(i.source.path.relative_to(root).as_posix(), i.label, i.patient, i.part) for i in items]
     return sorted(rows), faults
 
@@ -81,7 +82,6 @@ def test_a_faulty_row_is_named(root, row, fault):
         (b"a.png,covid,1\n", "no header row"),
         (b"path,file,label,patient\n", "row 1: .* could each be the path"),
         (CLEAN.encode() + b"c,d.png,covid,9,val\n", "row 5 has more cells"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_an_ambiguous_table_names_the_cause(root, content, message):

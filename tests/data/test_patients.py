@@ -6,8 +6,8 @@ from sklearn.metrics.cluster import pair_confusion_matrix
 from covnet.data.patients import SIGNATURE_BYTES, infer_patients, signature
 from covnet.data.phantom import draw_patient
 from covnet.data.sets.covid_ct import patient_ids
-from covnet.data.sheets import caseless
 from covnet.imaging import find_scans, read_scan
+from covnet.imaging.identifiers import identifier
 
 PATIENTS, SLICES = 12, 8
 TRUTH = np.repeat(np.arange(PATIENTS), SLICES)
@@ -179,7 +179,7 @@ def test_sars_cov_2(real_data):
 def test_covid_ct_with_its_ids_hidden(real_data):
     paths, groups = infer_tree(real_data / "covid-ct" / "Images-processed")
     ids = patient_ids(real_data / "covid-ct")
-    precision, recall = precision_and_recall([ids[caseless(path.name)] for path in paths], groups)
+    precision, recall = precision_and_recall([ids[identifier(path.name)] for path in paths], groups)
     assert recall > 0.9
     assert precision > 0.45
     group = {path.name: number for path, number in zip(paths, groups, strict=True)}

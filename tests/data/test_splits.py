@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from covnet import CovnetError, ranks
-from covnet.data.batches import ShuffledBatches, ordered_batches
+from covnet.data.batches import OrderedBatches, TrainingBatches
 from covnet.data.splits import PublishedSplit, check_parts, fold_by_patient, split_by_slice
 
 
@@ -49,14 +49,19 @@ def test_a_shared_patient_is_refused():
 @pytest.mark.parametrize("world", [2, 3])
 def test_a_global_batch_is_the_same_on_any_number_of_ranks(world, monkeypatch):
     rows = list(range(100, 123))
-    alone = list(ShuffledBatches(rows, 7, seed=1, epoch=2))
-    assert alone != list(ShuffledBatches(rows, 7, seed=1, epoch=3))
+
+    def epoch(number):
+        batches = TrainingBatches(None, rows, 7, seed=1)
+        return [batches.rows_of(3 * number + step) for step in range(len(batches))]
+
+    alone = epoch(2)
+    assert alone != epoch(3)
     monkeypatch.setattr(ranks, "world", lambda: world)
     shuffled, ordered = [], []
     for rank in range(world):
         monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
-        shuffled.append(list(ShuffledBatches(rows, 7, seed=1, epoch=2)))
-        ordered += ordered_batches(rows, 5)
+        shuffled.append(epoch(2))
+        ordered += OrderedBatches(None, rows, 5).batches
     for whole, *shares in zip(alone, *shuffled, strict=True):
         assert sorted(row for share in shares for row in share) == sorted(whole)
     assert sorted(row for batch in ordered for row in batch) == rows

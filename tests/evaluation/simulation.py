@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from covnet.evaluation.decision import slice_table
+from covnet.inference.table import slice_table
 
 BINARY = ["clear", "ill"]
 

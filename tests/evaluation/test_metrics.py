@@ -9,11 +9,12 @@ from torchmetrics.functional.classification import (
     multiclass_calibration_error,
 )
 
-from covnet.evaluation.decision import Decision, choose_decision, slice_table
 from covnet.evaluation.figures import classification_figures
 from covnet.evaluation.metrics import _one_against_rest, estimates
-from covnet.evaluation.operating_point import at_cuts, choose_cuts
+from covnet.evaluation.operating_point import at_cuts
 from covnet.evaluation.results import Results
+from covnet.inference.decision import Decision, choose_cuts, choose_decision
+from covnet.inference.table import slice_table
 from tests.evaluation.simulation import BINARY, simulated
 
 
@@ -165,5 +166,5 @@ def test_each_fold_keeps_its_own_cuts():
         for cut, part in ((0.0, table[table["patient"] < 10]), (1.0, table[table["patient"] >= 10]))
     ]
     ill = table[table["label"] == "ill"]
-    figure = Results.pooled(folds).metrics["slice"]["sensitivity_at_fixed_specificity"]
+    figure = Results.joined(folds).metrics["slice"]["sensitivity_at_fixed_specificity"]
     assert figure["value"] == pytest.approx((ill["patient"] < 10).mean())

@@ -24,9 +24,10 @@ def run(tmp_path_factory):
 
 
 def test_names_stay_text(run):
-    page = (run / "report.html").read_text(encoding="utf-8")
-    assert "<img src=x" not in page
-    assert "&lt;img src=x" in page
+    for name in ("report.html", "cases.html"):
+        page = (run / name).read_text(encoding="utf-8")
+        assert "<img src=x" not in page
+        assert "&lt;img src=x" in page
     for table in ("predictions.csv", "scans.csv", "fold-0/split.csv"):
         assert ",=1" not in (run / table).read_text(encoding="utf-8").replace("\n", ",")
 
@@ -41,9 +42,8 @@ def test_the_errors_are_the_most_confident_of_all_folds(run):
 
 def test_a_report_can_be_made_without_pictures(run, tmp_path):
     covnet.evaluate(run, overrides={"report.errors": 0}, out=tmp_path)
-    page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "base64" not in page
-    assert "Audit of the data" in page
+    assert "base64" not in (tmp_path / "cases.html").read_text(encoding="utf-8")
+    assert "Audit of the data" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert json.loads((tmp_path / "report.json").read_text())["mistakes"] == []
 
 
@@ -60,12 +60,15 @@ def test_the_page_opens_cleanly_and_offline(run, width, tmp_path):
         page.goto(address)
         page.screenshot(path=tmp_path / "report.png", full_page=True)
         assert page.locator("h2").all_inner_texts() == [
-            *("Figures", "Folds, by slice", "ROC", "Precision and recall", "Calibration"),
+            *("Results", "Folds, by slice", "ROC", "Precision and recall", "Calibration"),
             *("Learning curves", "Confusion matrix, by slice", "Audit of the data"),
-            *("The most confident errors", "Methods"),
+            "Methods",
         ]
         assert NAME in page.locator("blockquote").inner_text()
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [672] * 3
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        page.goto(cases := (run / "cases.html").as_uri())
+        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+        assert widths == [672] * 3 + [96]
         assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert complaints == []
-    assert [url for url in requests if not url.startswith("data:")] == [address]
+    assert [url for url in requests if not url.startswith("data:")] == [address, cases]

@@ -8,11 +8,12 @@ from torch import nn
 
 import covnet
 from covnet.data.phantom import draw_patient
-from covnet.evaluation.saliency import draw, explain
-from covnet.evaluation.saliency.shares import shapley_values
+from covnet.evaluation.saliency import draw
 from covnet.imaging import Canvas
+from covnet.inference.predictor import FoldMean
+from covnet.inference.saliency import explain
+from covnet.inference.saliency.shares import shapley_values
 from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec
-from covnet.training.trained import FoldMean
 from tests.runs import TINY, phantom_hu, write_pictures
 from tests.scans import write_dicom
 

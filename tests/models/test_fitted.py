@@ -5,12 +5,13 @@ import pytest
 import torch
 from scipy import stats
 from sklearn.datasets import make_classification
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC, LinearSVC
 
 from covnet.models import HeadSpec
-from covnet.models.fitted import FITTED_HEADS, FeatureFile
+from covnet.models.fitted import FITTED_HEADS, FeatureFile, logistic
 from covnet.models.selection import EntropySelection
 
 
@@ -41,6 +42,11 @@ def test_a_stored_head_decides_as_scikit_learn_does(kind, settings, classes):
         estimator = SVC(gamma=gamma, break_ties=True).fit(*training)
     elif kind == "knn":
         estimator = KNeighborsClassifier(settings.get("neighbours", 1)).fit(*training)
+    elif kind == "logistic":  # with two classes, both rows of weights are penalised
+        cost = (2 if classes == 2 else 1) / (2 * head.penalty.item() * 300)
+        estimator = LogisticRegression(C=cost, tol=1e-9).fit(*training)
+        expected = estimator.predict_proba(x)
+        np.testing.assert_allclose(head(torch.from_numpy(x)).softmax(1), expected, atol=2e-3)
     before = head(torch.from_numpy(x))
     head.calibrate(before, torch.from_numpy(y), torch.ones(classes))
     with torch.autocast("cpu", torch.bfloat16):
@@ -67,3 +73,24 @@ def test_selection_keeps_the_highest_entropies():
     np.testing.assert_array_equal(
         selection(torch.from_numpy(x)), x[:, np.sort(np.argsort(entropy)[-10:])]
     )
+
+
+def test_logistic_regression_in_batches_equals_that_in_memory(monkeypatch):
+    whole = fitted("logistic", 3, l2=1e-3)[0]
+    monkeypatch.setattr(logistic, "_MAX_BATCH_VALUES", 500)
+    torch.testing.assert_close(
+        fitted("logistic", 3, l2=1e-3)[0].state_dict(), whole.state_dict(), atol=1e-2, rtol=0
+    )
+
+
+def test_the_penalty_is_chosen_on_other_patients():
+    """Features that only tell who is who look useful in folds of slices, but not of patients."""
+    rng, patients, chosen = np.random.default_rng(0), np.arange(300) // 10, {}
+    x = torch.tensor(rng.normal(size=(30, 40))[patients] + 0.1 * rng.normal(size=(300, 40))) / 6
+    for name, groups in (("patients", patients), ("slices", None)):
+        features = FeatureFile(io.BytesIO(), 40, groups)
+        features.append(x)
+        head = FITTED_HEADS["logistic"](HeadSpec("logistic"), 2)
+        head.fit(features, patients % 2, np.ones(2), seed=0)
+        chosen[name] = head.penalty.item()
+    assert chosen["patients"] >= 100 * chosen["slices"]

@@ -104,7 +104,6 @@ def test_a_lung_branch_ignores_what_lies_outside_the_lungs(mask):
         (BranchSpec("resnt50"), "Did you mean resnet50"),
         (BranchSpec("hog", size=8), "cannot run at 8²"),
         (BranchSpec("hog", options={"bins": 3}), "bins"),
-        (BranchSpec("hu", region="lesions"), "needs a U-Net"),
         (BranchSpec("test_resnet", weights="gone.pth"), "does not exist"),
     ],
 )
@@ -115,8 +114,8 @@ def test_bad_branches_name_the_remedy(branch, message):
 
 def test_each_slice_gets_its_own_augmentation():
     torch.manual_seed(0)
-    changed = Augmentation(rotation=(30, 70), perspective=0.2, shear=5, auto=1).build()(
-        torch.rand(1, 1, 32, 32).repeat(6, 1, 1, 1)
+    changed, _ = Augmentation(rotation=(30, 70), perspective=0.2, shear=5, auto=1).build()(
+        torch.rand(1, 1, 32, 32).repeat(6, 1, 1, 1), torch.empty(6, 0, 32, 32)
     )
     assert len(changed.flatten(1).unique(dim=0)) == 6
 

@@ -7,7 +7,7 @@ import covnet
 from covnet import CovnetError
 from covnet.data.phantom import draw_patient
 from covnet.imaging import Canvas
-from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec
+from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, regions
 from covnet.models.branch import Branch
 from covnet.models.pooling import pool_stages
 from tests.runs import TINY
@@ -78,5 +78,5 @@ def test_the_control_cannot_see_the_lesions(tmp_path):
     model = covnet.load(covnet.train(TINY, {"model.blank_lungs": True, "run_dir": str(tmp_path)}))
     lesions = torch.from_numpy(PHANTOM.lesions[:, None])
     for spec in model.network.spec.branches.values():
-        view = model.network.view(SLICES, SLICES, spec)
+        view, _ = regions.view(SLICES, model.network.masks(SLICES), spec)
         assert (view[lesions].max(), view.max() > 0.5) == (0, True)

@@ -9,9 +9,9 @@ from torch import nn
 import covnet
 from covnet import CovnetError
 from covnet.imaging import Canvas
+from covnet.inference.predictor import FoldMean, Predictor
 from covnet.models import BranchSpec, FusionNetwork, NetworkSpec
-from covnet.training.checkpoint import FORMAT
-from covnet.training.trained import FoldMean, Predictor
+from covnet.storage.checkpoint import FORMAT
 from tests.runs import ROOT, contents, own_data, write_class_folders
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -129,6 +129,6 @@ def test_folds_share_a_pass_only_through_the_same_weights(seeds, passes):
         folds[-1].network.head[-1].bias.data[0] += number
     slices = torch.rand(2, 1, 40, 40)
     expected = sum(fold(slices).softmax(1) for fold in folds) / 2
-    folds[1].network.branches["net"].register_forward_hook(lambda *_: calls.append(1))
+    folds[1].network.branches["net"].extractor.register_forward_hook(lambda *_: calls.append(1))
     torch.testing.assert_close(FoldMean(folds)(slices).exp(), expected)
     assert len(calls) == passes

@@ -3,7 +3,9 @@ import torch
 
 import covnet
 from covnet import CovnetError
-from covnet.training.hardware import native_precision, start
+from covnet.inference import runtime
+from covnet.inference.runtime import native_precision
+from covnet.training.launch import start
 from tests.runs import TINY, assert_same_weights, metrics_of
 
 ON_GPU = {"trainer.accelerator": "gpu", "trainer.precision": None}
@@ -18,8 +20,9 @@ def test_precision_follows_the_card(major, expected, monkeypatch):
 
 
 @pytest.mark.parametrize(("native", "expected"), [(False, "32-true"), (True, "bf16-mixed")])
-def test_precision_follows_the_cpu(native, expected, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+def test_precision_follows_the_cpu(native, expected, monkeypatch, tmp_path):
+    (tmp_path / "cpuinfo").write_text("flags : avx2 avx512f" + " avx512_bf16" * native)
+    monkeypatch.setattr(runtime, "_CPU_INFO", tmp_path / "cpuinfo")
     assert start({"accelerator": "cpu"}).precision == expected
     assert start({"accelerator": "cpu", "precision": 32}).precision == "32-true"
 

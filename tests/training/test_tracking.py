@@ -2,13 +2,37 @@ import os
 import subprocess
 
 import yaml
+from wandb.proto.wandb_internal_pb2 import Record
 
 from covnet.evaluation.results import Results
+from covnet.storage.run_folder import RunFolder
 from covnet.training.tracking import Tracking, log_results, tracked
 from covnet.workflows.settings import Settings
 from tests.runs import COVNET, FULL_REPORT, ROOT, TINY, contents, write_class_folders
 
 NAME = "Winterbottom"
+
+
+def records_in(session):
+    """An offline session's records. The file is a LevelDB log: 32 KiB blocks of framed pieces."""
+    content, at, pieces = next(session.glob("*.wandb")).read_bytes(), 7, b""
+    while at < len(content):
+        length, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+        pieces += content[at + 7 : at + 7 + length]
+        at += 7 + length
+        at += -at % 32768 if -at % 32768 < 7 else 0
+        if kind in (1, 4):  # whole, or the last piece
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def epochs_in(session):
+    """The epochs whose validation loss a sync would upload."""
+    epochs = []
+    for record in records_in(session):
+        values = {item.key or item.nested_key[0]: item.value_json for item in record.history.item}
+        epochs += [int(values["epoch"])] if "val/loss" in values else []
+    return epochs
 
 
 def test_wandb_gets_curves_and_settings_but_no_name(tmp_path):
@@ -32,22 +56,31 @@ def test_wandb_gets_curves_and_settings_but_no_name(tmp_path):
         assert "Warning" not in done.stderr
 
     sessions = list((run / "wandb").glob("offline-run-*"))
-    assert len(sessions) == 2
-    assert len({session.name.rpartition("-")[2] for session in sessions}) == 1
+    assert [s.name.rpartition("-")[2] for s in sessions] == [(run / "wandb/run-id").read_text()]
+    assert epochs_in(sessions[0]) == [0, 1, 2]
     files = {path: data for session in sessions for path, data in contents(session).items()}
     uploaded = b"".join(data for path, data in files.items() if path.parent.name != "logs")
     for expected in ("train/loss", "val/auc", "test/slice/auc_low", "test_resnet"):
         assert expected.encode() in uploaded
     for expected in ("test/roc", "test/precision_recall", "test/calibration", "test/confusion"):
         assert expected.encode() in uploaded
-    for private in (NAME, "person", ".png", "Epoch 1", "test/errors"):
+    for private in (
+        NAME,
+        "person",
+        ".png",
+        "Epoch 1",
+        "test/errors",
+        str(tmp_path),
+        str(ROOT),
+        "staging",
+    ):
         assert private.encode() not in uploaded
 
 
 def test_patients_pictures_go_to_wandb_only_when_asked(trained, tmp_path):
     results = Results.read(trained)
     assert results.appendix.mistakes
-    with tracked(Tracking("offline"), tmp_path, "run", {}) as run:
+    with tracked(Tracking("offline"), RunFolder(tmp_path), "run", {}) as run:
         log_results(run, results, pictures=False)
         assert not list(tmp_path.rglob("*.png"))
         log_results(run, results, pictures=True)
@@ -62,4 +95,4 @@ def test_the_sweep_selects_on_validation_and_sets_real_settings():
     overrides = [word for word in arguments if not word.startswith("--config=")]
     for key, choice in sweep["parameters"].items():
         overrides.append(f"--{key}={choice['values'][-1] if 'values' in choice else choice['max']}")
-    assert Settings(configs, overrides).config.test is False
+    assert Settings(configs, overrides).config["test"] is False

@@ -59,7 +59,7 @@ def test_what_cannot_be_compared_is_refused(runs, trained_unet, tmp_path):
     edited = shutil.copytree(runs["b0"], tmp_path / "edited")
     pd.read_csv(edited / "split.csv").assign(fingerprint="x").to_csv(edited / "split.csv")
     for other, message in (
-        (runs["fold"], "different test parts"),
+        (runs["fold"], "different test sets"),
         (edited, "other pixels"),
         (trained_unet, "only classifiers"),
         (tmp_path, "no metrics.json"),

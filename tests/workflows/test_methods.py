@@ -6,10 +6,11 @@ from PIL import Image
 import covnet
 from covnet import CovnetError
 from covnet.data.phantom import draw_patient
-from covnet.models import FusionNetwork, NetworkSpec
+from covnet.models import HeadSpec
 from covnet.models.fitted import FITTED_HEADS
-from covnet.workflows import fitting
+from covnet.training import classifier
 from covnet.workflows.settings import Settings
+from covnet.workflows.tasks import make_task
 from tests.runs import (
     TINY,
     TINY_UNET,
@@ -26,9 +27,12 @@ FROZEN = {"model.backbone.frozen": True}
 
 
 def test_cov_caf_has_the_papers_feature_count():
-    settings = Settings(["cov_caf.yaml"])
-    spec = NetworkSpec(["a", "b"], settings.model.branches, settings.datamodule.canvas)
-    assert FusionNetwork(spec).feature_counts == {"backbone": 512, "hog": 8100, "daisy": 400}
+    settings = Settings(["cov_caf.yaml", {"data": {"name": "phantoms", "people": 2, "depth": 1}}])
+    assert make_task(settings, {}, None, {"head": HeadSpec()}).model.network.feature_counts == {
+        "backbone": 512,
+        "hog": 8100,
+        "daisy": 400,
+    }
 
 
 @pytest.mark.parametrize("kind", FITTED_HEADS)
@@ -60,7 +64,7 @@ def test_stages_share_one_split_and_are_not_repeated(tmp_path, monkeypatch):
     model = {"segmenter": unet, "pretrain": {}, "head.kind": "svm", "branches.hu.region": "lesions"}
     run = tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "fit_head", lambda *_: 1 / 0)
+        patch.setattr(classifier, "fit_head", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             covnet.train(TINY, {"model": model}, overrides={"run_dir": run})
     stages = [run / "stage-unet", run / "stage-cnn"]
@@ -89,7 +93,7 @@ def test_stages_share_one_split_and_are_not_repeated(tmp_path, monkeypatch):
         (FROZEN | {"model.head.kind": "knn", "model.window": {}}, "drop any window"),
         ({"model.pretrain": {}, "model.branches.hu.keep": 8}, "keep 8 features, and has 7"),
         ({"model.backbone.keep": 8}, "Freeze it"),
-        ({"model.branches.hu.region": "lesions"}, "--model.segmenter"),
+        ({"model.branches.hu.region": "lesions", "model.segmenter": "demo.yaml"}, "U-Net's recipe"),
         (FROZEN | {"model.pretrain": {}}, "--model.pretrain=null"),
         (FROZEN | {"model.head.kind": "svm", "data.views": 2000}, "linear_svm"),
         ({"data": {"name": "merged", "sets": {"phantoms": {"labels": {"flu": "x"}}}}}, "Map each"),

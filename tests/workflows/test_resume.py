@@ -2,18 +2,22 @@ import errno
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from PIL import Image
+from pytorch_lightning import Callback
 
 import covnet
 from covnet import CovnetError
-from covnet.training import run_folder
+from covnet.storage import run_folder
+from covnet.storage.run_folder import RunFolder
 from covnet.training.classifier import Classifier
-from covnet.training.run_folder import RunFolder
+from covnet.workflows.configs import stack
 from tests.runs import (
     COVNET,
     ROOT,
@@ -137,3 +141,58 @@ def test_two_jobs_never_write_one_run(trained, monkeypatch):
     monkeypatch.setattr(run_folder, "LOCK_WAIT_SECONDS", 0)
     with RunFolder(trained).locked(), pytest.raises(CovnetError, match="Another job"):
         covnet.resume(trained)
+
+
+PLANTED = {"class_path": "planted.Thing"}
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("trainer.callbacks", [PLANTED]),
+        ("trainer.callbacks", ["planted.Thing"]),
+        ("trainer.logger", PLANTED),
+        ("trainer.profiler", "planted.Thing"),
+        ("trainer.plugins", [PLANTED]),
+        ("model.branches.hu.options", {"log": PLANTED}),
+        (
+            "trainer.callbacks",
+            [
+                {
+                    "class_path": "pytorch_lightning.callbacks.LambdaCallback",
+                    "init_args": {"on_train_start": "planted.Thing"},
+                }
+            ],
+        ),
+    ],
+)
+def test_resuming_imports_nothing_that_the_run_names(key, value, trained, tmp_path, monkeypatch):
+    (tmp_path / "planted.py").write_text("from pytorch_lightning import Callback as Thing")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "planted", raising=False)
+    run = shutil.copytree(trained, tmp_path / "run")
+    config = stack([yaml.safe_load((run / "config.yaml").read_text()), {key: value}])
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    with pytest.raises(CovnetError, match="names"):
+        covnet.resume(run, {"trainer.max_epochs": 3})
+    assert "planted" not in sys.modules
+
+
+class Counter(Callback):
+    epochs = 0
+
+    def on_train_epoch_start(self, *_):
+        Counter.epochs += 1
+
+
+def test_lightnings_own_callbacks_resume_and_others_are_given_again(tmp_path):
+    own = f"--trainer.callbacks+={__name__}.Counter"
+    arguments = ["--trainer.logger=CSVLogger", f"--trainer.logger.save_dir={tmp_path}/logs"]
+    arguments += ["--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.monitor=val/auc"]
+    run = covnet.train(TINY, overrides=[*arguments, f"--run_dir={tmp_path}/run"])
+    covnet.resume(run, ["--trainer.max_epochs=3", own])
+    with pytest.raises(CovnetError, match="give it again"):
+        covnet.resume(run, ["--trainer.max_epochs=4"])
+    covnet.resume(run, ["--trainer.max_epochs=4", own])
+    assert Counter.epochs == 2
+    assert covnet.load(next(tmp_path.glob("logs/**/*.ckpt"))).classes == ["non-covid", "covid"]

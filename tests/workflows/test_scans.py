@@ -29,7 +29,8 @@ def inputs(tmp_path):
     write_pictures(folder, 0, ["picture.png"])
     write_nifti(folder / "volume.nii.gz", hu, axes="SPR")
     write_dicom(folder / "series", hu, **tags)
-    write_dicom(folder / "missing", hu, **tags)[3].unlink()
+    for file in write_dicom(folder / "missing", hu, spacing=(20, 1, 1), **tags)[2:6]:
+        file.unlink()
     write_dicom(folder / "modality", hu, Modality="MR", **tags)
     write_dicom(
         folder / "localiser", hu[:1], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"], **tags

@@ -17,17 +17,17 @@ def test_configs_stack_and_overrides_reach_every_depth():
     overrides = ["--model.backbone.name=resnet50", "--model.branches.lbp", "null"]
     overrides += ["--model.branches.hog.options.pixels_per_cell=[8,8]", "--trainer.max_epochs", "3"]
     settings = Settings(["vgg16_hu.yaml", "frozen", overlay], overrides)
-    assert settings.model.branches == {
-        "backbone": BranchSpec("resnet50", frozen=True),
+    assert settings.model["backbone"] == BranchSpec("resnet50", frozen=True)
+    assert settings.model["branches"] == {
         "hu": BranchSpec(),
         "hog": BranchSpec(size=128, options={"pixels_per_cell": [8, 8]}),
     }
-    assert settings.trainer_options["max_epochs"] == 3
+    assert settings.trainer["max_epochs"] == 3
 
 
 def test_an_overlay_replaces_the_dataset_and_keeps_the_recipe():
     own = {"data": {"name": "folder", "root": "mine", "labels": "x.csv", "positive": "ill"}}
-    data = Settings(["vgg16_hu.yaml", own, "data/covid_ct.yaml"]).datamodule
+    data = Settings(["vgg16_hu.yaml", own, "data/covid_ct.yaml"]).data
     assert (data.title, data.root, data.positive, data.published.test) == (
         "COVID-CT",
         None,
@@ -37,15 +37,15 @@ def test_an_overlay_replaces_the_dataset_and_keeps_the_recipe():
 
 
 def test_stored_settings_parse_to_themselves():
-    stored = Settings(["vgg16_hu.yaml"], ["--model.optimizer.patience=null"]).stored()
+    stored = Settings(["vgg16_hu.yaml"], ["--model.optimizer.patience=null"]).config
     assert stored["model"]["optimizer"]["patience"] is None
-    assert Settings([stored]).stored() == stored
+    assert Settings([stored]).config == stored
 
 
 @pytest.mark.parametrize("overlay", [name for name in bundled_names() if name.startswith("data/")])
 def test_every_data_overlay_names_a_dataset(overlay):
-    name = Settings(["demo.yaml", overlay]).config.data.name
-    assert overlay.startswith(f"data/{name}")
+    name = Settings(["demo.yaml", overlay]).config["data"]["name"]
+    assert overlay.startswith(f"data/{name}") or name == "merged"
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,8 @@ def test_bad_files_name_the_cause(tmp_path, text, message):
 @pytest.mark.parametrize("text", ["1", "2", "1.0"])
 def test_a_count_of_batches_stays_apart_from_a_share(text):
     settings = Settings(["demo.yaml"], [f"--trainer.limit_train_batches={text}"])
-    for parsed in (settings, Settings([settings.stored()])):
-        assert str(parsed.trainer_options["limit_train_batches"]) == text
+    for parsed in (settings, Settings([settings.config])):
+        assert str(parsed.trainer["limit_train_batches"]) == text
 
 
 def test_every_row_of_the_results_has_valid_settings():
@@ -81,7 +81,8 @@ def test_every_row_of_the_results_has_valid_settings():
         for row in table["rows"]:
             words = cell(table, row, next(iter(table["columns"])))[0].partition(" ; ")[0].split()
             args, overrides = make_parser().parse_known_args(words)
-            assert Settings(args.config, overrides).model.branches
+            model = Settings(args.config, overrides).model
+            assert model["backbone"] or model["branches"]
 
 
 def test_the_results_page_shows_the_stored_figures():

@@ -42,6 +42,7 @@ def test_a_run_writes_its_files(trained):
     files = {"config.yaml", "split.csv", "best.ckpt", "last.ckpt", "predictions.csv", "scans.csv"}
     assert {path.name for path in contents(trained)} == files | {
         "metrics.json",
+        "cases.html",
         "report.html",
         "report.json",
     }
@@ -113,7 +114,7 @@ def test_three_classes_and_the_published_protocol(tmp_path):
 
 
 def test_a_branch_that_trains_is_scaled_as_its_final_weights_need(trained):
-    network, root = covnet.load(trained).network, Settings([TINY]).datamodule.location
+    network, root = covnet.load(trained).network, Settings([TINY]).data.location
     paths = pd.read_csv(trained / "split.csv").query("part == 'train'")["path"]
     branch = network.branches["backbone"]
     features = branch(torch.cat([covnet.read_scan(root / path).slices for path in paths]))
@@ -143,13 +144,13 @@ def test_evaluate_repeats_the_figures(trained, tmp_path):
 def test_evaluate_matches_classes_by_name_and_leaves_out_what_was_trained_on(trained, tmp_path):
     root = write_class_folders(tmp_path / "scans", ("Non_COVID", "COVID"), patients=3)
     split = pd.read_csv(trained / "split.csv").query("part == 'train' and label == 'covid'")
-    seen = Settings([TINY]).datamodule.location / split["path"].iloc[0]
+    seen = Settings([TINY]).data.location / split["path"].iloc[0]
     shutil.copy(seen, root / "COVID/person100/seen.png")
     metrics = covnet.evaluate(trained, own_data(root), out=tmp_path / "out")
     assert (metrics["protocol"], metrics["left_out"], metrics["counts"]["slices"]) == (
         "external",
-        1,
-        12,
+        3,
+        10,
     )
     assert metrics["known_patients"] == 1
     table = pd.read_csv(tmp_path / "out/predictions.csv")

@@ -1,22 +1,27 @@
-"""A DataModule per dataset. `data.name` is the name of its file here."""
+"""A DataModule per dataset."""
 
-from importlib import import_module
-from pkgutil import iter_modules
+from covnet.data.sets.cc_ccii import CCCCII
+from covnet.data.sets.covid_ct import CovidCT
+from covnet.data.sets.folder import Folder
+from covnet.data.sets.lesions import Lesions
+from covnet.data.sets.masks import Masks
+from covnet.data.sets.medseg import MedSeg
+from covnet.data.sets.merged import Merged
+from covnet.data.sets.mosmed import MosMed
+from covnet.data.sets.names import dataset_class
+from covnet.data.sets.phantoms import Phantoms
+from covnet.data.sets.sars_cov_2 import SarsCov2
 
-from covnet.data.module import SliceData
-from covnet.errors import CovnetError
-
-
-def dataset_class(name: object) -> type[SliceData]:
-    """Return the DataModule that a `data.name` stands for."""
-    names = [module.name for module in iter_modules(__path__)]
-    if name not in names:
-        raise CovnetError(f"There is no dataset {name!r}. data.name is one of: {', '.join(names)}.")
-    module = import_module(f"{__name__}.{name}")
-    return next(
-        member
-        for member in vars(module).values()
-        if isinstance(member, type)
-        and issubclass(member, SliceData)
-        and member.__module__ == module.__name__
-    )
+__all__ = [
+    "CCCCII",
+    "CovidCT",
+    "Folder",
+    "Lesions",
+    "Masks",
+    "MedSeg",
+    "Merged",
+    "MosMed",
+    "Phantoms",
+    "SarsCov2",
+    "dataset_class",
+]

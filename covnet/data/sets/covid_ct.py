@@ -1,14 +1,16 @@
 """COVID-CT (Yang, He, Zhao et al. 2020, arXiv:2003.13865)."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from covnet.data.download import download
 from covnet.data.items import Finder, Item, unwrap
 from covnet.data.module import SliceData
-from covnet.data.sheets import caseless, read_file_list, read_sheet
+from covnet.data.sheets import read_file_list, read_sheet
 from covnet.data.splits import PARTS
 from covnet.errors import CovnetError
+from covnet.imaging.identifiers import identifier
 
 URL = "https://raw.githubusercontent.com/UCSD-AI4H/COVID-CT/master/"
 _LABELS = {"COVID": "covid", "NonCOVID": "non-covid"}
@@ -26,13 +28,13 @@ def _by_hand(root: Path) -> str:
 
 
 def patient_ids(root: Path) -> dict[str, str]:
-    """Return the patient of each `caseless` file name, from the dataset's two tables."""
+    """Return the patient of each `identifier` file name, from the dataset's two tables."""
     ids = {}
     for table in _TABLES:
         columns = {"file": ["File name", "image name"], "patient": ["Patient ID"]}
         for file, patient in read_sheet(root / table, columns)[["file", "patient"]].to_numpy():
             # The workbook leaves the suffix off some names.
-            name = caseless(file)
+            name = identifier(file)
             ids[name if name.endswith(_SUFFIXES) else f"{name}.png"] = patient
     return ids
 
@@ -69,7 +71,7 @@ class CovidCT(SliceData):
                     fname=path.name,
                     path=path.parent,
                     processor=pooch.Unzip(extract_dir=".") if zipped else None,
-                    progressbar=zipped,
+                    progressbar=zipped and sys.stderr.isatty(),
                 )
                 if zipped:
                     path.unlink()
@@ -86,10 +88,10 @@ class CovidCT(SliceData):
         for group, label in _LABELS.items():
             parts = _official_parts(base, group)
             for source in find(base / _PICTURES[group]):
-                name = caseless(source.path.name)
+                name = identifier(source.path.name)
                 if (part := parts.pop(name, None)) is None:
                     find.faults.append(f"{source.path}: in none of the lists in Data-split/")
                 # The papers draw their own split by slice.
                 official = part if self.protocol == "patient" else None
-                yield Item(source, label, patients.get(name) or None, official)
+                yield Item(source, label, patients.get(name) or None, official, screened=False)
             find.faults += [f"{name}: listed in Data-split/{group}, but missing" for name in parts]

@@ -1,10 +1,12 @@
 """A user's own scans, labelled by class folders or by a table."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from covnet.data import layout
 from covnet.data.classes import Spellings, is_common_class
+from covnet.data.given_masks import attach_masks
 from covnet.data.items import Finder, Item, subfolders
 from covnet.data.label_table import labelled_items
 from covnet.data.module import SliceData
@@ -14,66 +16,78 @@ from covnet.errors import CovnetError
 
 @dataclass(eq=False)
 class Folder(SliceData):
-    """Pictures, NIfTI volumes or DICOM series under `root`.
+    """Images, volumes or DICOM series under `root`.
 
     Args:
         labels: A CSV or Excel table with `path`, `label` and, if known, `patient`. By default
             `labels.csv` or `labels.xlsx` in the root; without one, each folder is a class.
         match: How the table's rows find their scans: `path`, or a DICOM keyword such as
             `PatientID`. By default, by the columns that the table has.
-        patient_folders: Take the folders inside a class folder as patients.
+        patient_folders: Whether the folders inside a class folder are patients. It can also name
+            the levels, such as `site/patient`; `number` is a patient who is numbered within
+            the folder above.
     """
 
     labels: str | None = None
     match: str | None = None
-    patient_folders: bool = True
+    patient_folders: bool | str = True
 
     title = "your own scans"
 
     def list_items(self, root: Path, find: Finder) -> Iterable[Item]:
         """List by the table if there is one, or else by folders."""
+        base, table = self._base_and_table()
+        items = labelled_items(base, table, self.match, find) if table else _by_folders(base, find)
+        return attach_masks(list(items))
+
+    def identify(self, items: Sequence[Item]) -> list[Item]:
+        """Add what the folders say about who is who."""
+        base, table = self._base_and_table()
+        if table:
+            return layout.beside_a_table(items, base, self.patient_folders)
+        classes = _class_folders(base)
+        placed = [(item, _class_folder(item.source.path, classes) or base) for item in items]
+        return layout.in_class_folders(placed, self.patient_folders)
+
+    def _base_and_table(self) -> tuple[Path, Path | None]:
+        base = self.location
         if self.labels is not None:
             table = Path(self.labels).expanduser()
-            return labelled_items(root, table if table.exists() else root / table, self.match, find)
-        base = root
+            return base, table if table.exists() else base / table
         while not (tables := _tables(base)) and _is_wrapper(base):
             base = subfolders(base)[0]
         if len(tables) > 1:
             raise CovnetError(f"{base} holds two label tables. Choose one with --data.labels.")
-        if tables:
-            return labelled_items(base, tables[0], self.match, find)
-        return self._by_folders(base, find)
+        return base, tables[0] if tables else None
 
-    def _by_folders(self, base: Path, find: Finder) -> Iterator[Item]:
-        parts = part_folders(base)
-        classes = {
-            folder: part
-            for top, part in (parts or {base: None}).items()
-            for folder in subfolders(top)
-        }
-        if not classes:
-            raise CovnetError(
-                f"{base} has no class folders. Put each class in a folder of its own, or give a "
-                "table with --data.labels=labels.csv."
-            )
-        # A lone folder inside a class is what unzipping leaves, not a patient.
-        by_patient = {f for f in classes if self.patient_folders and len(subfolders(f)) > 1}
-        members: dict[Path, list[Item]] = {folder: [] for folder in classes}
-        spelt = Spellings()
-        for source in find(base):
-            folder = next((f for f in (source.path, *source.path.parents) if f in classes), None)
-            if folder is None:
-                find.faults.append(f"{source.path}: lies outside the class folders")
-                continue
-            inner = source.path.relative_to(folder).parts
-            named = len(inner) > 1 and folder in by_patient and not source.patient
-            members[folder].append(
-                Item(source, spelt(folder.name), inner[0] if named else None, classes[folder])
-            )
-        for folder, items in members.items():
-            if not items and not any(str(folder) in fault for fault in find.faults):
-                raise CovnetError(f"The class folder {folder} holds no scans. Fill or remove it.")
-            yield from items
+
+def _class_folders(base: Path) -> dict[Path, str | None]:
+    """Return each class folder with its part."""
+    tops = part_folders(base) or {base: None}
+    return {folder: part for top, part in tops.items() for folder in subfolders(top)}
+
+
+def _class_folder(path: Path, classes: dict[Path, str | None]) -> Path | None:
+    return next((folder for folder in (path, *path.parents) if folder in classes), None)
+
+
+def _by_folders(base: Path, find: Finder) -> Iterator[Item]:
+    if not (classes := _class_folders(base)):
+        raise CovnetError(
+            f"{base} has no class folders. Put each class in a folder of its own, or give a "
+            "table with --data.labels=labels.csv."
+        )
+    members: dict[Path, list[Item]] = {folder: [] for folder in classes}
+    spelt = Spellings()
+    for source in find(base):
+        if folder := _class_folder(source.path, classes):
+            members[folder].append(Item(source, spelt(folder.name), None, classes[folder]))
+        else:
+            find.faults.append(f"{source.path}: lies outside the class folders")
+    for folder, items in members.items():
+        if not items and not any(str(folder) in fault for fault in find.faults):
+            raise CovnetError(f"The class folder {folder} holds no scans. Fill or remove it.")
+        yield from items
 
 
 def _tables(folder: Path) -> list[Path]:

@@ -1,82 +1,106 @@
 """Several datasets as one, with their labels mapped to common classes."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from covnet.data.classes import Spellings, spelling
 from covnet.data.items import Finder, Item
 from covnet.data.module import SliceData
-from covnet.data.sets import dataset_class
-from covnet.errors import CovnetError
+from covnet.data.sets.names import dataset_class
+from covnet.errors import CovnetError, suggestion
 
-
-@dataclass(frozen=True)
-class Member:
-    """One dataset of a merged one.
-
-    Args:
-        name: The dataset, as in `data.name`. By default the member's own key.
-        root: Its folder, if it is not a built-in set in its usual place.
-        labels: The common class for each of its labels, or null to leave that label's scans out.
-            Without this, its labels stay as they are.
-    """
-
-    name: str | None = None
-    root: str | None = None
-    labels: dict[str, str | None] | None = None
+_SOURCE = "source"
 
 
 @dataclass(eq=False)
 class Merged(SliceData):
-    """The members' scans together, split afresh.
+    """The members' scans together. The column `source` names each scan's member.
 
     Args:
-        sets: The members by name.
+        sets: The members by name. Each takes `name`, the dataset, which is by default its own
+            key; `root`; `labels`, the common class for each of its labels, or null to leave that
+            label's scans out; `table`, its label table; and its dataset's own settings.
     """
 
-    sets: dict[str, Member] = field(default_factory=dict)
+    sets: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     title = "merged datasets"
 
+    @cached_property
     def _members(self) -> dict[str, SliceData]:
         if not self.sets or self.root is not None:
             raise CovnetError("Merged data takes its members, and their roots, from data.sets.")
-        return {
-            key: dataset_class(member.name or key)(root=member.root, canvas=self.canvas)
-            for key, member in self.sets.items()
-        }
+        return {key: self._member(key, dict(settings)) for key, settings in self.sets.items()}
+
+    def _member(self, key: str, settings: dict[str, Any]) -> SliceData:
+        kind = dataset_class(settings.pop("name", None) or key)
+        if not isinstance(settings.get("labels"), str):
+            settings.pop("labels", None)
+        if table := settings.pop("table", None):
+            settings["labels"] = table
+        own = {f.name for f in fields(kind)} - {f.name for f in fields(SliceData)} | {"root"}
+        if strangers := sorted(settings.keys() - own):
+            raise CovnetError(
+                f"data.sets.{key} cannot set {strangers[0]!r}.{suggestion(strangers[0], own)} "
+                f"Besides name and labels, this member takes: {', '.join(sorted(own))}."
+            )
+        root = settings.pop("root", None)
+        return kind(root=root and str(root), canvas=self.canvas, **settings)
 
     @property
     def location(self) -> Path:
         """The folder that holds all members."""
-        return Path(os.path.commonpath([m.location.absolute() for m in self._members().values()]))
+        return Path(os.path.commonpath([m.location.absolute() for m in self._members.values()]))
 
-    def fetch(self, root: Path) -> None:
-        """Create the common folder alone: each member fetches its own."""
-        root.mkdir(parents=True, exist_ok=True)
+    def prepare_data(self) -> None:
+        """Let each member fetch its own."""
+        for member in self._members.values():
+            member.prepare_data()
 
     def list_items(self, root: Path, find: Finder) -> Iterator[Item]:
-        """List each member, keeping its patients apart from the others'."""
+        """List each member under the common classes."""
         spelt = Spellings()
-        for key, data in self._members().items():
-            items, faults = data.listing()
-            find.faults += faults
-            classes = _classes(key, self.sets[key], {item.label for item in items})
-            for item in items:
-                if (label := classes[item.label]) is not None:
-                    patient = item.patient and f"{key}:{item.patient}"
-                    yield replace(item, label=spelt(label), patient=patient, part=None)
+        for key, member in self._members.items():
+            found = member.listing()
+            find.faults += found.faults
+            find.left_out += found.left_out
+            labels = {label for item in found.items for label in item.labels}
+            mapped = _classes(key, self.sets[key].get("labels"), labels)
+            common = {old: new and spelt(str(new)) for old, new in mapped.items()}
+            for item in found.items:
+                if not any(map(common.get, item.labels)):
+                    continue
+                clear, lesion = (common.get(str(n)) for n in item.slice_labels or (None, None))
+                yield replace(
+                    item,
+                    label=common.get(item.label) or item.label,
+                    slice_labels=(clear, lesion) if item.slice_labels else None,
+                    # A published split is set aside. A user's test set is never trained on.
+                    part="test" if item.screened and item.part == "test" else None,
+                    columns={**item.columns, _SOURCE: key},
+                )
+
+    def identify(self, items: Sequence[Item]) -> list[Item]:
+        """Let each member name its patients, and keep them apart from the others'."""
+        named = []
+        for key, member in self._members.items():
+            own = member.identify([item for item in items if item.columns[_SOURCE] == key])
+            named += [replace(i, patient=i.patient and f"{key}:{i.patient}") for i in own]
+        return named
 
 
-def _classes(key: str, member: Member, labels: set[str]) -> dict[str, str | None]:
-    if member.labels is None:
+def _classes(key: str, mapping: object, labels: set[str]) -> dict[str, str | None]:
+    if not isinstance(mapping, Mapping):
         return {label: label for label in labels}
-    mapping = {spelling(old): new for old, new in member.labels.items()}
-    if set(mapping) != set(map(spelling, labels)):
+    by_spelling = {spelling(str(old)): new for old, new in mapping.items()}
+    if set(by_spelling) != set(map(spelling, labels)):
         raise CovnetError(
-            f"data.sets.{key}.labels maps {', '.join(member.labels)}, and that dataset has "
+            f"data.sets.{key}.labels maps {', '.join(map(str, mapping))}, and that dataset has "
             f"{', '.join(sorted(labels))}. Map each of its labels to a class, or to null."
         )
-    return {label: mapping[spelling(label)] for label in labels}
+    found = {label: by_spelling[spelling(label)] for label in labels}
+    return {label: None if new is None else str(new) for label, new in found.items()}

@@ -51,6 +51,7 @@ class MosMed(SliceData):
                 find.faults.append(f"{path}: in row {row} of the registry, but missing")
                 continue
             diagnosis = "non-covid" if grade == "CT-0" else "covid"
-            yield Item(source, diagnosis if self.binary else _GRADES[grade], study["study_id"])
+            label = diagnosis if self.binary else _GRADES[grade]
+            yield Item(source, label, study["study_id"], screened=False)
         find.faults += [f"{path}: not in the registry" for path in sources]
         return None

@@ -75,4 +75,5 @@ class Phantoms(SliceData):
         for source in find(root / "images"):
             name = source.path.relative_to(root / "images")
             label, patient, _ = name.parts
-            yield Item(source, label, patient, None, root / "lungs" / name, root / "lesions" / name)
+            lungs, lesions = root / "lungs" / name, root / "lesions" / name
+            yield Item(source, label, patient, None, lungs, lesions, screened=False)

@@ -1,5 +1,6 @@
 """The SARS-CoV-2 CT-scan dataset (Soares et al. 2020, doi:10.1101/2020.04.24.20078584)."""
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,7 +31,11 @@ class SarsCov2(SliceData):
         import kagglehub
 
         def fill(folder: Path) -> None:
-            kagglehub.dataset_download(_HANDLE, output_dir=str(folder))
+            found = Path(kagglehub.dataset_download(_HANDLE, output_dir=str(folder)))
+            # In Kaggle's and Colab's notebooks, the dataset is mounted somewhere else.
+            if not found.resolve().is_relative_to(folder.resolve()):
+                shutil.copytree(found, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+                folder.chmod(0o755)  # the mount is read-only
 
         download(self.title, root, fill, _by_hand(root))
 
@@ -44,4 +49,4 @@ class SarsCov2(SliceData):
                     f"{base / name} is missing or empty. {_by_hand(root)} "
                     "For your own scans, add --config data/folder.yaml."
                 )
-            yield from (Item(source, label) for source in sources)
+            yield from (Item(source, label, screened=False) for source in sources)

@@ -1,5 +1,5 @@
-"""What in a dataset could flatter a model: copies, conflicts, shared patients and shortcuts."""
+"""What in a dataset could bias results: copies, conflicts, shared patients and shortcuts."""
 
-from covnet.evaluation.audit.findings import Audit, Finding, audit_data
+from covnet.evaluation.audit.findings import Audit, Finding, audit_cohort
 
-__all__ = ["Audit", "Finding", "audit_data"]
+__all__ = ["Audit", "Finding", "audit_cohort"]

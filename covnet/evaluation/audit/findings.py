@@ -3,19 +3,22 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
+import numpy as np
 import pandas as pd
+from PIL import Image
 
-from covnet.data.module import SliceData
-from covnet.evaluation.audit.duplicates import Pair, find_duplicates
+from covnet.data.cohort import Cohort
+from covnet.data.copies import find_copies
 from covnet.evaluation.audit.shortcuts import shortcut_aucs
 from covnet.evaluation.intervals import Figure
+from covnet.evaluation.saliency import as_jpeg
 from covnet.evaluation.summary import figure_text
 from covnet.storage.cache import digest
 
-# Raise this when the search for duplicates or the shortcuts change their results.
-_VERSION = 2
+# Raise this when the shortcuts change their results.
+_VERSION = 3
 _EXAMPLES = 5
 # The interval leaves out the luck of training, and there are four shortcuts to be lucky with.
 _ABOVE_CHANCE = 0.55
@@ -23,7 +26,7 @@ _COLUMNS = ["path", "slice", "patient", "label", "part"]
 
 
 class Finding(TypedDict):
-    """The outcome of one check, and whether it calls for attention."""
+    """The outcome of one check, and whether it needs attention. Only `examples` names anyone."""
 
     check: str
     text: str
@@ -39,20 +42,21 @@ class Audit:
         findings: The outcome of each check.
         duplicates: A row per pair of copies: `kind`, `likeness`, and both slices.
         shortcuts: The AUC that each shortcut reaches.
+        pictures: Some pairs of copies side by side, as base64 JPEGs by their captions.
     """
 
     findings: list[Finding]
     duplicates: pd.DataFrame
     shortcuts: dict[str, Figure]
+    pictures: dict[str, str]
 
 
-def audit_data(data: SliceData) -> Audit:
-    """Audit data that has been read, and its split if it has one."""
-    manifest = data.manifest
-    pairs, shortcuts = _measure(data)
+def audit_cohort(cohort: Cohort, pictures: int = 0) -> Audit:
+    """Audit a cohort, and its split if it has one. Draw that many of its `pictures` of copies."""
+    table, pairs, shortcuts = cohort.table, find_copies(cohort), _shortcuts(cohort)
     found = pd.DataFrame(pairs, columns=["first", "second", "exact", "likeness"])
     first, second = (
-        manifest.loc[found[side], _COLUMNS].reset_index(drop=True) for side in ("first", "second")
+        table.loc[found[side], _COLUMNS].reset_index(drop=True) for side in ("first", "second")
     )
     kinds = {"kind": found["exact"].map({True: "exact", False: "near"})}
     copies = pd.concat(
@@ -62,25 +66,40 @@ def audit_data(data: SliceData) -> Audit:
         _of_copies("Duplicates", copies, "", flag=False),
         _of_copies("Conflicting labels", copies[first["label"] != second["label"]], "label"),
     ]
-    if manifest["part"].notna().all():
+    if table["part"].notna().all():
         findings += [
             _of_copies("Copies in two parts", copies[first["part"] != second["part"]], "part"),
-            _shared_patients(manifest, data.patients),
+            _shared_patients(table, cohort.patients),
         ]
     findings += [_of_shortcut(name, auc) for name, auc in shortcuts.items()]
-    return Audit(findings, copies, shortcuts)
+    # Copies in different patients or classes matter most.
+    alike = (first[["patient", "label"]] == second[["patient", "label"]]).all(axis=1)
+    drawn = {}
+    for at in alike.sort_values(kind="stable").index[:pictures]:
+        levels = (
+            (np.hstack(list(cohort.layers(pairs[at][:2])[:, 0])) * 255).round().astype(np.uint8)
+        )
+        drawn[_pair_text(copies.loc[at], "label")] = as_jpeg(Image.fromarray(levels))
+    return Audit(findings, copies, shortcuts, drawn)
 
 
-def _measure(data: SliceData) -> tuple[list[Pair], dict[str, Figure]]:
+def _shortcuts(cohort: Cohort) -> dict[str, Figure]:
     """Do the slow checks, which no split changes, once for all runs on this data."""
-    content = data.manifest[["fingerprint", "path", "label", "patient"]].to_numpy().tolist()
-    key, cache = digest(_VERSION, "audit", content, data.canvas), data.store.cache
+    content = cohort.table[["fingerprint", "path", "label", "patient"]].to_numpy().tolist()
+    key, cache = digest(_VERSION, "audit", content, cohort.store.canvas), cohort.store.cache
     if (stored := cache.get("sources", key)) is None:
-        payload = json.dumps([find_duplicates(data), shortcut_aucs(data)], default=int).encode()
-        cache.put("sources", key, payload)
-        stored = memoryview(payload)
-    pairs, shortcuts = json.loads(bytes(stored))
-    return pairs, shortcuts
+        stored = memoryview(json.dumps(shortcut_aucs(cohort)).encode())
+        cache.put("sources", key, bytes(stored))
+    return dict(json.loads(bytes(stored)))
+
+
+def _pair_text(pair: Any, differing: str) -> str:
+    def side(prefix: str) -> str:
+        index = f", slice {pair[f'{prefix}slice']}" if pair[f"{prefix}slice"] else ""
+        note = f" ({pair[prefix + differing]})" if differing else ""
+        return f"{pair[f'{prefix}path']}{index}{note}"
+
+    return f"{side('')} and {side('other_')}"
 
 
 def _finding(check: str, text: str, flagged: bool, examples: Iterable[str] = ()) -> Finding:
@@ -90,24 +109,18 @@ def _finding(check: str, text: str, flagged: bool, examples: Iterable[str] = ())
 def _of_copies(check: str, copies: pd.DataFrame, differing: str, flag: bool = True) -> Finding:
     if copies.empty:
         return _finding(check, "None.", False)
-
-    def side(pair: "pd.Series[str]", prefix: str) -> str:
-        index = f", slice {pair[f'{prefix}slice']}" if pair[f"{prefix}slice"] else ""
-        note = f" ({pair[prefix + differing]})" if differing else ""
-        return f"{pair[f'{prefix}path']}{index}{note}"
-
     exact = int((copies["kind"] == "exact").sum())
     text = f"{len(copies):,} pair(s) of slices: {exact:,} equal, {len(copies) - exact:,} nearly so."
-    examples = (f"{side(p, '')} and {side(p, 'other_')}" for _, p in copies[:_EXAMPLES].iterrows())
+    examples = (_pair_text(pair, differing) for _, pair in copies[:_EXAMPLES].iterrows())
     return _finding(check, text, flag, examples)
 
 
-def _shared_patients(manifest: pd.DataFrame, origin: str) -> Finding:
-    check, parts = "Patients in two parts", manifest.groupby("patient")["part"].unique()
+def _shared_patients(table: pd.DataFrame, origin: str) -> Finding:
+    check, parts = "Patients in two parts", table.groupby("patient")["part"].unique()
     shared = parts[parts.map(len) > 1]
     if shared.empty:
         return _finding(check, f"None of {len(parts):,} {origin} patients.", False)
-    seen = manifest["patient"][manifest["part"] == "test"].isin(shared.index)
+    seen = table["patient"][table["part"] == "test"].isin(shared.index)
     text = (
         f"{len(shared):,} of {len(parts):,} {origin} patients. {seen.mean():.0%} of the test "
         "slices are of patients that a model would already have seen."

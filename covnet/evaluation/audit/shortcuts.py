@@ -6,33 +6,33 @@ import torch
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
 
+from covnet.data.cohort import Cohort
 from covnet.data.likeness import sizes, tones
-from covnet.data.module import SliceData
-from covnet.evaluation.decision import slice_table
 from covnet.evaluation.intervals import Figure, undefined
 from covnet.evaluation.metrics import estimates
 from covnet.imaging import Source, resize
 from covnet.imaging.pictures import picture_format
+from covnet.inference.table import slice_table
 from covnet.segmentation import fuzzy_lungs, lung_field
 
 SHORTCUTS = ("picture size", "file format", "grey histogram", "the slice with its lungs blanked")
-_MOST_SLICES = 1200
+_MAX_SLICES = 1200
 _FOLDS = 5
 _TREES = 50
 _THUMBNAIL = (16, 16)
 
 
-def shortcut_aucs(data: SliceData) -> dict[str, Figure]:
+def shortcut_aucs(cohort: Cohort) -> dict[str, Figure]:
     """Return the AUC of a forest over each shortcut, cross-validated by patient on a sample."""
-    manifest = data.manifest
-    sample = manifest.groupby("label").sample(frac=1, random_state=0)
-    sample = sample.groupby("label").head(_MOST_SLICES // manifest["label"].nunique())
+    table = cohort.table
+    sample = table.groupby("label").sample(frac=1, random_state=0)
+    sample = sample.groupby("label").head(_MAX_SLICES // table["label"].nunique())
     patients = sample.groupby("label")["patient"].nunique()
     if len(patients) < 2:
         return dict.fromkeys(SHORTCUTS, undefined("the data has one class"))
     if patients.min() < _FOLDS:
         return dict.fromkeys(SHORTCUTS, undefined(f"a class has fewer than {_FOLDS} patients"))
-    clues = _clues(data, sample)
+    clues = _clues(cohort, sample)
     return {name: _auc(clue, sample) for name, clue in zip(SHORTCUTS, clues, strict=True)}
 
 
@@ -41,13 +41,13 @@ def _format(source: Source) -> str:
     return f"{kind} {source.path.suffix.lower() if source.kind != 'dicom' else ''}"
 
 
-def _clues(data: SliceData, sample: pd.DataFrame) -> list[np.ndarray]:
-    signatures = np.stack([data.store.signature(item) for item in sample["item"]])
+def _clues(cohort: Cohort, sample: pd.DataFrame) -> list[np.ndarray]:
+    signatures = np.stack([cohort.store.signature(item) for item in sample["item"]])
     height, width = sizes(signatures).T.astype(float)
-    formats = pd.get_dummies(sample["item"].map(lambda item: _format(data.items[item].source)))
-    slices, outside = data.slices(), []
+    formats = pd.get_dummies(sample["item"].map(lambda item: _format(cohort.items[item].source)))
+    outside = []
     for row in sample.index:
-        picture = slices[[row]].slices
+        picture = cohort.layers([row])
         outside.append(resize(picture * ~lung_field(fuzzy_lungs(picture)), _THUMBNAIL).flatten())
     return [
         np.column_stack([height, width, height / width]),

@@ -23,7 +23,7 @@ class Mistake(TypedDict):
 
 @dataclass(frozen=True)
 class Appendix:
-    """Plain data, stored beside the report so that a cross-validation can pool it.
+    """Plain data, stored beside the report so that a cross-validation can join it.
 
     Attributes:
         model: A sentence that describes the model.
@@ -31,6 +31,7 @@ class Appendix:
         histories: A record per epoch, for each fold.
         findings: The audit's.
         mistakes: The most confident errors.
+        copies: Pairs of copies side by side, as base64 JPEGs by their captions.
     """
 
     model: str = ""
@@ -38,9 +39,10 @@ class Appendix:
     histories: list[History] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     mistakes: list[Mistake] = field(default_factory=list)
+    copies: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def pooled(cls, folds: Sequence["Appendix"]) -> "Appendix":
+    def joined(cls, folds: Sequence["Appendix"]) -> "Appendix":
         """Join the folds'. A check shows a fold that it flags, if there is one."""
         mistakes = sorted((m for f in folds for m in f.mistakes), key=lambda m: -m["probability"])
         checks = zip(*(fold.findings for fold in folds if fold.findings), strict=False)

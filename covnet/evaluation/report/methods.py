@@ -17,6 +17,7 @@ _REGIONS = {
 }
 _HEADS = {
     "fc": "a fully connected head",
+    "logistic": "logistic regression",
     "svm": "an RBF support vector machine",
     "linear_svm": "a linear support vector machine",
     "knn": "nearest neighbours",
@@ -33,6 +34,9 @@ def _of_branch(branch: Branch) -> str:
     if spec.pooling == "stages":
         over = "the slice and the lungs" if spec.lung_pooling else "the slice"
         text += f" (the mean and maximum over {over}, at stage {', '.join(map(str, spec.stages))})"
+    if spec.pooling == "lesions":
+        stages = ", ".join(map(str, spec.stages))
+        text += f" (the mean at stage {stages}, weighted by a U-Net's lesion map)"
     return text
 
 
@@ -51,11 +55,13 @@ def _design(metrics: dict[str, Any]) -> str:
     if metrics["protocol"] == "external":
         return (
             "The model was tested on other data than it was trained on, without the "
-            f"{metrics['left_out']:,} slices that both had in common."
+            f"{metrics['known_patients']:,} patients that both had in common."
         )
+    if any(fold.get("group") for fold in metrics.get("folds", [metrics])):
+        return "Each group that was tested had no part in training, validation or calibration."
     folds = f" into {len(metrics['folds'])} folds, each tested once" if "folds" in metrics else ""
     if metrics["protocol"] == "patient":
-        return f"The data was split by patient{folds}, so that no patient was in two parts."
+        return f"The data was split by patient{folds}, so that no patient was in two sets."
     return (
         f"The data was split by slice{folds}, so that a patient's slices could lie in both "
         "training and test; the figures overstate what new patients would get."
@@ -81,8 +87,8 @@ def methods(metrics: dict[str, Any], appendix: Appendix) -> str:
             )
         )
     sentences += [
-        "Weights and feature scaling were fitted on the training part; any stopping epoch, "
-        "calibration and thresholds were chosen on the validation part.",
+        "Weights and feature scaling were fitted on the training set; any stopping epoch, "
+        "calibration and thresholds were chosen on the validation set.",
         f"On {counts['slices']:,} test slices of {counts['patients']:,} patients, accuracy was "
         f"{figure_text(figures['accuracy'])} and the AUC {figure_text(figures['auc'])}.",
         "Brackets are 95 % Clopper-Pearson intervals at the effective sample size from a jackknife "

@@ -1,7 +1,8 @@
-"""The pages of a run and of an audit."""
+"""The pages of a run and of an audit. Only `cases.html` holds anything of a patient."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -9,10 +10,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from covnet.evaluation.audit import Finding
 from covnet.evaluation.metrics import confusions
-from covnet.evaluation.report.appendix import Appendix
+from covnet.evaluation.report.appendix import Appendix, Mistake
 from covnet.evaluation.report.curves import Chart, charts, learning_chart
 from covnet.evaluation.report.methods import methods
-from covnet.evaluation.summary import facts, figure_text, metric_title
+from covnet.evaluation.summary import facts, figure_text, metric_title, warnings
+from covnet.storage.atomic import write_text
 
 
 def run_page(metrics: dict[str, Any], slices: pd.DataFrame, appendix: Appendix) -> str:
@@ -30,7 +32,7 @@ def run_page(metrics: dict[str, Any], slices: pd.DataFrame, appendix: Appendix) 
         plots={chart.title: _svg(key, chart) for key, chart in shown.items()},
         confusion=classes and confusions(slices, classes).sum(0).astype(int).tolist(),
         findings=appendix.findings,
-        mistakes=appendix.mistakes,
+        warnings=warnings(metrics),
         methods=classes and methods(metrics, appendix),
     )
 
@@ -38,6 +40,22 @@ def run_page(metrics: dict[str, Any], slices: pd.DataFrame, appendix: Appendix) 
 def audit_page(title: str, about: dict[str, str], findings: Sequence[Finding]) -> str:
     """Return the page for a dataset's audit."""
     return _render("audit", dataset=title, facts=about, findings=findings)
+
+
+def write_cases(
+    folder: Path,
+    title: str,
+    findings: Sequence[Finding],
+    pictures: Mapping[str, str],
+    mistakes: Sequence[Mistake],
+) -> None:
+    """Write `cases.html`, if there is any error, copy or shared patient to show."""
+    path, examples = folder / "cases.html", [finding for finding in findings if finding["examples"]]
+    if not (examples or mistakes):
+        path.unlink(missing_ok=True)
+        return
+    shown = {"examples": examples, "pictures": pictures, "mistakes": mistakes}
+    write_text(path, _render("cases", dataset=title, facts={}, findings=[], **shown))
 
 
 def _render(name: str, **values: Any) -> str:

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from covnet.imaging.identifiers import identifier
+
 _PLACEHOLDER = re.compile(
     r"(anon|anonym(ous|i[sz]ed)?|de-?identified|unknown|removed|redacted|none|null|n/?a|no|not"
     r"|patient|test|dummy|name|id|[\W_])*|[\W_0x]+"
@@ -25,9 +27,8 @@ class Identity(NamedTuple):
 
 def identity_of(patient_id: str, name: str, born: str) -> Identity:
     """The identity behind a header's PatientID, PatientName and PatientBirthDate."""
-    name = " ".join(name.replace("^", " ").split())
     born = "" if born in _PLACEHOLDER_DATES else born
-    return Identity(*(_digest(text.casefold()) for text in (patient_id, name, born)))
+    return Identity(*map(key_of, (patient_id, name.replace("^", " "), born)))
 
 
 def patient_keys(identities: Iterable[Identity]) -> dict[Identity, str | None]:
@@ -47,8 +48,25 @@ def patient_keys(identities: Iterable[Identity]) -> dict[Identity, str | None]:
                 keys[one] = patient_id
             else:
                 keys[one] = one.name + one.born if one.name else None
+    return _joined_by_name(keys)
+
+
+def _joined_by_name(keys: dict[Identity, str | None]) -> dict[Identity, str | None]:
+    """Give one key to the ids of a person who was registered again, with a name and birth date."""
+    namesakes = defaultdict(set)
+    for one, key in keys.items():
+        if key and one.name and one.born:
+            namesakes[one.name, one.born].add(key)
+    everyone = len(set(keys.values()))
+    for own in namesakes.values():
+        # A name and date that most of an export shares is the work of an anonymiser.
+        if 1 < len(own) <= max(_MAX_VARIANTS, everyone / 4):
+            now = {keys[one] for one in keys if one.id in own or keys[one] in own}
+            keys = {one: min(own) if key in now else key for one, key in keys.items()}
     return keys
 
 
-def _digest(text: str) -> str:
+def key_of(text: str) -> str:
+    """A digest of an id, name or date, which is empty if the text is a placeholder."""
+    text = identifier(text)
     return "" if _PLACEHOLDER.fullmatch(text) else hashlib.sha256(text.encode()).hexdigest()[:32]

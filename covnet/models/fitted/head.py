@@ -10,10 +10,16 @@ from covnet.models.specs import HeadSpec
 
 
 class FeatureFile:
-    """A float32 matrix in a file, so that a head can be fitted to more rows than memory holds."""
+    """A float32 matrix in a file, so that a head can be fitted to more rows than memory holds.
 
-    def __init__(self, file: IO[bytes], width: int) -> None:
-        self.file, self.width, self.rows = file, width, 0
+    Args:
+        file: Where the rows go.
+        width: The number of features.
+        groups: The patient of each row that will be added.
+    """
+
+    def __init__(self, file: IO[bytes], width: int, groups: np.ndarray | None = None) -> None:
+        self.file, self.width, self.rows, self.groups = file, width, 0, groups
 
     def append(self, features: Tensor) -> None:
         """Add (B, width) rows."""
@@ -54,9 +60,10 @@ class FittedHead(nn.Module):
         self.register_buffer("sharpness", torch.tensor(1.0))
         for name in self.tensors:
             self.register_buffer(name, torch.empty(0))
+        self.register_load_state_dict_pre_hook(_take_shapes)  # type: ignore[no-untyped-call]
 
     def fit(self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, seed: int) -> Any:
-        """Fit to the training part with a weight per class, and return the estimator."""
+        """Fit to the training set with a weight per class, and return the estimator."""
         raise NotImplementedError
 
     def scores(self, features: Tensor) -> Tensor:
@@ -69,7 +76,7 @@ class FittedHead(nn.Module):
             return (self.scores(features.float()) * self.sharpness).float()
 
     def calibrate(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        """Set the temperature that fits the validation part's logits best, and return them anew.
+        """Set the temperature that fits the validation set's logits best, and return them anew.
 
         The targets are softened as Platt's are, so that a part without errors gives a finite one.
         """
@@ -91,6 +98,6 @@ class FittedHead(nn.Module):
         for name, value in values.items():
             setattr(self, name, torch.as_tensor(value, device=self.sharpness.device))
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        self._store(**{name: torch.empty_like(state[prefix + name]) for name in self.tensors})
-        super()._load_from_state_dict(state, prefix, *args)
+
+def _take_shapes(head: FittedHead, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    head._store(**{name: torch.empty_like(state[prefix + name]) for name in head.tensors})

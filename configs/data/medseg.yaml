@@ -1,0 +1,3 @@
+# Overlay: MedSeg's nine volumes with lung and lesion masks.
+data:
+  name: medseg

@@ -1,0 +1,170 @@
+"""From a dataset's items to its cohort: decode, screen, label, and tell who is who."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from covnet import ranks
+from covnet.data.classes import match_classes
+from covnet.data.cohort import SPLIT_COLUMNS, Cohort
+from covnet.data.items import Item, Listing, refuse, report
+from covnet.data.needs import Needs
+from covnet.data.people import has_patient, name_patients
+from covnet.data.store import Decoded, SliceStore
+from covnet.errors import CovnetError, listing
+from covnet.imaging import ReadOptions
+from covnet.segmentation import OTHER_WINDOW
+
+_MIN_ODD_SHARE = 0.1
+_COLUMNS = ["path", "slice", "label", "part", "fingerprint", "mark", "item", "open"]
+
+Identify = Callable[[Sequence[Item]], list[Item]]
+
+
+def relative_path(item: Item, root: Path) -> str:
+    """Return the path under which an item appears in tables."""
+    return Path(os.path.relpath(item.source.path, root)).as_posix()
+
+
+def assemble(
+    title: str,
+    found: Listing,
+    root: Path,
+    needs: Needs,
+    reading: ReadOptions,
+    identify: Identify,
+    stored: pd.DataFrame | None = None,
+) -> Cohort:
+    """Return the cohort, with the parts that its items have by themselves.
+
+    Args:
+        title: The dataset's name.
+        found: Its items.
+        root: Where paths start.
+        needs: What the model asks of it.
+        reading: How files become slices.
+        identify: Adds what the dataset's layout says about patients.
+        stored: A run's split. It then gives the rows, patients and parts, and the data must
+            still be what it was.
+    """
+    _check_masks(found.items, needs)
+    decoded = SliceStore(found.items, needs, reading).fill(found.faults)
+    reasons = [_exclusion(known, needs) for known in decoded]
+    used = [reason is None for reason in reasons]
+    if stored is not None:  # it may hold scans that a new run would leave out
+        paths = set(stored["path"])
+        used = [
+            u or relative_path(i, root) in paths for u, i in zip(used, found.items, strict=True)
+        ]
+    left_out = [
+        (item.source.path, str(reason))
+        for item, reason, is_used in zip(found.items, reasons, used, strict=True)
+        if not is_used
+    ]
+    report("Left out", left_out)
+    items = [item for item, is_used in zip(found.items, used, strict=True) if is_used]
+    decoded = [known for known, is_used in zip(decoded, used, strict=True) if is_used]
+    if not items:
+        ranks.fail(f"No scan under {root} can be used. {''.join(r for _, r in left_out[:1])}")
+    pairs = zip(items, decoded, strict=True)
+    report("Read", [(item.source.path, note) for item, known in pairs for note in known.notes])
+    if stored is None:
+        items = ranks.on_first(lambda: identify(items))
+    else:
+        with suppress(CovnetError):  # the split has settled who is who
+            items = identify(items)
+
+    odd = np.mean([known.unsuitable == OTHER_WINDOW for known in decoded]) >= _MIN_ODD_SHARE
+    cohort = Cohort(
+        title,
+        needs.classes or (),
+        "given" if all(map(has_patient, items)) else "inferred",
+        SliceStore(items, needs, reading),
+        (*found.left_out, *left_out),
+        bool(odd),
+        _slice_rows(items, decoded, root, needs.classes),
+    )
+    if stored is not None:
+        table = ranks.on_first(lambda: _rejoin(cohort.table, stored))
+        inferred = table["patient"].str.startswith("inferred-").any()
+        return replace(cohort, _table=table, patients="inferred" if inferred else cohort.patients)
+    names = ranks.on_first_patiently(lambda: name_patients(cohort))
+    return replace(cohort, _table=_with_patients(cohort.table, items, names))
+
+
+def _check_masks(items: Sequence[Item], needs: Needs) -> None:
+    kinds = needs.masks.given if needs.masks else ()
+    masks = {path for item in items for path in (item.lungs, item.lesions)}
+    refuse(
+        [
+            f"{item.source.path}: a branch has `mask: given`, and this scan has no mask of its {k}"
+            for item in items
+            for k in kinds
+            if getattr(item, k) is None and item.source.path.absolute() not in masks
+        ]
+    )
+    if needs.classes and any(item.slice_labels and not item.lesions for item in items):
+        raise CovnetError("Data with masks needs a lesions/ folder to label its slices.")
+
+
+def _exclusion(known: Decoded, needs: Needs) -> str | None:
+    """Return why a scan is left out. A cohort may well have a window of its own."""
+    if known.unsuitable not in (None, OTHER_WINDOW):
+        return known.unsuitable
+    return None if any(known.open) or needs.open_lungs == "all" else "It shows no lungs."
+
+
+def _slice_rows(
+    items: Sequence[Item], decoded: Sequence[Decoded], root: Path, classes: Sequence[str] | None
+) -> pd.DataFrame:
+    names = match_classes((n for item in items for n in item.labels), classes) if classes else None
+    rows = []
+    for number, (item, known) in enumerate(zip(items, decoded, strict=True)):
+        path = relative_path(item, root)
+        for at, fingerprint in enumerate(known.fingerprints):
+            label = (
+                item.slice_labels[known.lesion[at]] if names and item.slice_labels else item.label
+            )
+            if label is not None:
+                label, mark = names[label] if names else label, "".join(known.marks[at : at + 1])
+                rows.append((path, at, label, item.part, fingerprint, mark, number, known.open[at]))
+    return pd.DataFrame(rows, columns=_COLUMNS)
+
+
+def _with_patients(rows: pd.DataFrame, items: Sequence[Item], names: list[str]) -> pd.DataFrame:
+    """Add patients and scans. A scan is a volume, or a patient's loose images of one label."""
+    patient = pd.Series(np.array(names, object)[rows["item"]], rows.index, dtype=str)
+    loose = np.array([item.source.kind == "picture" for item in items])[rows["item"]]
+    scan = (patient + "/" + rows["label"]).where(loose, rows["path"])
+    return rows.assign(patient=patient, scan=scan)
+
+
+def _rejoin(rows: pd.DataFrame, split: pd.DataFrame) -> pd.DataFrame:
+    """Return a stored split's rows with their items, if the data is still what it was."""
+    if missing := [column for column in SPLIT_COLUMNS if column not in split]:
+        raise CovnetError(f"The run's split.csv lacks {', '.join(missing)}. Restore the file.")
+    now = rows.drop(columns="part")
+    both = split[SPLIT_COLUMNS].merge(now, "left", on=["path", "slice"], suffixes=("", "_now"))
+    present = both["item"].notna()
+    changes = {
+        "missing": both["path"][~present],
+        "new": rows["path"][~rows["path"].isin(split["path"])],
+        "other pixels": both["path"][present & (both["fingerprint"] != both["fingerprint_now"])],
+        "another label": both["path"][present & (both["label"] != both["label_now"])],
+    }
+    lines = [
+        f"{change}: {paths.nunique()} file(s), such as {paths.iloc[0]}"
+        for change, paths in changes.items()
+        if len(paths)
+    ]
+    if lines:
+        raise CovnetError(
+            "The data has changed since this run was started. Restore it, point --data.root at "
+            f"the original, or start a new run.{listing(lines)}"
+        )
+    return both.drop(columns=["fingerprint_now", "label_now"])

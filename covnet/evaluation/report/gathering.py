@@ -1,0 +1,72 @@
+"""Gathering what a report shows beyond the predictions."""
+
+from dataclasses import dataclass, replace
+
+from covnet import ranks
+from covnet.data.cohort import Cohort
+from covnet.data.given_masks import KINDS
+from covnet.errors import CovnetError
+from covnet.evaluation.audit import audit_cohort
+from covnet.evaluation.report.appendix import Appendix, Mistake
+from covnet.evaluation.report.methods import describe
+from covnet.evaluation.results import Results
+from covnet.evaluation.saliency import as_jpeg, draw
+from covnet.inference.predictor import Model, Predictor
+from covnet.inference.table import probability_columns
+
+
+@dataclass(frozen=True)
+class Reporting:
+    """What goes into a classifier's report.
+
+    Args:
+        audit: Audit the data for copies, shared patients and shortcuts.
+        errors: How many of the most confident errors, and of the copies, `cases.html` shows.
+    """
+
+    audit: bool = True
+    errors: int = 6
+
+    def __post_init__(self) -> None:
+        if self.errors < 0:
+            raise CovnetError("report.errors starts at 0.")
+
+    def completed(self, results: Results, model: Model, cohort: Cohort) -> Results:
+        """Return the results with the model's description, the audit and the errors."""
+        if not isinstance(model, Predictor):
+            return results
+
+        def gather() -> Appendix:
+            mistakes = self._mistakes(results, model, cohort)
+            appendix = replace(results.appendix, model=describe(model.network), mistakes=mistakes)
+            if not self.audit:
+                return appendix if self.errors else replace(appendix, copies={})
+            audit = audit_cohort(cohort, pictures=self.errors)
+            return replace(appendix, findings=audit.findings, copies=audit.pictures)
+
+        return replace(results, appendix=ranks.on_first_patiently(gather))
+
+    def _mistakes(self, results: Results, model: Predictor, cohort: Cohort) -> list[Mistake]:
+        table = results.slices.merge(cohort.table[["path", "slice"]].reset_index(names="row"))
+        table["probability"] = table[probability_columns(model.classes)].max(axis=1)
+        wrong = table[table["label"] != table["predicted"]]
+        # One patient's slices would otherwise fill the list.
+        ranked = wrong.sort_values("probability", ascending=False, kind="stable")
+        mistakes = list[Mistake]()
+        for row in ranked.drop_duplicates("patient")[: self.errors].to_dict("records"):
+            item, _, mark = cohort.addresses[row["row"]]
+            masks = cohort.store.given(item, mark).split(1) if mark else ()
+            given = {kind: mask / 255 for kind, mask in zip(KINDS, masks, strict=False)}
+            explanation = model.explain(cohort.layers([row["row"]])[0], row["predicted"], given)
+            mistakes.append(
+                Mistake(
+                    path=row["path"],
+                    slice=row["slice"],
+                    label=row["label"],
+                    predicted=row["predicted"],
+                    probability=row["probability"],
+                    shares=explanation.shares,
+                    jpeg=as_jpeg(draw(explanation)),
+                )
+            )
+        return mistakes

@@ -1,0 +1,105 @@
+"""A trained model's results on rows of a cohort."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from covnet import ranks
+from covnet.data.cohort import ROW_COLUMNS, Cohort
+from covnet.data.given_masks import KINDS, read_masks
+from covnet.data.splits import Splitter
+from covnet.errors import CovnetError
+from covnet.evaluation.mask_metrics import scan_counts, with_dice
+from covnet.evaluation.overlap import overlap
+from covnet.evaluation.results import Results
+from covnet.inference import loop
+from covnet.inference.predictor import Model
+from covnet.inference.runtime import Runtime
+from covnet.inference.table import slice_table
+from covnet.segmentation import Masker
+
+
+def limited(rows: Sequence[int], batch_size: int, limit: float | None) -> list[int]:
+    """Return the rows of a number of batches or, for a float, of a share of them.
+
+    >>> limited(range(10), 4, 2), limited(range(10), 4, 0.5)
+    ([0, 1, 2, 3, 4, 5, 6, 7], [0, 1, 2, 3])
+    """
+    if isinstance(limit, float) and limit > 0:
+        limit = max(int(limit * -(-len(rows) // batch_size)), 1)
+    return list(rows if limit is None else rows[: int(limit) * batch_size])
+
+
+def score(
+    model: Model,
+    cohort: Cohort,
+    rows: list[int],
+    batch_size: int,
+    runtime: Runtime,
+    splitter: Splitter,
+    *,
+    of: int,
+) -> Results:
+    """Predict each of the rows exactly once, shared among the ranks.
+
+    Args:
+        model: The model.
+        cohort: The slices.
+        rows: Those to score.
+        batch_size: How many at a time.
+        runtime: The device and precision.
+        splitter: What chose the rows.
+        of: The size of the whole test set, which is more than the rows if they were limited.
+    """
+    runtime.place(model.eval())
+    table = cohort.table.loc[rows].reset_index(drop=True)
+    about: dict[str, Any] = {
+        "task": "segmentation" if isinstance(model, Masker) else "classification",
+        "dataset": cohort.title,
+        "protocol": splitter.protocol,
+        "patients": cohort.patients,
+        "fold": splitter.fold,
+        "group": splitter.group and cohort.column(splitter.group)[rows[0]],
+        "precision": runtime.precision,
+    }
+    if len(rows) < of:
+        about["unscored"] = of - len(rows)
+    if isinstance(model, Masker):
+        slices = with_dice(_overlaps(model, cohort, table, runtime))
+        return Results(about, slices, scan_counts(slices))
+    classes = model.classes
+    probabilities = loop.for_rows(model, cohort, rows, batch_size, runtime).mean(1)
+    slices = slice_table(table[ROW_COLUMNS], probabilities, classes)
+    about |= {
+        "classes": classes,
+        "positive": classes[1] if len(classes) == 2 else None,
+        "features": model.network.feature_counts,
+        "decision": model.decision.stored(),
+    }
+    return Results(about, slices, model.decision.scan_table(slices, classes))
+
+
+def _overlaps(model: Masker, cohort: Cohort, table: pd.DataFrame, runtime: Runtime) -> pd.DataFrame:
+    """Count agreeing pixels on each scan's own grid, with the masks that `segment` would write."""
+
+    def count() -> dict[int, dict[str, int]]:
+        counts: dict[int, dict[str, int]] = {}
+        for number in ranks.progress(ranks.share(list(table["item"].unique())), "Testing", "file"):
+            item = cohort.items[number]
+            scan = cohort.store.read(item)
+            if not (truth := read_masks(item, scan)):
+                raise CovnetError("This data has no masks to score. Use `covnet segment` on it.")
+            with runtime.inference():
+                marked = dict(zip(KINDS, model.segment(scan.slices), strict=True))
+            own = table[table["item"] == number]
+            for row, index in zip(own.index, own["slice"], strict=True):
+                counts[row] = {
+                    f"{kind.removesuffix('s')}_{name}": value
+                    for kind in truth
+                    for name, value in overlap(marked[kind][index], truth[kind][index]).items()
+                }
+        return counts
+
+    counts = {row: values for share in ranks.on_each(count) for row, values in share.items()}
+    return table[["path", "slice", "scan", "patient"]].join(pd.DataFrame.from_dict(counts, "index"))

@@ -1,0 +1,47 @@
+"""Why an answer is doubtful, although the scan is a chest CT."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from covnet.inference.familiarity import traits
+from covnet.inference.predictor import Predictor
+from covnet.segmentation.open_lungs import spread
+
+_MEASURED_SLICES = 16
+_MIN_DISAGREEMENT = 0.4
+
+
+class Evidence(NamedTuple):
+    """What is kept of one input's counted slices.
+
+    Attributes:
+        traits: (n, traits) of some of them.
+        probabilities: (N, networks, classes) of all.
+    """
+
+    traits: np.ndarray
+    probabilities: np.ndarray
+
+    @classmethod
+    def of(
+        cls, model: Predictor, slices: Tensor, probabilities: np.ndarray, counted: np.ndarray
+    ) -> "Evidence":
+        """Measure an input."""
+        rows = np.flatnonzero(counted)
+        sample = slices[rows[spread(len(rows), _MEASURED_SLICES)].tolist()]
+        return cls(traits(model.canvas(sample)), probabilities[rows])
+
+    @staticmethod
+    def caution(model: Predictor, inputs: Sequence["Evidence"]) -> str:
+        """Return why the answer for the scan of these inputs is doubtful, or nothing."""
+        reasons = []
+        measured = np.concatenate([each.traits for each in inputs])
+        if model.familiar is not None and (odd := model.familiar.oddities(measured)):
+            reasons.append(f"unlike the training data in its {' and '.join(odd)}")
+        by_fold = np.concatenate([each.probabilities for each in inputs]).mean(0)
+        if len(set(by_fold.argmax(1))) > 1 and np.ptp(by_fold, axis=0).max() >= _MIN_DISAGREEMENT:
+            reasons.append("the folds disagree")
+        return "; ".join(reasons)

@@ -1,0 +1,129 @@
+"""Trained models to and from disk: tensors, and the plain data that rebuilds them."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from covnet.errors import CovnetError
+from covnet.imaging import LUNG_WINDOW, Canvas
+from covnet.inference.decision import Decision
+from covnet.inference.familiarity import Familiar
+from covnet.inference.predictor import FoldMean, Model, Predictor
+from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, WindowSpec
+from covnet.models.branch import Extractors
+from covnet.segmentation import Masker, UNet, UNetSpec, builtin_masker
+from covnet.storage.checkpoint import FORMAT, HEADER, PREFIX, read_checkpoint, write_checkpoint
+from covnet.storage.run_folder import RunFolder
+
+BUILTIN = "builtin"
+# A checkpoint has all its weights, so rebuilding neither downloads nor reads any.
+_NO_FETCHING: dict[str, Any] = {"pretrained": False, "weights": None}
+
+
+def load(run: str | Path, extractors: Extractors = {}) -> Model:
+    """Load a trained model, offline, as a torch module in eval mode: slices → logits.
+
+    Args:
+        run: A run's folder, a checkpoint, a cross-validation, which gives its folds' mean, or
+            `builtin`, the segmenter that ships with covnet.
+        extractors: Your own extractor classes, by the name that a branch gives.
+    """
+    if run == BUILTIN:
+        return builtin_masker()
+    paths = [fold.path for fold in RunFolder(Path(run).expanduser()).folds] or [Path(run)]
+    models = [read_model(RunFolder.checkpoint_of(path), extractors) for path in paths]
+    if len(models) == 1:
+        return models[0]
+    predictors = [model for model in models if isinstance(model, Predictor)]
+    if len(predictors) < len(models):
+        raise CovnetError(f"U-Nets are not averaged. Choose one fold, such as {paths[0]}.")
+    return FoldMean(predictors).eval()
+
+
+def save(model: FusionNetwork | Model, path: str | Path) -> None:
+    """Save a model that was built or changed in Python, as a checkpoint that `load` opens."""
+    model = Predictor(model) if isinstance(model, FusionNetwork) else model
+    contents = {HEADER: header_of(model), "state_dict": model.state_dict(prefix=PREFIX)}
+    write_checkpoint(contents, Path(path))
+
+
+def header_of(model: Model) -> dict[str, Any]:
+    """Return the plain data that, with the tensors, rebuilds a model."""
+    if isinstance(model, FoldMean):
+        raise CovnetError("A mean of folds cannot be saved as one checkpoint. Copy its folder.")
+    common = {"format": FORMAT, "hu_window": tuple(model.hu_window)}
+    if isinstance(model, Masker):
+        unet, canvas = asdict(model.unet.spec) | _NO_FETCHING, asdict(model.canvas)
+        return common | {
+            "task": "segmentation",
+            "unet": unet,
+            "canvas": canvas,
+            "unet_scout": model.scout,
+        }
+    spec = asdict(model.network.spec)
+    for part in filter(None, (*spec["branches"].values(), spec["unet"])):
+        part.update(_NO_FETCHING)
+    rules = {
+        "decision": model.decision.stored(),
+        "open_lungs": model.open_lungs,
+        "familiar": model.familiar and asdict(model.familiar),
+    }
+    return {**common, "task": "classification", **spec, **rules}
+
+
+def read_model(path: Path, extractors: Extractors = {}) -> Model:
+    """Rebuild the model in a checkpoint file, in eval mode on the CPU."""
+    checkpoint = read_checkpoint(path)
+    try:
+        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
+            model = _build(_migrated(checkpoint[HEADER]), extractors)
+        tensors = checkpoint["state_dict"].items()
+        model.load_state_dict(
+            {k.removeprefix(PREFIX): v for k, v in tensors if k.startswith(PREFIX)}
+        )
+    except CovnetError as error:
+        raise CovnetError(f"Cannot load {path}. {error}") from error
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        cause = " ".join(repr(error).split())[:200]
+        raise CovnetError(f"{path} does not describe a whole covnet model: {cause}") from error
+    return model.eval()
+
+
+def _migrated(header: dict[str, Any]) -> dict[str, Any]:
+    """Return a header of any format in today's, such that the model answers as it always did."""
+    if header["format"] >= 2:
+        return header
+    for branch in header.get("branches", {}).values():
+        resized = branch["size"] not in (None, header["canvas"]["size"])
+        if branch.get("lung_pooling") and (
+            header["window"] or branch["region"] != "slice" or resized
+        ):
+            branch["lung_pooling"] = "as_seen"
+    return header | {"hu_window": LUNG_WINDOW, "unet_scout": None, "shared": {}, "familiar": None}
+
+
+def _build(header: dict[str, Any], extractors: Extractors) -> Model:
+    canvas, hu_window = Canvas(**header["canvas"]), tuple(header["hu_window"])
+    unet = header["unet"] and replace(UNetSpec(**header["unet"]), **_NO_FETCHING)
+    if header["task"] == "segmentation":
+        return Masker(UNet(unet), canvas, header["unet_scout"], hu_window)
+    spec = NetworkSpec(
+        classes=header["classes"],
+        branches={k: BranchSpec(**b | _NO_FETCHING) for k, b in header["branches"].items()},
+        canvas=canvas,
+        head=HeadSpec(**header["head"]),
+        window=header["window"] and WindowSpec(**header["window"]),
+        unet=unet,
+        unet_canvas=header["unet_canvas"] and Canvas(**header["unet_canvas"]),
+        unet_scout=header["unet_scout"],
+        shared=header["shared"],
+    )
+    return Predictor(
+        FusionNetwork(spec, extractors),
+        Decision.from_stored(header["decision"]),
+        header["open_lungs"],
+        hu_window,
+        header["familiar"] and Familiar(**header["familiar"]),
+    )

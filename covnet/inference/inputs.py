@@ -1,0 +1,111 @@
+"""Going through any mix of inputs, so that neither a bad scan nor a signal loses the rest."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from covnet import ranks
+from covnet.data.given_masks import attach_masks, is_mask
+from covnet.data.items import Finder, Item, fault, report
+from covnet.data.needs import in_lung_window
+from covnet.errors import CovnetError
+from covnet.imaging import MaskError, ReadOptions, Scan, Source, read_scan
+from covnet.segmentation import OTHER_WINDOW, unsuitable
+
+T = TypeVar("T")
+
+
+@dataclass
+class Outcome(Generic[T]):
+    """What came of some inputs.
+
+    Attributes:
+        results: The job's result for each input that gave one.
+        failures: A message for each input that gave none.
+        unread: The number of inputs that were not reached, because of Ctrl-C or SIGTERM.
+    """
+
+    results: list[T] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    unread: int = 0
+
+    def raise_if_stopped(self, saved: object) -> None:
+        """Pass an interruption on, once what was done has been saved."""
+        if self.unread:
+            kept = f" The {len(self.results)} finished scan(s) are in {saved}." if saved else ""
+            raise KeyboardInterrupt(f"Stopped with {self.unread} input(s) left.{kept}")
+
+
+@contextmanager
+def _terminating_like_ctrl_c() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _find(inputs: Iterable[str | Path]) -> tuple[list[Item], list[str]]:
+    find = Finder()
+    sources: dict[tuple[Path, ...], Source] = {}
+    for path in inputs:
+        faults = len(find.faults)
+        found = find(Path(path).expanduser())
+        if not found and len(find.faults) == faults:
+            find.faults.append(f"{path}: It holds no image, volume or DICOM series.")
+        for source in found:  # a shell pattern names each file of a series
+            sources.setdefault(tuple(file.resolve() for file in source.files), source)
+    items = attach_masks([Item(source, "") for source in sources.values()])
+    masks = {path for item in items for path in (item.lungs, item.lesions)}
+    report("Left out", find.left_out)
+    return [item for item in items if item.source.path.absolute() not in masks], find.faults
+
+
+def for_each_scan(
+    inputs: Iterable[str | Path],
+    job: Callable[[Item, Scan], T],
+    reading: ReadOptions,
+    *,
+    any_window: bool = False,
+) -> Outcome[T]:
+    """Run a job on every readable axial chest CT, with one in memory at a time.
+
+    Args:
+        inputs: Files and folders.
+        job: What to do with each scan.
+        reading: How files become slices.
+        any_window: Accept scans that are not in a lung window.
+    """
+    items, faults = _find(inputs)
+    outcome, done = Outcome[T](failures=faults), 0
+
+    def run(item: Item) -> T:
+        scan = read_scan(item.source, reading)
+        report("Read", [(item.source.path, note) for note in scan.notes])
+        if is_mask(seen := in_lung_window(scan, reading)):
+            raise MaskError(item.source.path, "It is a mask, not CT.")
+        if (reason := unsuitable(seen)) and not (any_window and reason == OTHER_WINDOW):
+            raise CovnetError(f"{reason} covnet needs an axial chest CT in a lung window.")
+        return job(item, scan)
+
+    try:
+        with _terminating_like_ctrl_c():
+            for item in ranks.progress(items, "Scans", "scan"):
+                try:
+                    outcome.results.append(run(item))
+                except CovnetError as error:
+                    outcome.failures.append(fault(item.source.path, str(error)))
+                except (MemoryError, RuntimeError, OSError, ValueError) as error:
+                    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+                    outcome.failures.append(fault(item.source.path, cause))
+                done += 1
+    except KeyboardInterrupt:
+        outcome.unread = len(items) - done
+    return outcome

@@ -1,0 +1,177 @@
+"""A trained classifier, with the rules that turn its slices' answers into a scan's."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from covnet.data.needs import Needs, OpenLungs, open_by_area
+from covnet.errors import CovnetError
+from covnet.imaging import LUNG_WINDOW, Canvas
+from covnet.inference.decision import Decision, common_decision
+from covnet.inference.familiarity import Familiar
+from covnet.inference.saliency import Explanation, explain
+from covnet.models import FusionNetwork
+from covnet.segmentation import Masker, OpenLungSVM
+
+
+class Predictor(nn.Module):
+    """Maps (N, 1, H, W) slices in [0, 1], of any size, to (N, classes) logits.
+
+    Attributes:
+        network: The fusion network.
+        decision: How a scan's slices become one answer.
+        open_lungs: How a volume's slices are chosen for that answer.
+        hu_window: The Hounsfield units that were black and white in training.
+        familiar: What the training slices looked like, if that was recorded.
+    """
+
+    def __init__(
+        self,
+        network: FusionNetwork,
+        decision: Decision | None = None,
+        open_lungs: OpenLungs = "builtin",
+        hu_window: tuple[int, int] = LUNG_WINDOW,
+        familiar: Familiar | None = None,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.decision = decision or Decision()
+        self.open_lungs, self.hu_window, self.familiar = open_lungs, hu_window, familiar
+        self.selector = OpenLungSVM() if open_lungs == "hog_svm" else None
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, in the order of the logits. A binary task's positive is last."""
+        return self.network.classes
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model's tensors lie."""
+        return next(chain(self.parameters(), self.buffers())).device
+
+    @property
+    def canvas(self) -> Canvas:
+        """The size and fit that slices are brought to."""
+        return self.network.spec.canvas
+
+    @property
+    def networks(self) -> list[FusionNetwork]:
+        """The networks whose probabilities are averaged."""
+        return [self.network]
+
+    @property
+    def common_branches(self) -> list[str]:
+        """The branches whose features of a slice are fixed, and the same for all networks."""
+        return [key for key, branch in self.network.branches.items() if branch.static]
+
+    def forward(self, slices: Tensor) -> Tensor:
+        """Return the logits."""
+        logits: Tensor = self.network(slices)
+        return logits
+
+    def each(
+        self, slices: Tensor, masks: Mapping[str, Tensor] = {}, known: Mapping[str, Tensor] = {}
+    ) -> Tensor:
+        """Return every network's (B, networks, classes) logits. The arguments are `classify`'s."""
+        return self.network.classify(slices, masks, known)[:, None]
+
+    def explain(
+        self, picture: Tensor, target: str | None = None, given: Mapping[str, Tensor] = {}
+    ) -> Explanation:
+        """Trace the evidence for a class, by default the most probable, in one (1, H, W) slice.
+
+        Args:
+            picture: The slice.
+            target: The class.
+            given: Its own (1, H, W) `lungs` and `lesions`, for a model that needs them.
+        """
+        on_canvas = self.canvas(picture[None]).to(self.device)
+        own = {kind: self.canvas(mask[None].float()) for kind, mask in given.items()}
+        if target is None:
+            with torch.no_grad():
+                each = self.eval().each(on_canvas, self.network.masks(on_canvas, own))
+            target = self.classes[int(each.softmax(2).mean(1).argmax())]
+        if target not in self.classes:
+            raise CovnetError(f"The model's classes are {', '.join(self.classes)}, not {target!r}.")
+        return explain(self.networks, on_canvas, target, own)
+
+    def open_slices(self, volume: Tensor, in_lung_window: Tensor | None = None) -> Tensor:
+        """Say which of a volume's slices count towards its answer.
+
+        Args:
+            volume: The slices, in the model's window.
+            in_lung_window: The same slices in the lung window, if that is another.
+        """
+        if self.open_lungs == "all":
+            return torch.ones(len(volume), dtype=torch.bool)
+        if self.selector is not None:
+            parts = (self.canvas(part).to(self.device) for part in volume.split(32))
+            if (chosen := torch.cat([self.selector(part) for part in parts]).cpu() > 0).any():
+                return chosen
+        return open_by_area(volume if in_lung_window is None else in_lung_window, self.open_lungs)
+
+
+class FoldMean(Predictor):
+    """The mean of a cross-validation's models. Its logits are the log of their mean probability."""
+
+    def __init__(self, folds: Sequence[Predictor]) -> None:
+        first, decision = folds[0], common_decision([fold.decision for fold in folds])
+        familiar = Familiar.of_all([fold.familiar for fold in folds])
+        super().__init__(first.network, decision, first.open_lungs, first.hu_window, familiar)
+        self.selector = first.selector
+        self.others = nn.ModuleList(fold.network for fold in folds[1:])
+        self._same_masks = _are_equal([network.unet for network in self.networks])
+        self._common = [key for key in super().common_branches if self._is_common(key)]
+
+    @property
+    def networks(self) -> list[FusionNetwork]:
+        """The networks whose probabilities are averaged."""
+        return [module for module in self.modules() if isinstance(module, FusionNetwork)]
+
+    @property
+    def common_branches(self) -> list[str]:
+        """The branches for which one pass will do."""
+        return self._common
+
+    def _is_common(self, key: str) -> bool:
+        first, *others = branches = [network.branches[key] for network in self.networks]
+        return (
+            (self._same_masks or not first.spec.needs_unet)
+            and all(other.spec == first.spec for other in others)
+            and _are_equal([branch.extractor for branch in branches])
+        )
+
+    def each(
+        self, slices: Tensor, masks: Mapping[str, Tensor] = {}, known: Mapping[str, Tensor] = {}
+    ) -> Tensor:
+        """Return every network's (B, networks, classes) logits."""
+        masks = masks or self.network.masks(slices)
+        missing = [key for key in self._common if key not in known]
+        known = {**known, **self.network.extract(slices, missing, masks)}
+        logits = [
+            net.classify(slices, masks if self._same_masks or not number else {}, known)
+            for number, net in enumerate(self.networks)
+        ]
+        return torch.stack(logits, 1)
+
+    def forward(self, slices: Tensor) -> Tensor:
+        """Return the logits."""
+        return self.each(self.canvas(slices)).log_softmax(2).logsumexp(1).log_softmax(1)
+
+
+def _are_equal(modules: Sequence[nn.Module | None]) -> bool:
+    first, *others = ([] if m is None else list(m.state_dict().values()) for m in modules)
+    return all(all(map(torch.equal, first, other)) for other in others)
+
+
+Model = Predictor | Masker
+
+
+def needs_of(model: Model) -> Needs:
+    """Return what a model asks of a dataset."""
+    if isinstance(model, Masker):
+        return Needs(None, model.canvas, model.hu_window)
+    rules = model.hu_window, model.open_lungs, model.selector
+    return Needs(tuple(model.classes), model.canvas, *rules, model.network.masks)

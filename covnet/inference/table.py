@@ -1,0 +1,32 @@
+"""The predictions table: a row per slice or scan, with `predicted` and `p_<class>`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+DECIMALS = 6
+
+
+def probability_columns(classes: Sequence[str]) -> list[str]:
+    """Return the names of the columns that hold the classes' probabilities."""
+    return [f"p_{name}" for name in classes]
+
+
+def class_numbers(names: pd.Series, classes: Sequence[str]) -> np.ndarray:
+    """Return each name's place among the classes."""
+    return pd.Index(classes).get_indexer(pd.Index(names))
+
+
+def ranked_classes(classes: Sequence[str]) -> Sequence[str]:
+    """Return the classes that are set against the rest: the positive one, or each of more."""
+    return classes[-1:] if len(classes) == 2 else classes
+
+
+def slice_table(
+    rows: pd.DataFrame, probabilities: np.ndarray, classes: Sequence[str]
+) -> pd.DataFrame:
+    """Return the rows with the most probable class and each class's probability."""
+    rounded = probabilities.astype(float).round(DECIMALS)
+    scores = dict(zip(probability_columns(classes), rounded.T, strict=True))
+    return rows.assign(predicted=np.array(classes)[rounded.argmax(1)], **scores)

@@ -1,0 +1,91 @@
+"""Weights from a user's file or from an earlier run. They are all loaded, or refused."""
+
+import hashlib
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from covnet.errors import CovnetError
+from covnet.storage.checkpoint import HEADER, PREFIX, read_checkpoint
+from covnet.storage.run_folder import RunFolder
+
+
+def weights_hash(module: nn.Module) -> str:
+    """Return a hash of a module's tensors."""
+    sha = hashlib.sha256()
+    for name, tensor in module.state_dict().items():
+        sha.update(name.encode() + tensor.cpu().numpy().tobytes())
+    return sha.hexdigest()
+
+
+def is_covnets(weights: str) -> bool:
+    """Say whether `weights` names a covnet run or checkpoint, and not a plain state dict."""
+    path = Path(weights).expanduser()
+    if not zipfile.is_zipfile(path):
+        return path.is_dir()
+    with zipfile.ZipFile(path) as archive:
+        index = next((name for name in archive.namelist() if name.endswith("/data.pkl")), None)
+        # This is how a pickle stores the header's key.
+        key = b"X" + len(HEADER).to_bytes(4, "little") + HEADER.encode()
+        return index is not None and key in archive.read(index)
+
+
+def read_state(weights: str) -> dict[str, Tensor]:
+    """Read a state dict from a .safetensors or .pth file, without running any code in it."""
+    from timm.models import load_state_dict
+
+    if not (path := Path(weights).expanduser()).is_file():
+        raise CovnetError(f"The weights file does not exist: {path}")
+    try:
+        return dict(load_state_dict(str(path)))
+    except Exception as error:  # torch, pickle and safetensors share no base class
+        cause = str(error).strip().partition("\n")[0][:160]
+        raise CovnetError(f"Could not load {path} as a state dict ({cause}).") from error
+
+
+def _part_of(weights: str, prefix: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    checkpoint = read_checkpoint(RunFolder.checkpoint_of(weights))
+    tensors = checkpoint["state_dict"].items()
+    start = PREFIX + prefix
+    return checkpoint[HEADER], {k.removeprefix(start): v for k, v in tensors if k.startswith(start)}
+
+
+def branch_state(weights: str, key: str, name: str) -> dict[str, Tensor]:
+    """Return the weights of an extractor in a covnet run: in the branch `key`, if it is there."""
+    header, tensors = _part_of(weights, "network.branch_")
+    names = {k: (b["name"] or k).partition(".")[0] for k, b in header.get("branches", {}).items()}
+    holders = [k for k in names if names[k] == name.partition(".")[0]]
+    if not holders:
+        own = ", ".join(names.values()) or "a U-Net alone"
+        raise CovnetError(f"Could not load {weights} as weights for {name}: it holds {own}.")
+    start = f"{key if key in holders else holders[0]}.extractor."
+    return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
+
+
+def unet_state(weights: str) -> dict[str, Tensor]:
+    """Return the weights of the U-Net in a covnet run."""
+    return _part_of(weights, "unet.")[1]
+
+
+def load_all(module: nn.Module, state: Mapping[str, Tensor], weights: str, name: str) -> None:
+    """Fill every tensor of a module, or refuse. Tensors of layers that it lacks are passed over."""
+
+    def spelt(key: str) -> str:  # timm renames layers when it cuts a model short
+        return key.replace("_", ".").replace("model.model.", "model.")
+
+    offered, own = {spelt(key): tensor for key, tensor in state.items()}, module.state_dict()
+    taken = {
+        key: found
+        for key, tensor in own.items()
+        if (found := offered.get(spelt(key))) is not None and found.shape == tensor.shape
+    }
+    if missing := [k for k in own if k not in taken and not k.endswith("num_batches_tracked")]:
+        raise CovnetError(
+            f"Could not load {weights} as weights for {name}: {len(missing)} of {len(own)} tensors "
+            f"are missing or have another shape, such as {missing[0]}. Give weights of the same "
+            "architecture and size."
+        )
+    module.load_state_dict(own | taken)

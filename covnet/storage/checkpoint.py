@@ -1,0 +1,71 @@
+"""Checkpoint files: tensors and plain data, written atomically and read without running code."""
+
+import io
+import pickle
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from covnet.errors import CovnetError
+from covnet.storage.atomic import atomic_path
+
+FORMAT = 2
+PREFIX = "model."
+"""What the names of a model's tensors start with."""
+HEADER = "covnet"
+# Lightning imports and calls what these keys name, even under `weights_only=True`.
+_IMPORTING_KEYS = ("class_path", "_class_path", "_instantiator")
+
+
+def names_code(value: object) -> bool:
+    """Say whether nested data has a key that would make Lightning or jsonargparse import a name."""
+    if isinstance(value, dict):
+        return any(key in _IMPORTING_KEYS or names_code(inner) for key, inner in value.items())
+    return isinstance(value, list | tuple) and any(map(names_code, value))
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    """Write a checkpoint, leaving the previous one whole if that fails."""
+    buffer = io.BytesIO()  # torch's own writer hides a full disk behind a RuntimeError
+    torch.save(checkpoint, buffer)
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(buffer.getbuffer())
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read a covnet checkpoint, refusing one that is damaged, foreign, too new or names code."""
+    outside = CovnetError(
+        f"{path} names Python classes, which a covnet checkpoint never does. It was not loaded, "
+        "since that could run their code. Use a checkpoint that covnet wrote."
+    )
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch skips the archive's checksums
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise outside from None
+    except (FileNotFoundError, PermissionError) as error:
+        raise CovnetError(f"Cannot read {path}: {error.strerror}.") from error
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, OSError, EOFError, ValueError) as error:
+        raise CovnetError(
+            f"{path} is truncated, damaged or no checkpoint at all. Copy it again, or use the "
+            "run's other checkpoint."
+        ) from error
+    if names_code(checkpoint):
+        raise outside
+    header = checkpoint.get(HEADER) if isinstance(checkpoint, dict) else None
+    if not isinstance(header, dict) or not isinstance(header.get("format"), int):
+        raise CovnetError(
+            f"{path} is not a covnet checkpoint. Pass a run's folder or its best.ckpt; a "
+            "backbone's weights go in --model.backbone.weights."
+        )
+    if header["format"] > FORMAT:
+        raise CovnetError(
+            f"{path} has format {header['format']}, and this covnet reads up to {FORMAT}. "
+            "Upgrade covnet."
+        )
+    return dict(checkpoint)

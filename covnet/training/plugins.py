@@ -1,0 +1,58 @@
+"""Plugins for a Trainer: safe checkpoint files, and batch norm over several GPUs."""
+
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.plugins import CheckpointIO, LayerSync
+from torch import nn
+
+from covnet.errors import CovnetError
+from covnet.storage.checkpoint import read_checkpoint, write_checkpoint
+
+
+class SafeCheckpointIO(CheckpointIO):
+    """Writes checkpoints atomically, and reads them without running any code in them."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
+    ) -> None:
+        """Write atomically."""
+        write_checkpoint(checkpoint, Path(path))
+
+    def load_checkpoint(
+        self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Read safely."""
+        return read_checkpoint(Path(path))
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        """Delete the file."""
+        Path(path).unlink(missing_ok=True)
+
+
+class SyncBatchNorm(LayerSync):
+    """Synchronises batch norm over all GPUs, in place of the Trainer's `sync_batchnorm=True`.
+
+    That setting uses torch's converter, which drops the activation that timm keeps inside the
+    batch norm layers of DenseNet, Inception, EfficientNet and MobileNet.
+    """
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        """Convert the layers."""
+        from timm.layers.norm_act import convert_sync_batchnorm
+
+        converted: nn.Module = convert_sync_batchnorm(model)
+        return converted
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        """Leave the layers: in eval mode they are plain batch norm."""
+        return model
+
+
+def check_activations(model: nn.Module) -> None:
+    """Refuse a model that torch's converter has damaged."""
+    if any(type(layer) is nn.SyncBatchNorm and hasattr(layer, "act") for layer in model.modules()):
+        raise CovnetError(
+            "sync_batchnorm=True has removed this backbone's activations. Build the model again, "
+            "and give the Trainer plugins=[covnet.training.SyncBatchNorm()] in its place."
+        )
