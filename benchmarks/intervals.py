@@ -6,8 +6,8 @@ The truth is each metric on 40,000 simulated patients.
 import numpy as np
 
 from benchmarks.measure import markdown_table
+from covnet.evaluation.classification import classification_metrics
 from covnet.evaluation.comparison import compare_tables
-from covnet.evaluation.figures import classification_figures
 from covnet.evaluation.operating_point import at_cuts
 from covnet.evaluation.summary import metric_title
 from tests.evaluation.simulation import BINARY, rivals, simulated
@@ -18,7 +18,7 @@ TRIALS, SIZES = 1000, (20, 100)
 def figures(rng: np.random.Generator, patients: int) -> dict:
     """Return every metric of one simulated test part."""
     table = simulated(rng, patients)
-    return classification_figures(table, BINARY) | at_cuts(table, BINARY, [(0.57,)] * len(table))
+    return classification_metrics(table, BINARY) | at_cuts(table, BINARY, [(0.57,)] * len(table))
 
 
 def main() -> None:

@@ -79,7 +79,7 @@ def measure(table: Table, figures: Figures, only: str, transferred: set[str]) ->
     for key, rows in comparisons(table).items():
         commands = [command for own in rows.values() for command in own]
         if key not in figures and set(commands) <= set(figures) and re.search(only, commands[-1]):
-            found = covnet.compare(*map(run, commands))
+            found = covnet.compare(*map(run, commands), level="slice")
             names = {str(run(own[0])): name for name, own in rows.items()}
             found = found.assign(model=found["model"].map(names)).drop(columns="baseline")
             figures[key] = {"rows": found.round(6).to_dict("records")}

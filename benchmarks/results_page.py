@@ -8,7 +8,7 @@ from statistics import mean
 from typing import Any
 
 from benchmarks.measure import markdown_table
-from covnet.evaluation.summary import figure_text, metric_title
+from covnet.evaluation.summary import metric_text, metric_title
 
 Table = Row = Figures = dict[str, Any]
 METRICS = ("accuracy", "auc")
@@ -40,7 +40,7 @@ def _text(table: Table, row: Row, column: str, figures: Figures) -> str:
     if not all(command in figures for command in commands):
         return "needs a GPU" if needs_gpu(row, column) else "not run"
     if len(commands) == 1:
-        return " / ".join(figure_text(figures[commands[0]][name]) for name in METRICS)
+        return " / ".join(metric_text(figures[commands[0]][name]) for name in METRICS)
     values = ([figures[command][name]["value"] for command in commands] for name in METRICS)
     return " / ".join(f"{mean(v):.3f} [{min(v):.3f}–{max(v):.3f}]" for v in values)
 

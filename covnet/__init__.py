@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from covnet.workflows.comparison import compare
     from covnet.workflows.crossvalidation import crossval
     from covnet.workflows.evaluation import evaluate
+    from covnet.workflows.features import features
     from covnet.workflows.prediction import predict
     from covnet.workflows.resumption import resume
     from covnet.workflows.segmentation import segment
@@ -23,6 +24,7 @@ __all__ = [
     "compare",
     "crossval",
     "evaluate",
+    "features",
     "load",
     "predict",
     "read_scan",
@@ -38,6 +40,7 @@ _HOMES = {
     "compare": "workflows.comparison",
     "crossval": "workflows.crossvalidation",
     "evaluate": "workflows.evaluation",
+    "features": "workflows.features",
     "load": "inference.checkpoints",
     "predict": "workflows.prediction",
     "read_scan": "imaging",

@@ -2,3 +2,6 @@
 data:
   name: mosmed
   binary: false
+model:
+  head:
+    kind: attention  # a grade belongs to a whole scan, not to each of its slices

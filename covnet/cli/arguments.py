@@ -83,7 +83,7 @@ def make_parser() -> argparse.ArgumentParser:
         action="append",
         help="accuracy, auc, balanced_accuracy, sensitivity or specificity; default: the first two",
     )
-    sub.add_argument("--level", choices=["slice", "scan"], default="slice")
+    sub.add_argument("--level", choices=["patient", "scan", "slice"], default="patient")
     sub.add_argument(
         "--margin", type=float, default=0.02, help="the largest difference that counts as equal"
     )
@@ -98,10 +98,15 @@ def make_parser() -> argparse.ArgumentParser:
 
     predict = command("predict", "classify images, volumes and DICOM series")
     segment = command("segment", "mark lungs and lesions, and grade each scan")
+    features = command("features", "write a table of each slice's features")
+    features.usage = "covnet features (RUN | --config RECIPE) INPUT... [--out CSV]"
+    add_configs(features, "a recipe, in place of RUN; --model.KEY=VALUE works too")
+    features.add_argument("--out", metavar="CSV", default="features.csv", help="a new file")
     for sub in (predict, segment):
         own = "builtin, or a U-Net's run" if sub is segment else "a run or a checkpoint"
         sub.add_argument("run", metavar="RUN", help=own)
-        sub.add_argument("inputs", metavar="INPUT", nargs="+", help="files and folders")
+    for sub in (predict, segment, features):
+        sub.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or a table")
         sub.add_argument("--orientation", metavar="LPS", help="for volumes that state none")
         sub.add_argument("--accelerator", choices=["auto", "cpu", "gpu"], default="auto")
         sub.add_argument("--precision", choices=["32-true", "bf16-mixed", "16-mixed"])

@@ -55,12 +55,12 @@ def _fit(workflow: Callable[..., Path], args: Namespace, overrides: list[str]) -
         raise CovnetError("A resumed run keeps its own settings. Omit --config.")
     else:
         run = RunFolder(covnet.resume(args.resume, overrides))
-    if run.metrics.exists():
-        log.info("\n%s", summary(json.loads(run.metrics.read_text(encoding="utf-8"))))
-        findings = read_appendix(run.path).findings
+    if (results := run.results).metrics.exists():
+        log.info("\n%s", summary(json.loads(results.metrics.read_text(encoding="utf-8"))))
+        findings = read_appendix(results.path).findings
         if flagged := [finding["check"].lower() for finding in findings if finding["flagged"]]:
             log.info("%-16s%s", "Audit flags:", "; ".join(flagged))
-        log.info("%-16s%s", "Report:", run.path / "report.html")
+        log.info("%-16s%s", "Report:", results.path / "report.html")
     log.info("%-16s%s", "Run:", run.path)
     return 0
 
@@ -127,6 +127,20 @@ def segment(args: Namespace, overrides: list[str]) -> int:
     return _per_scan(
         found.scans.drop(columns="name").dropna(axis=1, how="all"), note, found.failures
     )
+
+
+def features(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet features`."""
+    run, inputs = (None, args.inputs) if args.config else (args.inputs[0], args.inputs[1:])
+    if not inputs:
+        raise CovnetError("Name the scans after the run, as in `covnet features RUN scans/`.")
+    names = ("out", "orientation", "accelerator", "precision")
+    options = {name: getattr(args, name) for name in names}
+    found = covnet.features(run, *inputs, configs=args.config, overrides=overrides, **options)
+    if len(found.slices):
+        rows, columns = found.slices.shape
+        log.info("%s has %d features of %d slices.", args.out, columns - 2, rows)
+    return _per_scan(pd.DataFrame(), "", found.failures)
 
 
 def _per_scan(scans: pd.DataFrame, note: str, failures: list[str]) -> int:

@@ -18,6 +18,7 @@ from covnet.data.people import has_patient, name_patients
 from covnet.data.store import Decoded, SliceStore
 from covnet.errors import CovnetError, listing
 from covnet.imaging import ReadOptions
+from covnet.imaging.identifiers import identifier
 from covnet.segmentation import OTHER_WINDOW
 
 _MIN_ODD_SHARE = 0.1
@@ -137,11 +138,20 @@ def _slice_rows(
 
 
 def _with_patients(rows: pd.DataFrame, items: Sequence[Item], names: list[str]) -> pd.DataFrame:
-    """Add patients and scans. A scan is a volume, or a patient's loose images of one label."""
-    patient = pd.Series(np.array(names, object)[rows["item"]], rows.index, dtype=str)
-    loose = np.array([item.source.kind == "picture" for item in items])[rows["item"]]
-    scan = (patient + "/" + rows["label"]).where(loose, rows["path"])
-    return rows.assign(patient=patient, scan=scan)
+    """Add patients and scans. A scan is a volume, or a patient's loose images of one visit."""
+    owner = rows["item"].to_numpy()
+    loose = np.array([item.source.kind == "picture" for item in items])[owner]
+    visits = np.array([name + _visit(item) for item, name in zip(items, names, strict=True)])
+    patient = pd.Series(np.array(names, object)[owner], rows.index, dtype=str)
+    return rows.assign(patient=patient, scan=rows["path"].mask(loose, visits[owner]))
+
+
+def _visit(item: Item) -> str:
+    """Return the folders between an image and its patient's folder. No label has a say in them."""
+    names = item.source.path.parent.parts
+    own = identifier((item.patient or "").rpartition(":")[2])
+    places = [at for at, name in enumerate(names) if own and identifier(name) == own]
+    return "".join(f"/{name}" for name in names[places[-1] + 1 :]) if places else ""
 
 
 def _rejoin(rows: pd.DataFrame, split: pd.DataFrame) -> pd.DataFrame:

@@ -86,6 +86,17 @@ def order_classes(labels: Iterable[str], positive: str | None) -> list[str]:
     return sorted(classes, key=lambda name: name == found[0])
 
 
+def order_grades(labels: Iterable[str], order: Sequence[str]) -> list[str]:
+    """Return the class names in an order that the user has given, in any spelling."""
+    known = {spelling(label): label for label in labels}
+    if len(known) < 2 or sorted(map(spelling, order)) != sorted(known):
+        raise CovnetError(
+            f"data.order lists {', '.join(order)}, and the data has {', '.join(known.values())}. "
+            "List each of at least two classes once."
+        )
+    return [known[spelling(name)] for name in order]
+
+
 def match_classes(labels: Iterable[str], classes: Sequence[str]) -> dict[str, str]:
     """Map another dataset's labels to a model's classes of the same name."""
     known = {spelling(name): name for name in classes}

@@ -10,25 +10,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from covnet.columns import find_column
 from covnet.data.items import Item, LeftOut
-from covnet.data.sheets import plain
 from covnet.data.store import SliceStore
-from covnet.errors import CovnetError, suggestion
 
 ROW_COLUMNS = ["path", "slice", "scan", "patient", "label"]
 SPLIT_COLUMNS = [*ROW_COLUMNS, "part", "fingerprint"]
-
-
-def find_column(name: str, items: Sequence[Item]) -> str:
-    """Return the heading that a name stands for among the items' own columns."""
-    known = {plain(heading): heading for item in items for heading in item.columns}
-    if plain(name) not in known:
-        headings = ", ".join(known.values()) or "none beyond the path, label, patient and part"
-        raise CovnetError(
-            f"The data has no column {name!r}.{suggestion(name, known.values())} Its columns "
-            f"are: {headings}."
-        )
-    return known[plain(name)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +55,11 @@ class Cohort:
         return self.store.items
 
     @property
+    def headings(self) -> list[str]:
+        """The names of the dataset's other columns."""
+        return list(dict.fromkeys(heading for item in self.items for heading in item.columns))
+
+    @property
     def columns(self) -> pd.DataFrame:
         """The dataset's other columns as text, with a row per slice."""
         by_item = pd.DataFrame([dict(item.columns) for item in self.items], dtype=str).fillna("")
@@ -75,7 +67,7 @@ class Cohort:
 
     def column(self, name: str) -> pd.Series:
         """Return one of those columns, under any spelling of its heading."""
-        return self.columns[find_column(name, self.items)]
+        return self.columns[find_column(name, self.headings)]
 
     @property
     def labels(self) -> Tensor:

@@ -2,92 +2,154 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 import pandas as pd
 
+from covnet.columns import MISSING, plain
 from covnet.data.classes import Spellings, spelling
-from covnet.data.items import Finder, Item
-from covnet.data.sheets import plain, read_sheet
+from covnet.data.items import Finder, Item, subfolders
+from covnet.data.sheets import read_sheet
 from covnet.data.splits import PART_NAMES
 from covnet.data.tags import KEYS, NARROWING, Tags
 from covnet.errors import CovnetError
 from covnet.imaging import Source, find_scans, natural_key
 from covnet.imaging.identifiers import identifier
 
-_LABEL = {"label": ["label", "class", "diagnosis"]}
-_OPTIONAL = {
+_HEADINGS = {
+    "label": ["label", "class", "diagnosis"],
     "path": ["path", "file", "file name", "file path", "image", "image name", "folder"],
     "patient": ["patient", "patient id", "subject", "subject id"],
     "part": ["part", "split"],
 }
-# A formula's error in any language: #N/A, #NV, #DIV/0!, #WERT!, Err:502.
-_ERROR = r"#[^\W\d_][^#]*|#¡.*|#¿.*|#+|err:\d+"
-_MISSING = rf"{_ERROR}|n/a|n\.a\.|nan|null|<na>|\?+"
-_UNKNOWN_PATIENT = rf"{_MISSING}|-*|unknown|anon(ymous|ymi[sz]ed)?"
+_UNKNOWN_PATIENT = rf"{MISSING}|-*|unknown|anon(ymous|ymi[sz]ed)?"
 
 
-def labelled_items(root: Path, path: Path, match: str | None, find: Finder) -> list[Item]:
-    """Return the scans that a table labels, in file order.
+@dataclass(frozen=True)
+class LabelTable:
+    """A table with a row for each file, folder or DICOM study.
 
-    Args:
-        root: The folder that the table's paths start from.
-        path: The table.
+    Attributes:
+        path: The file.
         match: `path` or a DICOM keyword. By default, the first that the table has a column for.
-        find: Collects the faults.
+        headings: The heading of the `label`, `path`, `patient` or `part`, if it is an unusual one.
+        skip_missing: Leave out rows without a scan or a label, in place of refusing them.
+        labelled: Whether it has labels at all.
     """
-    table, columns, match = _read(path, match)
-    everything = find_scans(root).sources if match == "path" else find(root)
-    tags = Tags(everything, None if match == "path" else match)
-    lookup = _by_path(root, everything, find) if match == "path" else tags.find
-    others = {tag: column for tag, column in columns.items() if tag not in ("path", match)}
-    if match == "path":  # the patient column then holds the user's own ids
-        others.pop("PatientID", None)
-    usable = {tag: c for tag, c in others.items() if tags.occur(tag, table[c].tolist())}
-    own_columns = [name for name in table if name not in (*_LABEL, *_OPTIONAL, *columns)]
-    missing, spelt = _missing_labels(table["label"]), Spellings()
 
-    def items_of(row: dict[str, str]) -> list[Item]:
-        if not row[columns[match]]:
-            raise CovnetError(f"the {match} is empty")
-        if row["label"] in missing:
-            raise CovnetError(f"the label is {row['label'] or 'empty'}, which is not a class")
-        part = PART_NAMES.get(plain(row.get("part", "")))
-        if "part" in row and part is None:
-            raise CovnetError(f"the part {row['part']!r} is not train, val or test")
-        given = {tag: row[column] for tag, column in usable.items() if row[column]}
-        sources = tags.narrow(lookup(row[columns[match]]), given)
-        unchecked = [tag for tag in others.keys() - {*usable, "PatientID"} if row[others[tag]]]
-        if unchecked and sum(source.kind == "dicom" for source in sources) > 1:
-            raise CovnetError(f"several studies fit, and no header has the table's {unchecked[0]}")
-        patient = row.get("patient", "")
-        known = None if re.fullmatch(_UNKNOWN_PATIENT, identifier(patient)) else patient
-        values = {str(name): row[str(name)] for name in own_columns}
-        return [
-            Item(source, spelt(row["label"]), known, part, columns=values) for source in sources
-        ]
+    path: Path
+    match: str | None = None
+    headings: Mapping[str, str] = field(default_factory=dict)
+    skip_missing: bool = False
+    labelled: bool = True
 
-    items: dict[Path, tuple[Item, int]] = {}
-    for number, row in table.iterrows():
-        faults, found = len(find.faults), []
-        try:
-            found = items_of({str(name): cell for name, cell in row.items()})
-        except CovnetError as error:
-            find.faults.append(str(error))
-        if not found and len(find.faults) == faults:
-            # A tag's value identifies a person, so the row number has to do.
-            find.faults.append(f"no usable scan under {root} has this {match}")
-        for item in found:
-            earlier, at = items.setdefault(item.source.path, (item, int(str(number))))
-            if _claims(earlier) != _claims(item):
-                find.faults.append(f"contradicts row {at} about {item.source.path}")
-        find.faults[faults:] = [f"{path}, row {number}: {fault}" for fault in find.faults[faults:]]
-    for source in everything:
-        if source.path not in items:
-            find.left_out.append((source.path, f"It has no row in {path.name}."))
-    return [items[key][0] for key in sorted(items, key=lambda p: tuple(map(natural_key, p.parts)))]
+    def items(self, root: Path, find: Finder) -> list[Item]:
+        """Return the scans that the table describes, in file order. Its paths start at `root`."""
+        table, columns, match = self._read()
+        everything = find_scans(root).sources if match == "path" else find(root)
+        tags = Tags(everything, None if match == "path" else match)
+        lookup = (
+            _by_path([root, self.path.parent], everything, find) if match == "path" else tags.find
+        )
+        others = {tag: column for tag, column in columns.items() if tag not in ("path", match)}
+        if match == "path":  # the patient column then holds the user's own ids
+            others.pop("PatientID", None)
+        usable = {tag: c for tag, c in others.items() if tags.occur(tag, table[c].tolist())}
+        own = {
+            name: table.attrs["headings"][name]
+            for name in table
+            if name not in (*_HEADINGS, *columns)
+        }
+        missing, spelt = _missing_labels(table.get("label", pd.Series())), Spellings()
+
+        def items_of(row: dict[str, str], where: str) -> list[Item]:
+            if not row[columns[match]]:
+                raise CovnetError(f"the {match} is empty")
+            if self.labelled and row["label"] in missing:
+                raise _AbsentError(
+                    f"the label is {row['label'] or 'empty'}, which is not a class", "label"
+                )
+            part = PART_NAMES.get(plain(row.get("part", "")))
+            if self.labelled and "part" in row and part is None:
+                raise CovnetError(f"the part {row['part']!r} is not train, val or test")
+            given = {tag: row[column] for tag, column in usable.items() if row[column]}
+            faults = len(find.faults)
+            sources = tags.narrow(lookup(row[columns[match]]), given)
+            if not sources and len(find.faults) == faults:
+                # A tag's value identifies a person, so the row number has to do.
+                wanted = row["path"] if match == "path" else f"this {' and '.join([match, *given])}"
+                raise _AbsentError(f"no usable scan under {root} has {wanted}", "scan")
+            unchecked = [tag for tag in others.keys() - {*usable, "PatientID"} if row[others[tag]]]
+            if unchecked and sum(source.kind == "dicom" for source in sources) > 1:
+                raise CovnetError(
+                    f"several studies fit, and no header has the table's {unchecked[0]}"
+                )
+            patient = row.get("patient", "")
+            known = None if re.fullmatch(_UNKNOWN_PATIENT, identifier(patient)) else patient
+            label, values = (
+                spelt(row.get("label", "")),
+                {h: row[str(name)] for name, h in own.items()},
+            )
+            return [
+                Item(source, label, known, part, columns=values, row=where) for source in sources
+            ]
+
+        items: dict[Path, Item] = {}
+        for number, row in table.iterrows():
+            faults, where = len(find.faults), f"{self.path}, row {number}"
+            try:
+                for item in items_of({str(name): cell for name, cell in row.items()}, where):
+                    if _claims(earlier := items.setdefault(item.source.path, item)) != _claims(
+                        item
+                    ):
+                        at = str(earlier.row).rpartition(", ")[2]
+                        find.faults.append(f"contradicts {at} about {item.source.path}")
+            except _AbsentError as error:
+                if self.skip_missing:
+                    find.left_out.append((Path(where), f"The table's row has no {error.args[1]}."))
+                else:
+                    find.faults.append(
+                        f"{error.args[0]} (--data.skip_missing=true leaves such rows out)"
+                    )
+            except CovnetError as error:
+                find.faults.append(str(error))
+            find.faults[faults:] = [f"{where}: {fault}" for fault in find.faults[faults:]]
+        if self.labelled:
+            unlisted = (source.path for source in everything if source.path not in items)
+            find.left_out += [
+                (path, "It has no row with a label in the table.") for path in unlisted
+            ]
+        return [items[key] for key in sorted(items, key=lambda p: tuple(map(natural_key, p.parts)))]
+
+    def _read(self) -> tuple[pd.DataFrame, dict[str, str], str]:
+        """Return the table, its column for `path` and for each DICOM tag, and what to match by."""
+        if strangers := sorted(self.headings.keys() - _HEADINGS.keys()):
+            raise CovnetError(
+                f"data.columns names the path, patient or part, and not {strangers[0]!r}."
+            )
+        given = (*KEYS, *NARROWING, self.match)
+        tags = [tag for tag in given if tag and tag not in ("path", "PatientID")]
+        required = {name: [heading] for name, heading in self.headings.items()}
+        if self.labelled:
+            required.setdefault("label", _HEADINGS["label"])
+        optional = {name: own for name, own in _HEADINGS.items() if name != "label"}
+        table = read_sheet(self.path, required, optional | {tag: [tag] for tag in tags})
+        columns = {"path": "path", **{tag: tag for tag in tags}, "PatientID": "patient"}
+        columns = {name: column for name, column in columns.items() if column in table}
+        choices = [n for n in ([self.match] if self.match else ["path", *KEYS]) if n in columns]
+        if not choices:
+            raise CovnetError(
+                f"{self.path} has no {self.match or 'path'!r} column. Name its heading with "
+                "--data.columns.path, or the DICOM tag that the table has with --data.match."
+            )
+        return table, columns, choices[0]
+
+
+class _AbsentError(CovnetError):
+    """A row that lacks its scan or its label: the message, and which of the two."""
 
 
 def _claims(item: Item) -> tuple[str | None, ...]:
@@ -96,7 +158,7 @@ def _claims(item: Item) -> tuple[str | None, ...]:
 
 def _missing_labels(labels: pd.Series) -> set[str]:
     """Return the labels that stand for none. `NA` and `-` can be one of two real classes."""
-    missing = {text for text in set(labels) if re.fullmatch(f"|{_MISSING}", identifier(text))}
+    missing = {text for text in set(labels) if re.fullmatch(f"|{MISSING}", identifier(text))}
     classes = {spelling(text) for text in set(labels) - missing}
     doubtful = {"na"} if "+" in classes else {"na", "-"}
     if len(classes - doubtful) > 1:
@@ -104,24 +166,14 @@ def _missing_labels(labels: pd.Series) -> set[str]:
     return missing
 
 
-def _read(path: Path, match: str | None) -> tuple[pd.DataFrame, dict[str, str], str]:
-    """Return the table, its column for `path` and for each DICOM tag, and what to match by."""
-    tags = [tag for tag in (*KEYS, *NARROWING, match) if tag and tag not in ("path", "PatientID")]
-    table = read_sheet(path, _LABEL, {**_OPTIONAL, **{tag: [tag] for tag in tags}})
-    columns = {"path": "path", **{tag: tag for tag in tags}, "PatientID": "patient"}
-    columns = {name: column for name, column in columns.items() if column in table}
-    choices = [name for name in ([match] if match else ["path", *KEYS]) if name in columns]
-    if not choices:
-        raise CovnetError(
-            f"{path} has no {match or 'path'!r} column. Add one, or name the DICOM tag that it "
-            "has a column for with --data.match."
-        )
-    return table, columns, choices[0]
-
-
-def _by_path(root: Path, everything: list[Source], find: Finder) -> Callable[[str], list[Source]]:
+def _by_path(
+    roots: list[Path], everything: list[Source], find: Finder
+) -> Callable[[str], list[Source]]:
     # The search of the whole tree knows more about who is who than the search of one row.
     in_context = {source.files: source for source in everything}
+
+    inside = subfolders(roots[0])  # unzipping may have added a level
+    bases = [*roots, *(inside if len(inside) == 1 else [])]
 
     @cache
     def entries(folder: Path) -> list[tuple[str, str]]:
@@ -136,7 +188,8 @@ def _by_path(root: Path, everything: list[Source], find: Finder) -> Callable[[st
         return folder / (names[0] if len(names) == 1 else path.name)
 
     def lookup(text: str) -> list[Source]:
-        found = find(on_disk(Path(os.path.normpath(root / text.replace("\\", "/")))))
+        paths = (on_disk(Path(os.path.normpath(base / text.replace("\\", "/")))) for base in bases)
+        found = next((find(path) for path in paths if path.exists()), [])
         return [in_context.get(source.files, source) for source in found]
 
     return lookup

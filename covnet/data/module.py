@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from covnet import ranks
 from covnet.data.assembly import assemble, relative_path
 from covnet.data.batches import Batch, Batcher, OrderedBatches, Steps, TrainingBatches
-from covnet.data.classes import order_classes
+from covnet.data.classes import order_classes, order_grades
 from covnet.data.cohort import Cohort
 from covnet.data.items import Finder, Item, Listing, refuse, report
 from covnet.data.needs import Needs, OpenLungs
@@ -45,6 +45,7 @@ class SliceData(LightningDataModule):
         group: A column, such as the hospital. Each of its values is then a fold.
         seed: The split's seed. `seed_everything` never changes the split.
         positive: The positive class of a binary task, where the names do not settle it.
+        order: The classes from the lowest to the highest, if they are grades.
         published: The split of the `published` protocol.
         canvas: The size and fit that make slices batchable.
         reading: How volumes and series become slices.
@@ -64,6 +65,7 @@ class SliceData(LightningDataModule):
     group: str | None = None
     seed: int = 0
     positive: str | int | None = None
+    order: list[str | int] | None = None
     published: PublishedSplit = field(default_factory=PublishedSplit)
     canvas: Canvas = field(default_factory=Canvas)
     reading: ReadOptions = field(default_factory=ReadOptions)
@@ -150,6 +152,8 @@ class SliceData(LightningDataModule):
     @property
     def classes(self) -> list[str]:
         """The classes in a model's order, with the positive one of a binary task last."""
+        if self.order is not None:
+            return order_grades(self.label_names, list(map(str, self.order)))
         return order_classes(
             self.label_names, None if self.positive is None else str(self.positive)
         )

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -11,7 +10,8 @@ from zipfile import BadZipFile
 
 import pandas as pd
 
-from covnet.errors import CovnetError
+from covnet.columns import plain
+from covnet.errors import CovnetError, suggestion
 from covnet.imaging.identifiers import identifier
 from covnet.storage.text import read_text
 
@@ -22,43 +22,41 @@ Rows = dict[int, list[str]]
 """The rows that hold anything, by the number that a spreadsheet shows."""
 
 
-def plain(heading: str) -> str:
-    """Reduce a heading to its letters and digits, so that spellings of it compare equal.
-
-    >>> plain("Patient_ID") == plain("patient id")
-    True
-    """
-    return re.sub(r"[\W_]", "", identifier(heading))
-
-
 def read_sheet(
     path: Path, required: Mapping[str, Sequence[str]], optional: Mapping[str, Sequence[str]] = {}
 ) -> pd.DataFrame:
     """Read a table, indexed by the row numbers that a spreadsheet shows.
 
     Titles above the header, empty rows and spaces around cells are passed over. Columns that are
-    not asked for keep their own headings.
+    not asked for keep their own headings. The others' are in `attrs["headings"]`.
 
     Args:
         path: The file.
         required: Each column that must exist, with the headings that it may have.
         optional: The same for columns that may be absent.
     """
-    column_of = {plain(h): column for column, hs in {**required, **optional}.items() for h in hs}
+    column_of = {plain(h): column for column, hs in {**optional, **required}.items() for h in hs}
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
-    tables = []
+    tables, cells = [], set[str]()
     for delimiter, rows in _sheets(path) if is_workbook else _cuts(path):
         for number, row in islice(rows.items(), _HEADER_WITHIN):
-            if set(required) <= {column_of.get(plain(cell)) for cell in row}:
+            cells.update(row)
+            named = {column_of[plain(cell)] for cell in row if plain(cell) in column_of}
+            if named and set(required) <= named:
                 header = _header(f"{path}, row {number}", row, column_of)
-                body = {n: cells for n, cells in rows.items() if n > number and cells != row}
+                body = {n: own for n, own in rows.items() if n > number and own != row}
                 if delimiter:
-                    _check_cells(path, body, header, delimiter, list(required))
+                    _check_cells(path, body, header, delimiter, list(required or named))
                 tables.append(_table(body, header, set(column_of.values())))
+                tables[-1].attrs["headings"] = dict(zip(header, row, strict=True))
                 break
     if not tables:
-        wanted = " and ".join(repr(headings[0]) for headings in required.values())
-        raise CovnetError(f"{path} has no header row with the columns {wanted}. Add one.")
+        first = [headings[0] for headings in required.values()] or list(optional)[:1]
+        close = "".join(suggestion(heading, cells) for heading in first if heading not in cells)
+        wanted = " and ".join(map(repr, first))
+        raise CovnetError(
+            f"{path} has no header row with the columns {wanted}.{close or ' Add one.'}"
+        )
     if len(tables) > 1:
         raise CovnetError(f"{path} holds {len(tables)} tables with these columns. Keep one.")
     return tables[0]
@@ -123,7 +121,10 @@ def _cuts(path: Path) -> Iterator[tuple[str, Rows]]:
 
 
 def _header(where: str, row: list[str], column_of: Mapping[str, str]) -> list[str]:
-    header = [column_of.get(plain(cell), cell) for cell in row]
+    taken = set(
+        column_of.values()
+    )  # A column headed `label` need not be the one that was asked for.
+    header = [column_of.get(plain(cell), f"{cell}_" if cell in taken else cell) for cell in row]
     for column in dict.fromkeys(column_of.values()):
         rivals = [cell for cell, name in zip(row, header, strict=True) if name == column]
         if len(rivals) > 1:

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
-from covnet.data.cohort import Cohort, find_column
+from covnet.columns import find_column
+from covnet.data.cohort import Cohort
 from covnet.data.items import Item, subfolders
 from covnet.errors import CovnetError
 from covnet.imaging import natural_key
@@ -120,10 +121,13 @@ class Splitter:
 
 def group_values(column: str, items: Sequence[Item]) -> list[str]:
     """Return the different values of a column, each as it was first typed, in natural order."""
-    heading, values = find_column(column, items), dict[str, str]()
+    heading = find_column(column, (heading for item in items for heading in item.columns))
+    values: dict[str, str] = {}
     for item in items:
         if not (value := item.columns.get(heading)):
-            raise CovnetError(f"{item.source.path} has no {heading}. Fill in that column.")
+            raise CovnetError(
+                f"{item.row or item.source.path}: the {heading} is empty. Fill it in."
+            )
         values.setdefault(identifier(value), value)
     if len(values) < 2:
         raise CovnetError(f"The column {heading!r} has one value, so no group can be left out.")

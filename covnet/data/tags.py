@@ -87,8 +87,6 @@ class Tags:
             wanted = _readings(keyword, text)
             kept = [s for s in sources if s.kind != "dicom" or self._value(s, keyword) in wanted]
             # Values from headers identify people, so no message quotes one.
-            if sources and not kept:
-                raise CovnetError(f"no scan that fits the row's other columns has this {keyword}")
             if len({self._value(source, keyword) for source in kept} - {""}) > 1:
                 raise CovnetError(f"the {keyword} fits two scans. Write it as YYYY-MM-DD")
             sources = kept

@@ -1,4 +1,4 @@
-"""95 % intervals over patients, for figures between 0 and 1."""
+"""95 % intervals over patients, for metrics between 0 and 1."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import numpy as np
 from scipy import stats
 
 
-class Figure(TypedDict):
-    """A figure with its interval. What is not defined is None, and `reason` says why."""
+class Metric(TypedDict):
+    """A metric with its interval. What is not defined is None, and `reason` says why."""
 
     value: float | None
     low: float | None
@@ -17,21 +17,21 @@ class Figure(TypedDict):
     reason: NotRequired[str]
 
 
-def undefined(reason: str) -> Figure:
-    """Return the figure that stands where none can be computed."""
+def undefined(reason: str) -> Metric:
+    """Return the metric that stands where none can be computed."""
     return {"value": None, "low": None, "high": None, "reason": reason}
 
 
-def jackknife(value: float, left_out: np.ndarray, units: float) -> Figure:
-    """Return a figure with a Clopper-Pearson interval at its effective sample size.
+def jackknife(value: float, left_out: np.ndarray, units: float) -> Metric:
+    """Return a metric with a Clopper-Pearson interval at its effective sample size.
 
     A patient's slices are alike, so they count for fewer than their number. The variance from
     leaving out one patient at a time says for how many (Korn and Graubard's approach to clustered
-    proportions). Unlike a bootstrap, this keeps a width when the figure is 0 or 1.
+    proportions). Unlike a bootstrap, this keeps a width when the metric is 0 or 1.
 
     Args:
-        value: The figure on all patients.
-        left_out: The figure without each patient that contributes to it.
+        value: The metric on all patients.
+        left_out: The metric without each patient that contributes to it.
         units: The number of slices behind it, which the effective size cannot exceed.
     """
     patients = len(left_out)
@@ -74,14 +74,14 @@ class Estimate:
     reason: str
     bias: float = 0.0
 
-    def figure(self) -> Figure:
+    def metric(self) -> Metric:
         """Return the value with its interval."""
         if not np.isfinite(self.value):
             return undefined(self.reason)
-        figure = jackknife(self.value, self.left_out, self.units)
-        if figure["low"] is not None:
-            figure["low"] = max(figure["low"] - self.bias, 0.0)
-        return figure
+        metric = jackknife(self.value, self.left_out, self.units)
+        if metric["low"] is not None:
+            metric["low"] = max(metric["low"] - self.bias, 0.0)
+        return metric
 
 
 def from_counts(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from covnet.evaluation.intervals import Figure, from_counts
+from covnet.evaluation.intervals import Metric, from_counts
 from covnet.evaluation.overlap import COUNTS, overlap_scores
 
 _LESION_MEASURES = ("global_accuracy", "mean_accuracy", "mean_iou", "weighted_iou", "boundary_f1")
@@ -33,28 +33,28 @@ def scan_counts(slices: pd.DataFrame) -> pd.DataFrame:
     return with_dice(sums.reset_index())
 
 
-def mean_dice(table: pd.DataFrame) -> dict[str, Figure]:
+def mean_dice(table: pd.DataFrame) -> dict[str, Metric]:
     """Return the mean of the rows' own Dice. A row whose two masks are empty has none."""
-    figures = {}
+    metrics = {}
     for target in _targets(table):
         dice = with_dice(table)[f"{target}_dice"].groupby(table["patient"]).agg(["sum", "count"])
         sums = dice.to_numpy()
-        figures[f"mean_{target}_dice"] = _figure(sums, lambda s: s[..., 0] / s[..., 1], sums[:, 1])
-    return figures
+        metrics[f"mean_{target}_dice"] = _metric(sums, lambda s: s[..., 0] / s[..., 1], sums[:, 1])
+    return metrics
 
 
-def pooled_overlap(table: pd.DataFrame) -> dict[str, Figure]:
+def pooled_overlap(table: pd.DataFrame) -> dict[str, Metric]:
     """Return Dice over all pixels together, and for lesions the measures that count background."""
-    figures = {}
+    metrics = {}
     for target in _targets(table):
         counts = _counts(table, target).groupby(table["patient"]).sum().to_numpy()
         for measure in ("dice", *(_LESION_MEASURES if target == "lesion" else ())):
-            figures[f"{target}_{measure}"] = _figure(
+            metrics[f"{target}_{measure}"] = _metric(
                 counts, lambda sums, name=measure: overlap_scores(sums)[name], counts.sum(1)
             )
-    return figures
+    return metrics
 
 
-def _figure(counts: np.ndarray, score: Callable[..., np.ndarray], weight: np.ndarray) -> Figure:
+def _metric(counts: np.ndarray, score: Callable[..., np.ndarray], weight: np.ndarray) -> Metric:
     # Overlap is no share of slices, so their number does not bound its precision.
-    return from_counts(counts, score, np.where(weight > 0, np.inf, 0), _EMPTY).figure()
+    return from_counts(counts, score, np.where(weight > 0, np.inf, 0), _EMPTY).metric()

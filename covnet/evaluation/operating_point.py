@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from covnet.evaluation.intervals import Figure, from_counts, undefined
+from covnet.evaluation.intervals import Metric, from_counts, undefined
 from covnet.inference.decision import Cuts
 from covnet.inference.table import probability_columns, ranked_classes
 
 _NAMES = ("sensitivity_at_fixed_specificity", "specificity_reached")
 
 
-def at_cuts(table: pd.DataFrame, classes: Sequence[str], cuts: Sequence[Cuts]) -> dict[str, Figure]:
+def at_cuts(table: pd.DataFrame, classes: Sequence[str], cuts: Sequence[Cuts]) -> dict[str, Metric]:
     """Return the sensitivity, and the specificity really reached, given the cuts of each row."""
     if any(some is None for some in cuts):
         return dict.fromkeys(_NAMES, undefined("too few negatives in validation"))
@@ -20,16 +20,16 @@ def at_cuts(table: pd.DataFrame, classes: Sequence[str], cuts: Sequence[Cuts]) -
     flagged = table[probability_columns(ranked)].to_numpy() > np.array(cuts)
     positive = np.column_stack([table["label"] == name for name in ranked])
     patient, names = pd.factorize(table["patient"])
-    figures = {}
+    metrics = {}
     for name, among, kind in zip(
         _NAMES, (positive, ~positive), ("positive", "negative"), strict=True
     ):
         counts = np.zeros((len(names), len(ranked), 2))
         np.add.at(counts, patient, np.dstack([among & (flagged == positive), among]))
-        figures[name] = from_counts(
+        metrics[name] = from_counts(
             counts,
             lambda c: (c[..., 0] / c[..., 1]).mean(-1),
             counts[..., 1].sum(1),
             f"no {kind} slice",
-        ).figure()
-    return figures
+        ).metric()
+    return metrics

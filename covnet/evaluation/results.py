@@ -1,4 +1,4 @@
-"""A model's predictions on some data, with the figures that follow from them."""
+"""A model's predictions on some data, with the metrics that follow from them."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -6,21 +6,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from covnet.errors import CovnetError
-from covnet.evaluation.figures import classification_figures
-from covnet.evaluation.intervals import Figure
+from covnet.evaluation.classification import classification_metrics
+from covnet.evaluation.intervals import Metric
+from covnet.evaluation.levels import by_class, by_subgroup, of_grades, patient_table
 from covnet.evaluation.mask_metrics import mean_dice, pooled_overlap
 from covnet.evaluation.operating_point import at_cuts
 from covnet.evaluation.report.appendix import Appendix
+from covnet.evaluation.report.curves import charts, learning_chart
 from covnet.evaluation.report.page import run_page, write_cases
+from covnet.evaluation.report.paper import write_paper
+from covnet.evaluation.report.plots import as_svg
 from covnet.storage.atomic import write_text
 from covnet.storage.run_folder import METRICS
 from covnet.storage.tables import read_csv, write_csv
 
 _SLICES, _SCANS, _APPENDIX = "predictions.csv", "scans.csv", "report.json"
-_DERIVED = ("counts", "slice", "scan")
+_DERIVED = ("counts", "patient", "scan", "slice", "by_class", "by_subgroup")
 
 
 @dataclass
@@ -40,51 +45,86 @@ class Results:
     appendix: Appendix = field(default_factory=Appendix)
 
     @cached_property
+    def patients(self) -> pd.DataFrame:
+        """A row for each patient of a classifier's results."""
+        return patient_table(self.scans, self.about["classes"], ordered=self._is_ordered)
+
+    @property
+    def _is_ordered(self) -> bool:
+        return bool(self.about.get("ordered"))
+
+    @cached_property
     def metrics(self) -> dict[str, Any]:
         """The contents of `metrics.json`."""
         patients = self.slices["patient"].nunique()
         counts = {"slices": len(self.slices), "scans": len(self.scans), "patients": patients}
         if self.about["task"] == "segmentation":
             by_slice = pooled_overlap(self.slices) | mean_dice(self.slices)
-            by_scan = mean_dice(self.scans)
-        else:
-            by_slice, by_scan = (
-                self._figures(self.slices, "slice"),
-                self._figures(self.scans, "scan"),
-            )
-        return {**self.about, "counts": counts, "slice": by_slice, "scan": by_scan}
-
-    def _figures(self, table: pd.DataFrame, level: str) -> dict[str, Figure]:
-        folds = self.about.get("folds") or [self.about | {"counts": {f"{level}s": len(table)}}]
-        cuts = [  # each fold's rows keep the cuts of its own validation part
-            fold.get("decision", {}).get(f"{level}_cuts")
-            for fold in folds
-            for _ in range(fold["counts"][f"{level}s"])
-        ]
+            return {
+                **self.about,
+                "counts": counts,
+                "slice": by_slice,
+                "scan": mean_dice(self.scans),
+            }
         classes = self.about["classes"]
-        return classification_figures(table, classes) | at_cuts(table, classes, cuts)
+        tables = {"patient": self.patients, "scan": self.scans, "slice": self.slices}
+        return {
+            **self.about,
+            "counts": counts,
+            **{level: self._of_level(table, level) for level, table in tables.items()},
+            "by_class": {level: by_class(table, classes) for level, table in tables.items()},
+            "by_subgroup": {
+                column: by_subgroup(self.patients, column, classes)
+                for column in self.about.get("subgroups", [])
+            },
+        }
+
+    def _of_level(self, table: pd.DataFrame, level: str) -> dict[str, Metric]:
+        classes, folds = self.about["classes"], self.about.get("folds") or [self.about]
+        # Each fold's rows keep the cuts of its own validation set.
+        key = "slice_cuts" if level == "slice" else "scan_cuts"
+        cuts = [folds[n].get("decision", {}).get(key) for n in table.get("fold", [0] * len(table))]
+        grades = of_grades(table, classes) if self._is_ordered else {}
+        return classification_metrics(table, classes) | grades | at_cuts(table, classes, cuts)
 
     def write(self, folder: Path) -> None:
         """Write the tables and the report, and last `metrics.json`, which marks a finished run."""
+        own, metrics = self.appendix, self.metrics
         write_csv(folder / _SLICES, self.slices)
         write_csv(folder / _SCANS, self.scans)
-        write_text(folder / _APPENDIX, json.dumps(asdict(self.appendix)) + "\n")
-        write_text(folder / "report.html", run_page(self.metrics, self.slices, self.appendix))
-        own = self.appendix
+        write_text(folder / _APPENDIX, json.dumps(asdict(own)) + "\n")
+        patients = self.patients if "patient" in metrics else None
+        shown = {} if patients is None else charts(patients, metrics["classes"])
+        if own.histories:
+            shown["learning"] = learning_chart(own.histories)
+        plots = {key: as_svg(key, chart) for key, chart in shown.items()}
+        if patients is not None:
+            write_csv(folder / "patients.csv", patients)
+            write_paper(folder / "paper", metrics, own, plots)
+        titles = {key: chart.title for key, chart in shown.items()}
+        write_text(folder / "report.html", run_page(metrics, patients, own, plots, titles))
         write_cases(folder, self.about["dataset"], own.findings, own.copies, own.mistakes)
-        write_text(folder / METRICS, json.dumps(self.metrics, indent=2, allow_nan=False) + "\n")
+        write_text(folder / METRICS, json.dumps(metrics, indent=2, allow_nan=False) + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> "Results":
         """Read what `write` wrote."""
         about = {k: v for k, v in _read_json(folder / METRICS).items() if k not in _DERIVED}
-        tables = read_csv(folder / _SLICES), read_csv(folder / _SCANS)
-        return cls(about, *tables, read_appendix(folder))
+        tables = {"slices": _SLICES, "scans": _SCANS}
+        read = {
+            level: read_csv(folder / name, about.get("columns", ()))
+            for level, name in tables.items()
+        }
+        for level, table in read.items():
+            if "folds" in about and "fold" not in table:  # format 1 tells it by the counts alone
+                sizes = [fold["counts"][level] for fold in about["folds"]]
+                table["fold"] = np.repeat(range(len(sizes)), sizes)
+        return cls(about, read["slices"], read["scans"], read_appendix(folder))
 
     @classmethod
     def joined(cls, folds: list["Results"]) -> "Results":
-        """Join the test parts of a cross-validation, keeping each fold's own figures."""
-        own = ("fold", "group", "decision", "best_epoch", *_DERIVED)
+        """Join the test sets of a cross-validation, keeping each fold's own metrics."""
+        own = ("fold", "group", "decision", "best_epoch", *_DERIVED[:4])
         about = {key: value for key, value in folds[0].about.items() if key not in own}
         about["folds"] = [{k: fold.metrics[k] for k in own if k in fold.metrics} for fold in folds]
         if unscored := sum(fold.about.get("unscored", 0) for fold in folds):

@@ -1,6 +1,7 @@
 """A trained model's results on rows of a cohort."""
 
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 import pandas as pd
@@ -16,8 +17,10 @@ from covnet.evaluation.results import Results
 from covnet.inference import loop
 from covnet.inference.predictor import Model
 from covnet.inference.runtime import Runtime
-from covnet.inference.table import slice_table
 from covnet.segmentation import Masker
+
+_LIBRARIES = ("covnet", "torch", "pytorch-lightning", "timm", "kornia", "scikit-learn", "numpy")
+_OWN_COLUMNS = (*ROW_COLUMNS, "predicted", "attention", "margin", "fold", "slices", "scans")
 
 
 def limited(rows: Sequence[int], batch_size: int, limit: float | None) -> list[int]:
@@ -62,6 +65,7 @@ def score(
         "fold": splitter.fold,
         "group": splitter.group and cohort.column(splitter.group)[rows[0]],
         "precision": runtime.precision,
+        "versions": {name: version(name) for name in _LIBRARIES},
     }
     if len(rows) < of:
         about["unscored"] = of - len(rows)
@@ -70,14 +74,21 @@ def score(
         return Results(about, slices, scan_counts(slices))
     classes = model.classes
     probabilities = loop.for_rows(model, cohort, rows, batch_size, runtime).mean(1)
-    slices = slice_table(table[ROW_COLUMNS], probabilities, classes)
+    slices = model.table(table[ROW_COLUMNS], probabilities)
+    taken = {*_OWN_COLUMNS, *slices}
+    columns = cohort.columns.loc[rows].reset_index(drop=True)
+    columns = columns.rename(columns=lambda name: f"{name}_" if name in taken else name)
+    scans = model.decision.scan_table(slices, classes)
+    by_scan = columns.groupby(slices["scan"], sort=False).first().reset_index(drop=True)
     about |= {
         "classes": classes,
         "positive": classes[1] if len(classes) == 2 else None,
+        "ordered": model.ordered,
+        "columns": list(columns),
         "features": model.network.feature_counts,
         "decision": model.decision.stored(),
     }
-    return Results(about, slices, model.decision.scan_table(slices, classes))
+    return Results(about, slices.join(columns), scans.join(by_scan))
 
 
 def _overlaps(model: Masker, cohort: Cohort, table: pd.DataFrame, runtime: Runtime) -> pd.DataFrame:

@@ -1,22 +1,23 @@
-"""Figures in words, for the terminal and the report."""
+"""Results in words, for the terminal and the report."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from covnet.evaluation.intervals import Figure
+from covnet.evaluation.intervals import Metric
 
-_HEADLINE = ("accuracy", "auc", "sensitivity", "specificity")
+_HEADLINE = ("auc", "accuracy", "sensitivity", "specificity")
+_OF_GRADES = ("weighted_kappa", "grade_error")
 _PROTOCOLS = {
     "patient": "patient (no patient is in two sets)",
     "published": "published (split by slice: a patient's slices may lie in both training and "
-    "test, so these figures overstate what new patients would get)",
+    "test, so these results overstate what new patients would get)",
     "external": "external (other data than the model was trained on)",
 }
 _PATIENTS = {
     "given": "given by the data",
-    "inferred": "inferred from file order and picture likeness",
+    "inferred": "inferred from file order and image likeness",
 }
 
 
@@ -27,6 +28,7 @@ def metric_title(name: str) -> str:
     ('AUC', 'mean lesion Dice')
     """
     words = {
+        "grade": "mean grade",
         "youden": "Youden's index",
         "brier": "Brier score",
         "auc": "AUC",
@@ -39,24 +41,50 @@ def metric_title(name: str) -> str:
     return " ".join(words.get(word, word) for word in name.split("_"))
 
 
-def figure_text(figure: Figure | None) -> str:
-    """Return a figure with its interval.
+def metric_text(metric: Metric | None) -> str:
+    """Return a metric with its interval.
 
-    >>> figure_text({"value": 0.8, "low": 0.7, "high": 0.9})
+    >>> metric_text({"value": 0.8, "low": 0.7, "high": 0.9})
     '0.800 (0.700–0.900)'
     """
-    if figure is None:
+    if metric is None:
         return ""
-    if figure["value"] is None:
-        return f"not defined: {figure['reason']}"
-    if figure["low"] is None:
-        return f"{figure['value']:.3f} ({figure['reason']})"
-    to = " to " if figure["low"] < 0 else "–"
-    return f"{figure['value']:.3f} ({figure['low']:.3f}{to}{figure['high']:.3f})"
+    if metric["value"] is None:
+        return f"not defined: {metric['reason']}"
+    if metric["low"] is None:
+        return f"{metric['value']:.3f} ({metric['reason']})"
+    to = " to " if metric["low"] < 0 else "–"
+    return f"{metric['value']:.3f} ({metric['low']:.3f}{to}{metric['high']:.3f})"
+
+
+def levels(metrics: dict[str, Any]) -> list[str]:
+    """Return the levels that some results have, the one to lead with first."""
+    return [level for level in ("patient", "scan", "slice") if level in metrics]
+
+
+def headline(metrics: dict[str, Any]) -> list[str]:
+    """Return the metrics to show first."""
+    if metrics["task"] != "classification":
+        return list(metrics["slice"])
+    return [*_HEADLINE, *(name for name in _OF_GRADES if name in metrics["slice"])]
+
+
+def conclusion(metrics: dict[str, Any]) -> str:
+    """Return the result in one sentence."""
+    level, count = levels(metrics)[0], metrics["counts"]["patients"]
+    names = [name for name in headline(metrics) if name in metrics[level] and name != "accuracy"]
+    found = [f"{metric_title(name)} {metric_text(metrics[level][name])}" for name in names]
+    where = "from the source that it was trained on"
+    if metrics["protocol"] == "external":
+        where = "of other data"
+    elif any(fold.get("group") for fold in metrics.get("folds", [metrics])):
+        where = "from groups that it had not seen"
+    kind = metrics.get("set", "test")
+    return f"On {count:,} {kind} patients {where}, the model had {', '.join(found)}."
 
 
 def facts(metrics: dict[str, Any]) -> dict[str, str]:
-    """Return what a reader needs to know beside the figures."""
+    """Return what a reader needs to know beside the results."""
     counts = metrics["counts"]
     size = (
         f"{counts['slices']:,} slices, {counts['scans']:,} scans, {counts['patients']:,} patients"
@@ -76,7 +104,7 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
     if metrics.get("positive"):
         lines["Positive class"] = metrics["positive"]
     elif "classes" in metrics:
-        lines["Classes"] = f"{', '.join(metrics['classes'])} (figures are means over classes)"
+        lines["Classes"] = f"{', '.join(metrics['classes'])} (metrics are means over classes)"
     if counts := metrics.get("features"):
         lines["Features"] = " + ".join(f"{count:,} ({key})" for key, count in counts.items())
     if decision := metrics.get("decision"):
@@ -91,15 +119,21 @@ def warnings(metrics: dict[str, Any]) -> list[str]:
     found = []
     if metrics["protocol"] == "published":
         found.append("This split is by slice. The results do not hold for new patients.")
+    if metrics.get("set") == "validation":
+        found.append(
+            "These are validation results. They are optimistically biased, since the epoch, the "
+            "calibration and the thresholds were chosen on the same patients."
+        )
     if metrics.get("unscored"):
         found.append(f"limit_test_batches left {metrics['unscored']:,} test slices unscored.")
     if metrics["task"] != "classification":
         return found
-    auc = metrics["slice"]["auc"]
+    # The level with the tighter bound decides, so that a small test set is not judged twice.
+    auc = max((metrics[level]["auc"] for level in levels(metrics)), key=lambda m: m["low"] or 0)
     if auc["low"] is not None and auc["low"] <= 0.5:
         found.append(
             "This model is no better than chance, as far as its test set can show: the interval "
-            f"of its AUC, {figure_text(auc)}, reaches down to 0.5 or below."
+            f"of its AUC, {metric_text(auc)}, reaches down to 0.5 or below."
         )
     for fold in metrics.get("folds", [metrics]):
         if fold.get("group") and fold["slice"]["auc"]["value"] is None:
@@ -112,15 +146,8 @@ def warnings(metrics: dict[str, Any]) -> list[str]:
 
 
 def track_record(metrics: dict[str, Any]) -> str:
-    """Return a classifier's test results in a few sentences, to stand beside its answers."""
-    results = ", ".join(
-        f"{metric_title(n)} {figure_text(metrics['scan'][n])}" for n in _HEADLINE[1:]
-    )
-    by_group = any(fold.get("group") for fold in metrics.get("folds", [metrics]))
-    where = "groups that it had not seen" if by_group else "the source that it was trained on"
-    counts = metrics["counts"]
-    tested = f"On {counts['scans']:,} test scans from {where}, this model had {results}."
-    return " ".join([tested, *warnings(metrics)])
+    """Return a classifier's results in a few sentences, to stand beside its answers."""
+    return " ".join([conclusion(metrics), *warnings(metrics)])
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
@@ -131,17 +158,19 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
 
 def summary(metrics: dict[str, Any]) -> str:
     """Return the few lines that end a command."""
-    names = _HEADLINE if metrics["task"] == "classification" else list(metrics["slice"])
-    rows = [("", "by slice", "by scan")] + [
-        (metric_title(n), figure_text(metrics["slice"][n]), figure_text(metrics["scan"].get(n)))
-        for n in names
+    names, shown = headline(metrics), levels(metrics)
+    rows = [("", *(f"by {level}" for level in shown))]
+    rows += [
+        (metric_title(n), *(metric_text(metrics[level].get(n)) for level in shown)) for n in names
     ]
     context = [f"{key + ':':<16}{value}" for key, value in facts(metrics).items()]
-    tables = [text_table(rows)]
-    if groups := [fold for fold in metrics.get("folds", []) if fold.get("group")]:
-        names = ("auc", "balanced_accuracy") if "classes" in metrics else list(metrics["slice"])[:2]
-        by_group = [(g["group"], *(figure_text(g["slice"][n]) for n in names)) for g in groups]
-        tables += ["", text_table([("left out, by slice", *map(metric_title, names)), *by_group])]
+    left_out = {f["group"]: f["slice"] for f in metrics.get("folds", []) if f.get("group")}
+    tables, parts = [text_table(rows)], dict(metrics.get("by_subgroup", {}))
+    for title, groups in ({"left out, by slice": left_out} | parts).items():
+        lines = [(name, *(metric_text(own[n]) for n in names[:4])) for name, own in groups.items()]
+        tables += (
+            ["", text_table([(title, *map(metric_title, names[:4])), *lines])] if lines else []
+        )
     notes = [f"\n{warning}" for warning in warnings(metrics)]
     return "\n".join([*tables, "In brackets: 95 % intervals over patients.", "", *context, *notes])
 

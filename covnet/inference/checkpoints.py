@@ -68,6 +68,8 @@ def header_of(model: Model) -> dict[str, Any]:
     rules = {
         "decision": model.decision.stored(),
         "open_lungs": model.open_lungs,
+        "ordered": model.ordered,
+        "encodings": {key: encoder.encodings for key, encoder in model.network.clinical.items()},
         "familiar": model.familiar and asdict(model.familiar),
     }
     return {**common, "task": "classification", **spec, **rules}
@@ -101,7 +103,14 @@ def _migrated(header: dict[str, Any]) -> dict[str, Any]:
             header["window"] or branch["region"] != "slice" or resized
         ):
             branch["lung_pooling"] = "as_seen"
-    return header | {"hu_window": LUNG_WINDOW, "unet_scout": None, "shared": {}, "familiar": None}
+    new: dict[str, Any] = {
+        "unet_scout": None,
+        "shared": {},
+        "familiar": None,
+        "ordered": False,
+        "encodings": {},
+    }
+    return header | new | {"hu_window": LUNG_WINDOW}
 
 
 def _build(header: dict[str, Any], extractors: Extractors) -> Model:
@@ -120,10 +129,14 @@ def _build(header: dict[str, Any], extractors: Extractors) -> Model:
         unet_scout=header["unet_scout"],
         shared=header["shared"],
     )
+    network = FusionNetwork(spec, extractors)
+    for key, encoder in network.clinical.items():
+        encoder.encodings = header["encodings"][key]
     return Predictor(
-        FusionNetwork(spec, extractors),
+        network,
         Decision.from_stored(header["decision"]),
         header["open_lungs"],
         hu_window,
         header["familiar"] and Familiar(**header["familiar"]),
+        header["ordered"],
     )

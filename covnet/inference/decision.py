@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
-from scipy.special import logit
+from scipy.special import logit, softmax
 
 from covnet.inference.table import (
     DECIMALS,
@@ -18,7 +18,7 @@ from covnet.inference.table import (
     slice_table,
 )
 
-Aggregation = Literal["mean", "top_quarter", "max"]
+Aggregation = Literal["mean", "top_quarter", "max", "attention"]
 Cuts = tuple[float, ...] | None
 """The probability above which the positive class is flagged, or each of more classes."""
 
@@ -35,7 +35,11 @@ def choose_cuts(validation: pd.DataFrame, classes: Sequence[str], specificity: f
     return tuple(cuts)
 
 
-def _aggregate(probabilities: np.ndarray, aggregation: Aggregation) -> np.ndarray:
+def _aggregate(
+    probabilities: np.ndarray, attention: np.ndarray, aggregation: Aggregation
+) -> np.ndarray:
+    if aggregation == "attention":
+        return np.asarray(softmax(attention @ np.log(probabilities.clip(10.0**-DECIMALS / 2))))
     count = len(probabilities)
     kept = {"mean": count, "top_quarter": -(-count // 4), "max": 1}[aggregation]
     if probabilities.shape[1] == 2:  # disease may show on a few slices only
@@ -90,8 +94,10 @@ class Decision:
             scans["label"] = np.array(classes)[numbers.groupby(level=0).max()[scans["scan"]]]
         members = slices.groupby("scan").indices
         probabilities = slices[probability_columns(classes)].to_numpy()
+        attention = slices["attention"].to_numpy() if "attention" in slices else probabilities[:, 0]
+        own = (members[scan] for scan in scans["scan"])
         combined = np.stack(
-            [_aggregate(probabilities[members[s]], self.aggregation) for s in scans["scan"]]
+            [_aggregate(probabilities[r], attention[r], self.aggregation) for r in own]
         )
         scans = slice_table(
             scans.assign(slices=[len(members[s]) for s in scans["scan"]]), combined, classes
@@ -123,7 +129,7 @@ def choose_decision(validation: pd.DataFrame, classes: Sequence[str]) -> Decisio
     """
     thresholds = sorted(np.arange(1, 20) / 20, key=lambda t: abs(t - 0.5))
     scores = {}
-    for aggregation in get_args(Aggregation):
+    for aggregation in get_args(Aggregation)[:-1]:  # attention is learnt, not chosen
         scans = Decision(aggregation).scan_table(validation, classes)
         truth = class_numbers(scans["label"], classes)
         sizes = np.bincount(truth)

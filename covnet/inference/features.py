@@ -73,6 +73,8 @@ class FeatureCache:
 
     def _extract(self, keys: list[str], rows: list[int]) -> dict[str, Tensor]:
         batch = self.batcher(rows).on(self.runtime.device)
+        if keys[0] in self.network.clinical:
+            return {keys[0]: self.network.encode(batch.columns)[keys[0]].to(self.runtime.device)}
         with self.runtime.inference():
             return self.network.extract(batch.slices, keys, batch.masks)
 

@@ -2,21 +2,24 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from covnet import ranks
+from covnet.columns import find_column
 from covnet.data.given_masks import attach_masks, is_mask
 from covnet.data.items import Finder, Item, fault, report
+from covnet.data.label_table import LabelTable
 from covnet.data.needs import in_lung_window
 from covnet.errors import CovnetError
 from covnet.imaging import MaskError, ReadOptions, Scan, Source, read_scan
 from covnet.segmentation import OTHER_WINDOW, unsuitable
 
 T = TypeVar("T")
+_TABLES = (".csv", ".tsv", ".xlsx", ".xlsm")
 
 
 @dataclass
@@ -52,17 +55,33 @@ def _terminating_like_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _find(inputs: Iterable[str | Path]) -> tuple[list[Item], list[str]]:
-    find = Finder()
-    sources: dict[tuple[Path, ...], Source] = {}
-    for path in inputs:
+def _files(source: Source) -> tuple[Path, ...]:
+    return tuple(file.resolve() for file in source.files)
+
+
+def _find(inputs: Iterable[str | Path], columns: Sequence[str]) -> tuple[list[Item], list[str]]:
+    paths = [Path(path).expanduser() for path in inputs]
+    tables = [path for path in paths if path.suffix.lower() in _TABLES and path.is_file()]
+    paths, find = [path for path in paths if path not in tables], Finder()
+    if len(tables) > 1 or (columns and not tables):
+        needed = f" It needs `path` and the columns {', '.join(columns)}." if columns else ""
+        raise CovnetError(f"Give one table among the inputs.{needed}")
+    sources: dict[tuple[Path, ...], Item] = {}
+    for path in paths:
         faults = len(find.faults)
-        found = find(Path(path).expanduser())
+        found = find(path)
         if not found and len(find.faults) == faults:
             find.faults.append(f"{path}: It holds no image, volume or DICOM series.")
         for source in found:  # a shell pattern names each file of a series
-            sources.setdefault(tuple(file.resolve() for file in source.files), source)
-    items = attach_masks([Item(source, "") for source in sources.values()])
+            sources.setdefault(_files(source), Item(source, ""))
+    for table in tables:
+        root = paths[0] if len(paths) == 1 and paths[0].is_dir() else table.parent
+        # Beside other inputs, a table only describes those, and may have further rows.
+        rows = LabelTable(table, labelled=False).items(root, Finder() if paths else find)
+        for name in columns if rows else ():
+            find_column(name, rows[0].columns)
+        sources |= {key: row for row in rows if (key := _files(row.source)) in sources or not paths}
+    items = attach_masks(list(sources.values()))
     masks = {path for item in items for path in (item.lungs, item.lesions)}
     report("Left out", find.left_out)
     return [item for item in items if item.source.path.absolute() not in masks], find.faults
@@ -74,19 +93,23 @@ def for_each_scan(
     reading: ReadOptions,
     *,
     any_window: bool = False,
+    columns: Sequence[str] = (),
 ) -> Outcome[T]:
     """Run a job on every readable axial chest CT, with one in memory at a time.
 
     Args:
-        inputs: Files and folders.
+        inputs: Files and folders, and at most one table that lists or describes them.
         job: What to do with each scan.
         reading: How files become slices.
         any_window: Accept scans that are not in a lung window.
+        columns: Those that the table must have.
     """
-    items, faults = _find(inputs)
+    items, faults = _find(inputs, columns)
     outcome, done = Outcome[T](failures=faults), 0
 
     def run(item: Item) -> T:
+        if columns and item.row is None:
+            raise CovnetError("It has no row in the table.")
         scan = read_scan(item.source, reading)
         report("Read", [(item.source.path, note) for note in scan.notes])
         if is_mask(seen := in_lung_window(scan, reading)):

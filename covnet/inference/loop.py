@@ -21,11 +21,12 @@ Rows = tuple[np.ndarray, np.ndarray]
 
 
 def answer(model: Predictor, batches: Iterable[Batch], runtime: Runtime) -> Iterator[Rows]:
-    """Yield each batch's rows, and its (B, networks, classes) probabilities."""
+    """Yield each batch's rows, and its (B, networks, classes + 1) probabilities and attention."""
     for loaded in batches:
         batch = loaded.on(runtime.device)
         with runtime.inference():
-            probabilities = model.each(batch.slices, batch.masks, batch.features).softmax(2).cpu()
+            each = model.each(batch.slices, batch.masks, batch.features, batch.columns).cpu()
+        probabilities = torch.cat([each[..., :-1].softmax(2), each[..., -1:]], 2)
         if not probabilities.isfinite().all():
             raise CovnetError("The model's output is not finite. Try the precision 32-true.")
         yield batch.rows, probabilities.numpy()
@@ -41,29 +42,32 @@ def by_row(shares: Iterable[Iterable[Rows]]) -> Rows:
 def for_rows(
     model: Predictor, cohort: Cohort, rows: Sequence[int], batch_size: int, runtime: Runtime
 ) -> np.ndarray:
-    """Return the (rows, networks, classes) probabilities of a cohort's rows, shared among ranks."""
+    """Return the answers for a cohort's rows, which the ranks share."""
     features = FeatureCache(model, cohort, rows, runtime)
     batches = ranks.progress(OrderedBatches(features.batcher, rows, batch_size), "Testing", "batch")
     completed = map(features.completed, batches)
     return by_row(ranks.on_each(lambda: list(answer(model, completed, runtime))))[1]
 
 
-def for_slices(
-    model: Predictor, slices: Tensor, given: Mapping[str, Tensor], runtime: Runtime
-) -> np.ndarray:
-    """Return the (N, networks, classes) probabilities of (N, 1, H, W) slices of any size.
+def scan_batches(
+    model: Predictor,
+    slices: Tensor,
+    given: Mapping[str, Tensor],
+    columns: Mapping[str, str],
+    runtime: Runtime,
+) -> Iterator[Batch]:
+    """Yield one scan in batches.
 
     Args:
         model: The model, on the runtime's device.
-        slices: The slices.
+        slices: (N, 1, H, W) of any size.
         given: Their own (N, H, W) `lungs` and `lesions`, for a model that needs them.
+        columns: The scan's value in each column of a table.
         runtime: The device and precision.
     """
-
-    def batch(rows: Tensor) -> Batch:
+    parts = torch.arange(len(slices)).split(_SCAN_BATCH[runtime.device.type])
+    for rows in ranks.progress(parts, "Slices", "batch"):
         on_canvas = model.canvas(slices[rows]).to(runtime.device)
         own = {kind: model.canvas(mask[rows, None].float()) for kind, mask in given.items()}
-        return Batch(rows.numpy(), on_canvas, rows, model.network.masks(on_canvas, own), {}, {})
-
-    parts = torch.arange(len(slices)).split(_SCAN_BATCH[runtime.device.type])
-    return by_row([answer(model, map(batch, ranks.progress(parts, "Slices", "batch")), runtime)])[1]
+        values = {name: np.full(len(rows), value, object) for name, value in columns.items()}
+        yield Batch(rows.numpy(), on_canvas, rows, model.network.masks(on_canvas, own), values, {})

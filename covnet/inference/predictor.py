@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +14,7 @@ from covnet.imaging import LUNG_WINDOW, Canvas
 from covnet.inference.decision import Decision, common_decision
 from covnet.inference.familiarity import Familiar
 from covnet.inference.saliency import Explanation, explain
+from covnet.inference.table import slice_table, with_attention
 from covnet.models import FusionNetwork
 from covnet.segmentation import Masker, OpenLungSVM
 
@@ -25,6 +28,7 @@ class Predictor(nn.Module):
         open_lungs: How a volume's slices are chosen for that answer.
         hu_window: The Hounsfield units that were black and white in training.
         familiar: What the training slices looked like, if that was recorded.
+        ordered: Whether the classes are grades.
     """
 
     def __init__(
@@ -34,11 +38,13 @@ class Predictor(nn.Module):
         open_lungs: OpenLungs = "builtin",
         hu_window: tuple[int, int] = LUNG_WINDOW,
         familiar: Familiar | None = None,
+        ordered: bool = False,
     ) -> None:
         super().__init__()
         self.network = network
         self.decision = decision or Decision()
         self.open_lungs, self.hu_window, self.familiar = open_lungs, hu_window, familiar
+        self.ordered = ordered
         self.selector = OpenLungSVM() if open_lungs == "hog_svm" else None
 
     @property
@@ -64,7 +70,11 @@ class Predictor(nn.Module):
     @property
     def common_branches(self) -> list[str]:
         """The branches whose features of a slice are fixed, and the same for all networks."""
-        return [key for key, branch in self.network.branches.items() if branch.static]
+        return [
+            key
+            for key, branch in self.network.branches.items()
+            if branch.static and not branch.spec.columns
+        ]
 
     def forward(self, slices: Tensor) -> Tensor:
         """Return the logits."""
@@ -72,13 +82,32 @@ class Predictor(nn.Module):
         return logits
 
     def each(
-        self, slices: Tensor, masks: Mapping[str, Tensor] = {}, known: Mapping[str, Tensor] = {}
+        self,
+        slices: Tensor,
+        masks: Mapping[str, Tensor] = {},
+        known: Mapping[str, Tensor] = {},
+        columns: Mapping[str, np.ndarray] = {},
     ) -> Tensor:
-        """Return every network's (B, networks, classes) logits. The arguments are `classify`'s."""
-        return self.network.classify(slices, masks, known)[:, None]
+        """Return what every network's `attend` gives, as (B, networks, classes + 1)."""
+        return self.network.attend(
+            slices, masks, _with_columns(self.network, known, columns, slices)
+        )[:, None]
+
+    def table(self, rows: pd.DataFrame, answers: np.ndarray) -> pd.DataFrame:
+        """Return some rows with their (N, classes + 1) probabilities and attention scores."""
+        table = slice_table(rows, answers, self.classes)
+        return (
+            with_attention(table, answers[:, -1])
+            if self.network.spec.head.kind == "attention"
+            else table
+        )
 
     def explain(
-        self, picture: Tensor, target: str | None = None, given: Mapping[str, Tensor] = {}
+        self,
+        picture: Tensor,
+        target: str | None = None,
+        given: Mapping[str, Tensor] = {},
+        columns: Mapping[str, np.ndarray] = {},
     ) -> Explanation:
         """Trace the evidence for a class, by default the most probable, in one (1, H, W) slice.
 
@@ -86,16 +115,17 @@ class Predictor(nn.Module):
             picture: The slice.
             target: The class.
             given: Its own (1, H, W) `lungs` and `lesions`, for a model that needs them.
+            columns: Its one value in each column, for a model that needs them.
         """
         on_canvas = self.canvas(picture[None]).to(self.device)
         own = {kind: self.canvas(mask[None].float()) for kind, mask in given.items()}
         if target is None:
             with torch.no_grad():
-                each = self.eval().each(on_canvas, self.network.masks(on_canvas, own))
-            target = self.classes[int(each.softmax(2).mean(1).argmax())]
+                each = self.eval().each(on_canvas, self.network.masks(on_canvas, own), {}, columns)
+            target = self.classes[int(each[..., :-1].softmax(2).mean(1).argmax())]
         if target not in self.classes:
             raise CovnetError(f"The model's classes are {', '.join(self.classes)}, not {target!r}.")
-        return explain(self.networks, on_canvas, target, own)
+        return explain(self.networks, on_canvas, target, own, columns)
 
     def open_slices(self, volume: Tensor, in_lung_window: Tensor | None = None) -> Tensor:
         """Say which of a volume's slices count towards its answer.
@@ -120,7 +150,7 @@ class FoldMean(Predictor):
         first, decision = folds[0], common_decision([fold.decision for fold in folds])
         familiar = Familiar.of_all([fold.familiar for fold in folds])
         super().__init__(first.network, decision, first.open_lungs, first.hu_window, familiar)
-        self.selector = first.selector
+        self.selector, self.ordered = first.selector, first.ordered
         self.others = nn.ModuleList(fold.network for fold in folds[1:])
         self._same_masks = _are_equal([network.unet for network in self.networks])
         self._common = [key for key in super().common_branches if self._is_common(key)]
@@ -144,21 +174,40 @@ class FoldMean(Predictor):
         )
 
     def each(
-        self, slices: Tensor, masks: Mapping[str, Tensor] = {}, known: Mapping[str, Tensor] = {}
+        self,
+        slices: Tensor,
+        masks: Mapping[str, Tensor] = {},
+        known: Mapping[str, Tensor] = {},
+        columns: Mapping[str, np.ndarray] = {},
     ) -> Tensor:
-        """Return every network's (B, networks, classes) logits."""
+        """Return what every network's `attend` gives, as (B, networks, classes + 1)."""
         masks = masks or self.network.masks(slices)
         missing = [key for key in self._common if key not in known]
         known = {**known, **self.network.extract(slices, missing, masks)}
         logits = [
-            net.classify(slices, masks if self._same_masks or not number else {}, known)
+            net.attend(
+                slices,
+                masks if self._same_masks or not number else {},
+                _with_columns(net, known, columns, slices),
+            )
             for number, net in enumerate(self.networks)
         ]
         return torch.stack(logits, 1)
 
     def forward(self, slices: Tensor) -> Tensor:
         """Return the logits."""
-        return self.each(self.canvas(slices)).log_softmax(2).logsumexp(1).log_softmax(1)
+        return self.each(self.canvas(slices))[..., :-1].log_softmax(2).logsumexp(1).log_softmax(1)
+
+
+def _with_columns(
+    network: FusionNetwork,
+    known: Mapping[str, Tensor],
+    columns: Mapping[str, np.ndarray],
+    like: Tensor,
+) -> dict[str, Tensor]:
+    """Add a network's own encoding of the columns: each fold has learnt its own."""
+    encoded = network.encode(columns) if columns else {}
+    return {**known, **{key: values.to(like.device) for key, values in encoded.items()}}
 
 
 def _are_equal(modules: Sequence[nn.Module | None]) -> bool:

@@ -27,6 +27,14 @@ def slice_table(
     rows: pd.DataFrame, probabilities: np.ndarray, classes: Sequence[str]
 ) -> pd.DataFrame:
     """Return the rows with the most probable class and each class's probability."""
-    rounded = probabilities.astype(float).round(DECIMALS)
+    rounded = probabilities[:, : len(classes)].astype(float).round(DECIMALS)
     scores = dict(zip(probability_columns(classes), rounded.T, strict=True))
     return rows.assign(predicted=np.array(classes)[rounded.argmax(1)], **scores)
+
+
+def with_attention(slices: pd.DataFrame, scores: np.ndarray) -> pd.DataFrame:
+    """Add `attention`, each slice's share in its scan's answer, from scores that may be -inf."""
+    own = pd.Series(scores.astype(float), slices.index)
+    weights = (own - own.groupby(slices["scan"]).transform("max")).map(np.exp)
+    shares = weights / weights.groupby(slices["scan"]).transform("sum")
+    return slices.assign(attention=shares.round(DECIMALS))

@@ -11,6 +11,7 @@ from covnet.errors import CovnetError
 from covnet.imaging import resize
 from covnet.models import backbones
 from covnet.models.backbones import OTHER_CNNS, Output
+from covnet.models.clinical import WIDTH, Clinical
 from covnet.models.lesion_map import LesionMap
 from covnet.models.pooling import pool_lesions, pool_stages
 from covnet.models.scaling import Scaler
@@ -33,6 +34,12 @@ def _extractor(
     key: str, spec: BranchSpec, size: int, stages: Sequence[int], own: Extractors
 ) -> nn.Module:
     name = spec.name or key
+    if spec.columns:
+        return Clinical(spec.columns)
+    if name == "clinical" and name not in own:
+        raise CovnetError(
+            f"Name the branch's inputs, as in --model.branches.{key}.columns=[age,sex]."
+        )
     if spec.weights and is_covnets(spec.weights):
         module = _extractor(key, replace(spec, pretrained=False, weights=None), size, stages, own)
         load_all(module, branch_state(spec.weights, key, name), spec.weights, name)
@@ -107,9 +114,7 @@ class Branch(nn.Module):
                 extractor = _extractor(key, spec, self.size, all_stages or stages, extractors)
             self.extractor, self.learns = extractor, False
             self.has_weights = any(True for _ in extractor.parameters())
-            with torch.no_grad():
-                blank = torch.zeros(1, 1, self.size, self.size)
-                _, self.features = self(blank, {"lungs": blank, "suspicion": blank}).shape
+            self.features = WIDTH * len(spec.columns) or self._count_features()
         except (TypeError, ValueError, LookupError, RuntimeError, AssertionError) as error:
             raise CovnetError(
                 f"The branch {key!r} ({self.name}) cannot run at {self.size}² with these "
@@ -119,7 +124,9 @@ class Branch(nn.Module):
         if spec.frozen:
             self.extractor.requires_grad_(False)
         self.learns = self.has_weights and not spec.frozen
-        self.static = not self.learns and (not after_window or self.name == LESION_MAP)
+        self.static = not self.learns and (
+            not after_window or self.name == LESION_MAP or bool(spec.columns)
+        )
         self.kept = self.features if spec.keep is None else spec.keep
         if not 0 < self.kept <= self.features:
             raise CovnetError(
@@ -140,6 +147,12 @@ class Branch(nn.Module):
             if spec.scaling == "none"
             else Scaler(self.kept, shared=shared, running=not self.static)
         )
+
+    def _count_features(self) -> int:
+        blank = torch.zeros(1, 1, self.size, self.size)
+        with torch.no_grad():
+            _, count = self(blank, {"lungs": blank, "suspicion": blank}).shape
+        return int(count)
 
     def forward(self, slices: Tensor, masks: Mapping[str, Tensor] = {}) -> Tensor:
         """Return the unscaled (B, D) float32 features of the branch's view and masks."""

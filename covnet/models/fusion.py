@@ -10,7 +10,8 @@ from covnet.errors import CovnetError
 from covnet.models import regions
 from covnet.models.backbones import Output, count_stages, wanted_stages
 from covnet.models.branch import Branch, Extractors, is_timm
-from covnet.models.fitted import FITTED_HEADS
+from covnet.models.clinical import Clinical, Columns
+from covnet.models.fitted import FITTED_HEADS, ScanAttention
 from covnet.models.masks import MaskFinder
 from covnet.models.specs import NetworkSpec
 from covnet.models.window import LearnedWindow
@@ -124,6 +125,25 @@ class FusionNetwork(nn.Module):
         logits: Tensor = self.head(self.fuse(slices, masks, known))
         return logits.float()
 
+    @property
+    def clinical(self) -> dict[str, Clinical]:
+        """The encoders of the branches over columns."""
+        found = {key: branch.extractor for key, branch in self.branches.items()}
+        return {key: encoder for key, encoder in found.items() if isinstance(encoder, Clinical)}
+
+    def encode(self, columns: Columns) -> dict[str, Tensor]:
+        """Return the features of the branches over columns, on the CPU, to pass as `known`."""
+        return {key: encoder.encode(columns) for key, encoder in self.clinical.items()}
+
+    def attend(
+        self, slices: Tensor, masks: Mapping[str, Tensor] = {}, known: Mapping[str, Tensor] = {}
+    ) -> Tensor:
+        """Return `classify`'s logits and, as a last column, the attention score, or else 0."""
+        fused = self.fuse(slices, masks, known)
+        logits, head = self.head(fused).float(), self.head
+        scores = head.attention(fused) if isinstance(head, ScanAttention) else logits[:, 0] * 0
+        return torch.column_stack([logits, scores])
+
     def fuse(
         self, slices: Tensor, masks: Mapping[str, Tensor] = {}, known: Mapping[str, Tensor] = {}
     ) -> Tensor:
@@ -137,7 +157,7 @@ class FusionNetwork(nn.Module):
         for key, branch in self.branches.items():
             block = branch.scaler(branch.selection(features[key]))
             # A fitted head's distances would otherwise hear only the longest block.
-            length = block.size(1) if self.is_fitted else 1
+            length = (len(branch.spec.columns) or block.size(1)) if self.is_fitted else 1
             blocks.append(block / (length / branch.spec.weight) ** 0.5)
         return blocks
 

@@ -9,7 +9,9 @@ from covnet.segmentation import UNetSpec
 
 Pooling = Literal["auto", "avg", "flatten", "stages", "lesions", "logits"]
 Region = Literal["slice", "lungs", "lung_box", "lesions", "outside_lungs"]
-HeadKind = Literal["fc", "logistic", "svm", "linear_svm", "knn", "adaboost", "bagging", "rusboost"]
+HeadKind = Literal[
+    "fc", "logistic", "attention", "svm", "linear_svm", "knn", "adaboost", "bagging", "rusboost"
+]
 LESION_MAP = "lesion_map"
 
 
@@ -21,6 +23,7 @@ class BranchSpec:
         name: The extractor: a descriptor (hu, hog, lbp, daisy, sfta, surf, nhr), lesion_map,
             small_cnn, norm_vgg16, googlenet, shufflenet or any timm model. By default the
             branch's own name.
+        columns: Make this a branch over these columns of the label table, such as age and sex.
         options: Keyword arguments of a descriptor, or of your own extractor.
         pretrained: Start a timm model from its pretrained weights.
         weights: A local file or a covnet run to take the weights from, in place of the download.
@@ -59,6 +62,7 @@ class BranchSpec:
     scaling: Literal["auto", "standard", "block", "none"] = "auto"
     keep: int | None = None
     weight: float = 1.0
+    columns: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.weight <= 0 or not self.stages:
@@ -78,6 +82,8 @@ class BranchSpec:
     def masks(self) -> dict[str, str]:
         """The name of each mask that the branch uses, by its role."""
         lesions = "given" if self.mask == "given" else "unet"
+        if self.columns:
+            return {}
         if self.region == "outside_lungs":
             return {"region": f"{self.mask}/field"}
         masks = {}
@@ -108,10 +114,11 @@ class HeadSpec:
 
     Args:
         kind: `fc` is trained with the branches. The others are fitted once, over fixed features.
+            `attention` learns from whole scans, and the others from slices.
         hidden: fc: the width of each hidden layer.
         dropout: fc: the dropout after each hidden layer.
-        l2: fc and logistic: the weight of a penalty on the squared weights. At 0, logistic
-            chooses it by folds of whole patients within the training set.
+        l2: fc, logistic and attention: the weight of a penalty on the squared weights. At 0,
+            logistic chooses it by folds of whole patients, and attention takes 1e-3.
         c: SVMs: the cost of a margin violation.
         gamma: svm: the kernel's gamma, as a multiple of scikit-learn's default. Less is smoother.
         neighbours: knn: how many vote.

@@ -81,6 +81,17 @@ class RunFolder:
         """The results, which are written last."""
         return self.path / METRICS
 
+    @property
+    def validation(self) -> "RunFolder":
+        """Where a run that leaves its test set alone has its results."""
+        return RunFolder(self.path / "validation")
+
+    @property
+    def results(self) -> "RunFolder":
+        """The folder with the test results or, if there are none, the validation results."""
+        is_tested = self.metrics.exists() or not self.validation.metrics.exists()
+        return self if is_tested else self.validation
+
     def fold(self, number: int) -> "RunFolder":
         """Return a fold's run."""
         return RunFolder(self.path / f"fold-{number}")

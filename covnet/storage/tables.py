@@ -1,6 +1,7 @@
 """The CSV files that covnet writes. Text in them stays text when a spreadsheet opens them."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
@@ -16,20 +17,22 @@ _FORMULA = r"'*\s*[=+\-@\t\r]"
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     """Write a table atomically."""
+    guard = re.compile(f"^(?={_FORMULA})")
     with atomic_path(path) as scratch:
-        guarded = table.replace(re.compile(f"^(?={_FORMULA})"), "'", regex=True)
+        guarded = table.replace(guard, "'", regex=True).rename(columns=lambda c: guard.sub("'", c))
         guarded.to_csv(scratch, index=False, errors="surrogateescape")
 
 
-def read_csv(path: Path) -> pd.DataFrame:
-    """Read back what `write_csv` wrote. Ids such as `007` and `NA` stay as they were."""
+def read_csv(path: Path, text: Iterable[str] = ()) -> pd.DataFrame:
+    """Read back what `write_csv` wrote. Ids such as `007`, and the `text` columns, stay text."""
+    guard, names = re.compile(f"^'(?={_FORMULA})"), [*_TEXT_COLUMNS, *text]
     try:
         table = pd.read_csv(
             path,
-            dtype=dict.fromkeys(_TEXT_COLUMNS, str),
+            dtype=dict.fromkeys([*names, *(f"'{name}" for name in names)], str),
             keep_default_na=False,
             encoding_errors="surrogateescape",
         )
     except (OSError, ValueError) as error:
         raise CovnetError(f"Cannot read {path}: {error}. Restore the run's file.") from error
-    return table.replace(re.compile(f"^'(?={_FORMULA})"), "", regex=True)
+    return table.replace(guard, "", regex=True).rename(columns=lambda name: guard.sub("", name))

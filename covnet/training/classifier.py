@@ -14,6 +14,8 @@ from torchmetrics.functional.classification import multiclass_accuracy, multicla
 from covnet import ranks
 from covnet.data.augmentation import Augmentation
 from covnet.data.batches import Batch
+from covnet.data.cohort import Cohort
+from covnet.data.column_checks import check_inputs
 from covnet.data.needs import OpenLungs
 from covnet.errors import CovnetError
 from covnet.imaging import LUNG_WINDOW, Canvas
@@ -22,7 +24,6 @@ from covnet.inference.decision import Decision, choose_decision
 from covnet.inference.familiarity import Familiar
 from covnet.inference.features import FeatureCache
 from covnet.inference.predictor import Predictor
-from covnet.inference.table import slice_table
 from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, WindowSpec
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.branch import Extractors
@@ -134,12 +135,24 @@ class Classifier(Task):
             weights = counts.sum() / (classes * counts) if self.balance else torch.ones(classes)
             self.class_weights[part] = weights.to(self.runtime.device)
 
+    def fit_columns(self, cohort: Cohort) -> None:
+        """Learn to encode any clinical columns from the training set, or refuse them."""
+        for encoder in self.model.network.clinical.values():
+            ranks.on_first(partial(check_inputs, cohort, encoder.columns))
+            scans = cohort.table.loc[cohort.rows("train")].drop_duplicates("scan").index
+            columns = {
+                str(name): values[scans].to_numpy() for name, values in cohort.columns.items()
+            }
+            ranks.on_each(partial(encoder.fit, columns))
+
     def on_fit_start(self) -> None:
         """Fit to the training set all that gradients do not train."""
         super().on_fit_start()
-        self._prepare("train", "val")
         cohort, network = self.data.cohort, self.model.network
         training = cohort.rows("train")
+        self.model.ordered = self.data.order is not None
+        self.fit_columns(cohort)
+        self._prepare("train", "val")
         for key, branch in network.branches.items():
             batches = partial(self.features.stream, key, ranks.share(training))
             if isinstance(branch.selection, EntropySelection):
@@ -182,10 +195,10 @@ class Classifier(Task):
     on_predict_start = on_test_start
 
     def completed(self, batch: Batch) -> Batch:
-        """Add the cached features, unless the batch has been augmented. The data calls this."""
-        if self.trainer.training and self.needs.augment is not None:
-            return batch
-        features = self.features.completed(batch).features
+        """Add the columns' features and, unless it was augmented, the cached ones to a batch."""
+        features = self.model.network.encode(batch.columns)
+        if not self.trainer.training or self.needs.augment is None:
+            features |= self.features.completed(batch).features
         if self.device.type == "cuda" and torch.accelerator.is_available():
             features = {key: values.pin_memory() for key, values in features.items()}
         return batch._replace(features=features)
@@ -212,10 +225,11 @@ class Classifier(Task):
         return entropy + self.model.network.penalty()
 
     def assess(self, batch: Batch) -> Tensor:
-        """Return each slice's loss and probabilities."""
-        logits = self._logits(batch)
+        """Return each slice's loss, probabilities and attention score."""
+        answers = self.model.network.attend(batch.slices, batch.masks, batch.features)
+        logits = answers[:, :-1]
         loss = self._cross_entropy(logits, batch.labels, "test" if self.trainer.testing else "val")
-        return torch.column_stack([loss, logits.softmax(1)])
+        return torch.column_stack([loss, logits.softmax(1), answers[:, -1]])
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return (B, classes) probabilities."""
@@ -225,11 +239,13 @@ class Classifier(Task):
         """Score the slices. While fitting, also choose this epoch's rule for whole scans."""
         classes, cohort = self.model.classes, self.data.cohort
         if self.trainer.state.fn == "fit":
-            table = slice_table(cohort.table.loc[rows], values, classes)
+            table = self.model.table(cohort.table.loc[rows], values)
             # A rule that suits the validation scans of some hospitals does not suit another's.
             rule = Decision() if self.data.group else choose_decision(table, classes)
+            if "attention" in table:
+                rule = Decision("attention")
             self.model.decision = rule.with_cuts(table, classes, self.specificity)
-        given = torch.from_numpy(values), cohort.labels[rows], len(classes)
+        given = torch.from_numpy(values[:, :-1]), cohort.labels[rows], len(classes)
         scores = {"accuracy": multiclass_accuracy(*given, "micro")}
         if len(given[1].unique()) == len(classes):
             scores["balanced_accuracy"] = multiclass_accuracy(*given, "macro")

@@ -13,7 +13,7 @@ from torch import Tensor
 from covnet import ranks
 from covnet.data.batches import Batcher, derived_seed
 from covnet.errors import CovnetError
-from covnet.models.fitted import FeatureFile, FittedHead
+from covnet.models.fitted import FeatureFile, FittedHead, ScanAttention
 
 if TYPE_CHECKING:
     from covnet.training.classifier import Classifier
@@ -42,7 +42,14 @@ def fit_head(task: "Classifier") -> None:
     training, validation = cohort.rows("train"), cohort.rows("val")
     check_size(task, len(training), views)
     batcher, labels = Batcher(cohort, task.needs), cohort.labels
-    patients = np.tile(pd.factorize(cohort.table["patient"][training])[0], views)
+    patients, scans = (
+        pd.factorize(cohort.table[name][training])[0] for name in ("patient", "scan")
+    )
+    # Each view of a scan is an example of its own.
+    patients, scans = (
+        np.tile(patients, views),
+        np.concatenate([scans * views + v for v in range(views)]),
+    )
     weights = {part: values.cpu() for part, values in task.class_weights.items()}
     # Beside the run there is room for the features; a node's /tmp may be small or in memory.
     folder = Path(task.trainer.default_root_dir)
@@ -51,22 +58,42 @@ def fit_head(task: "Classifier") -> None:
         try:
             with tempfile.TemporaryFile(dir=folder if folder.is_dir() else None) as file:
                 width = sum(task.model.network.feature_counts.values())
-                features = FeatureFile(file, width, patients)
+                features = FeatureFile(file, width, patients, scans)
                 for view in range(views):
                     for fused in _fused(task, batcher, training, view):
                         features.append(fused)
-                truth = np.tile(labels[training].numpy(), views)
-                head.fit(features, truth, weights["train"].numpy(), task.seed)
+                targets = np.tile(labels[training].numpy(), views)
+                head.fit(features, targets, weights["train"].numpy(), task.seed)
         except OSError as error:
             raise CovnetError(
                 f"Cannot write the features to {folder}: {error.strerror}. Free some space."
             ) from error
         head.sharpness.fill_(1)
-        logits = torch.cat([head(fused).cpu() for fused in _fused(task, batcher, validation, 0)])
-        logits = head.calibrate(logits, labels[validation], weights["val"])
-        return {name: value.cpu() for name, value in head.state_dict().items()}, logits.softmax(
-            1
-        ).numpy()
+        logits, scores = [], []
+        for fused in _fused(task, batcher, validation, 0):
+            logits.append(head(fused).cpu())
+            scores.append(
+                (
+                    head.attention(fused) if isinstance(head, ScanAttention) else 0 * fused[:, 0]
+                ).cpu()
+            )
+        examples, truth = torch.cat(logits), labels[validation]
+        if isinstance(head, ScanAttention):
+            members = list(
+                map(torch.tensor, cohort.table.loc[validation].groupby("scan").indices.values())
+            )
+            attention = torch.cat(scores)
+            examples = torch.stack(
+                [attention[rows].softmax(0) @ examples[rows] for rows in members]
+            )
+            truth = torch.stack([truth[rows].max() for rows in members])
+            weights["val"] = 1 / truth.bincount(minlength=head.classes).clamp_min(1) ** int(
+                task.balance
+            )
+        head.calibrate(examples, truth, weights["val"])
+        probabilities = (torch.cat(logits) * head.sharpness.cpu()).softmax(1)
+        state = {name: value.cpu() for name, value in head.state_dict().items()}
+        return state, torch.column_stack([probabilities, torch.cat(scores)]).numpy()
 
     state, probabilities = ranks.on_first_patiently(fit)
     head.load_state_dict(state)
@@ -78,10 +105,10 @@ def _fused(task: "Classifier", batcher: Batcher, rows: list[int], view: int) -> 
     runtime = task.runtime
     for start in ranks.progress(range(0, len(rows), _BATCH), f"View {view + 1}", "batch"):
         some = rows[start : start + _BATCH]
-        if view:
-            batch = batcher(some, derived_seed(task.seed, view, start)).on(runtime.device)
-        else:
-            batch = task.features.completed(batcher(some)).on(runtime.device)
+        batch = batcher(some, derived_seed(task.seed, view, start) if view else None)
+        known = task.model.network.encode(batch.columns)
+        known |= {} if view else task.features.completed(batch).features
+        batch = batch._replace(features=known).on(runtime.device)
         with runtime.inference():
             fused = task.model.network.fuse(batch.slices, batch.masks, batch.features)
         yield fused

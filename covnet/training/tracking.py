@@ -21,6 +21,7 @@ from covnet import ranks
 from covnet.evaluation.metrics import confusions
 from covnet.evaluation.report.curves import charts
 from covnet.evaluation.results import Results
+from covnet.evaluation.summary import levels
 from covnet.storage.atomic import write_text
 from covnet.storage.checkpoint import read_checkpoint
 from covnet.storage.run_folder import RunFolder
@@ -37,7 +38,7 @@ _PUBLIC_TEXT = {
     "monitor",
 }
 # These hold names of the user's as keys, or ids as numbers.
-_PRIVATE_KEYS = ("sets", "positive", "init_args")
+_PRIVATE_KEYS = ("sets", "positive", "order", "columns", "init_args")
 _STEP = "trainer/global_step"
 _CURVE_POINTS = 100
 _PRIVATE: dict[str, Any] = {
@@ -209,21 +210,21 @@ def log_results(logger: RunLogger | None, results: Results, *, pictures: bool) -
 
     run, metrics = logger.experiment, results.metrics
     run.summary.update({"protocol": metrics["protocol"], "patients": metrics["patients"]})
-    for level in ("slice", "scan"):
+    for level in levels(metrics):
         for name, metric in metrics[level].items():
             for key, suffix in (("value", ""), ("low", "_low"), ("high", "_high")):
                 run.summary[f"test/{level}/{name}{suffix}"] = metric[key]
     if not (classes := metrics.get("classes")):
         return
     numbered = {name: f"class {number}" for number, name in enumerate(classes)}
-    for key, chart in charts(results.slices, classes).items():
+    for key, chart in charts(results.patients, classes).items():
         for name, (xs, ys) in chart.lines.items():
             x, y = (f"test/{key}/{numbered.get(name, name)}/{axis}" for axis in (chart.x, chart.y))
             run.define_metric(x, hidden=True)
             run.define_metric(y, step_metric=x, step_sync=False)
             for at in sorted({*range(0, len(xs), -(-len(xs) // _CURVE_POINTS)), len(xs) - 1}):
                 run.log({x: float(xs[at]), y: float(ys[at])})
-    for true, row in enumerate(confusions(results.slices, classes).sum(0).astype(int).tolist()):
+    for true, row in enumerate(confusions(results.patients, classes).sum(0).astype(int).tolist()):
         run.summary.update(
             {f"test/confusion/class {true} called {k}": n for k, n in enumerate(row)}
         )

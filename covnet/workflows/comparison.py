@@ -28,16 +28,17 @@ _INCIDENTAL = (
 def compare(
     *runs: str | Path,
     metrics: Sequence[str] = ("accuracy", "auc"),
-    level: Literal["slice", "scan"] = "slice",
+    level: Literal["patient", "scan", "slice"] = "patient",
     margin: float = 0.02,
     out: str | Path | None = None,
 ) -> pd.DataFrame:
     """Compare runs with the first, paired over patients. Those that differ in seed are pooled.
 
     Args:
-        *runs: Runs, cross-validations or folders that `evaluate` wrote, with one test set.
+        *runs: Runs, cross-validations or folders that `evaluate` wrote, with one test set. Runs
+            with `test=false` are compared on their validation sets.
         metrics: Any of accuracy, auc, balanced_accuracy, sensitivity and specificity.
-        level: Whether slices or scans are counted.
+        level: What is counted.
         margin: The largest difference that counts as equal.
         out: A new CSV file for the table.
 
@@ -50,16 +51,21 @@ def compare(
     if len(folders) < 2:
         raise CovnetError("Give at least two different runs. The first is the baseline.")
     results = {folder: _read(folder) for folder in folders.values()}
+    if level not in ("patient", "scan", "slice"):
+        raise CovnetError(f"The level is patient, scan or slice, and not {level!r}.")
     first, *others = results
     for other in others:
-        _check_same_test(first, other, results)
+        _check_same_test(first, other, results, level)
+    if results[first].about.get("set") == "validation":
+        log.info("These are validation results: choose by them, but do not report them.")
     if any(result.about["protocol"] == "published" for result in results.values()):
         log.info("This split is by slice: the verdicts do not hold for new patients.")
 
     def table(run: RunFolder) -> pd.DataFrame:
-        if level == "scan":
-            return results[run].scans.sort_values("scan")
-        return results[run].slices.sort_values(["path", "slice"])
+        rows: pd.DataFrame = getattr(results[run], f"{level}s")
+        return rows.sort_values(
+            [key for key in ("fold", "patient", "scan", "path", "slice") if key in rows]
+        )
 
     models = {str(group[0].path): list(map(table, group)) for group in _by_recipe(list(results))}
     found = compare_tables(
@@ -71,12 +77,12 @@ def compare(
 
 
 def _read(run: RunFolder) -> Results:
-    if not run.metrics.is_file():
+    if not run.results.metrics.is_file():
         raise CovnetError(
-            f"{run.path} has no metrics.json. Give a run that has finished and been tested, or "
+            f"{run.path} has no metrics.json. Give a run that has finished, or "
             "the --out folder of `covnet evaluate`."
         )
-    results = Results.read(run.path)
+    results = Results.read(run.results.path)
     if results.about["task"] != "classification":
         raise CovnetError(f"{run.path} is a U-Net, and only classifiers are compared.")
     return results
@@ -87,8 +93,11 @@ def _test_pixels(run: RunFolder) -> set[str]:
     return {mark for split in splits for mark in split["fingerprint"][split["part"] == "test"]}
 
 
-def _check_same_test(first: RunFolder, other: RunFolder, results: dict[RunFolder, Results]) -> None:
-    a, b = (set(results[run].slices[ROW_COLUMNS].itertuples(index=False)) for run in (first, other))
+def _check_same_test(
+    first: RunFolder, other: RunFolder, results: dict[RunFolder, Results], level: str
+) -> None:
+    columns = [name for name in ROW_COLUMNS if name != "scan" or level == "scan"]
+    a, b = (set(results[run].slices[columns].itertuples(index=False)) for run in (first, other))
     pixels = _test_pixels(first), _test_pixels(other)
     if results[first].about["classes"] != results[other].about["classes"]:
         cause = "their classes, or the positive one, differ"

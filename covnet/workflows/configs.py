@@ -142,7 +142,7 @@ def stack(given: Iterable[Mapping[str, Any]]) -> Config:
     >>> stack([{"model": {"branches": {"hu": {}}}}, {"model.branches.hog.size": 64}])["model"]
     {'branches': {'hu': {}, 'hog': {'size': 64}}}
     """
-    portable = {field.name for field in fields(SliceData)} - {"root", "positive", "group"}
+    portable = {field.name for field in fields(SliceData)} - {"root", "positive", "group", "order"}
     stacked: Config = {section: {} for section in _SECTIONS} | {"data": {"name": DEFAULT_DATASET}}
     for dotted in given:
         layer = _merge({}, dotted)

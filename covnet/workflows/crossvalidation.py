@@ -66,18 +66,20 @@ def join_folds(folder: RunFolder) -> None:
     """Write a cross-validation's results over all folds, if all have been tested."""
 
     def write() -> None:
-        if not all(fold.metrics.exists() for fold in folder.folds):
+        tested = all(fold.metrics.exists() for fold in folder.folds)
+        sources = [fold if tested else fold.validation for fold in folder.folds]
+        if not all(source.metrics.exists() for source in sources):
             return
-        results = Results.joined([Results.read(fold.path) for fold in folder.folds])
+        results = Results.joined([Results.read(source.path) for source in sources])
         splits = [read_csv(fold.split) for fold in folder.folds]
         files = [table.groupby("path")[["patient", "label"]].first() for table in splits]
-        tested_twice = results.slices.duplicated(["path", "slice"]).any()
+        tested_twice = tested and results.slices.duplicated(["path", "slice"]).any()
         if tested_twice or not all(map(files[0].equals, files)):
             raise CovnetError(
                 f"The folds in {folder.path} were split differently, so the data changed between "
                 "them. Start a new cross-validation."
             )
-        results.write(folder.path)
+        results.write((folder if tested else folder.validation).path)
 
     with folder.locked(_WAIT_SECONDS):
         ranks.on_first(write)

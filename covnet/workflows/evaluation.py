@@ -9,6 +9,7 @@ import pandas as pd
 
 from covnet import ranks
 from covnet.data.cohort import Cohort
+from covnet.data.column_checks import check_numbers, check_subgroups
 from covnet.data.needs import Needs
 from covnet.data.open_slices import keep_open_slices
 from covnet.data.returning import returning_patients
@@ -16,7 +17,7 @@ from covnet.errors import CovnetError
 from covnet.evaluation.results import Results, read_appendix
 from covnet.evaluation.scoring import limited, score
 from covnet.inference.checkpoints import load
-from covnet.inference.predictor import Model, needs_of
+from covnet.inference.predictor import Model, Predictor, needs_of
 from covnet.models.branch import Extractors
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
@@ -102,6 +103,10 @@ def _scored(model: Model, cohort: Cohort, rows: list[int], settings: Settings) -
     )
 
 
+def _plain(results: Results, settings: Settings) -> Results:
+    return settings.reporting.by_subgroup(results) if "classes" in results.about else results
+
+
 def _on_test_set(model: Model, run: RunFolder, changes: list[Config], *, report: bool) -> Results:
     settings = Settings([_stored(run, "data"), *changes])
     start(settings.trainer)
@@ -112,7 +117,7 @@ def _on_test_set(model: Model, run: RunFolder, changes: list[Config], *, report:
     results = replace(results, appendix=replace(read_appendix(run.path), mistakes=[]))
     # Of the run's own data only the test set is read, so its stored audit has to serve.
     reporting = replace(settings.reporting, audit=False)
-    return reporting.completed(results, model, cohort) if report else results
+    return reporting.completed(results, model, cohort) if report else _plain(results, settings)
 
 
 def _on_other_data(
@@ -121,7 +126,8 @@ def _on_other_data(
     needs = needs_of(model)
     stored = _stored(run, "data.batch_size") if run else {}
     fixed = {"data": {"canvas": asdict(needs.canvas), "group": None}}
-    config = stack([stored, *changes, fixed])
+    # Other data need not have the columns that the run's own subgroups came from.
+    config = stack([stored, {"report.subgroups": []}, *changes, fixed])
     settings = Settings([{key: config[key] for key in ("data", "trainer", "report")}])
     start(settings.trainer)
     everyone = keep_open_slices(settings.data.read(needs), needs).with_parts(None)
@@ -133,6 +139,10 @@ def _on_other_data(
             "score its test set."
         )
     cohort = everyone.select(~seen)
+    if isinstance(model, Predictor):
+        names = [name for encoder in model.network.clinical.values() for name in encoder.columns]
+        check_numbers(cohort, names)
+        check_subgroups(cohort, settings.reporting.subgroups)
     results = _scored(model, cohort, list(range(len(cohort))), settings)
     about = {
         "protocol": "external",
@@ -141,7 +151,11 @@ def _on_other_data(
         "known_patients": len(known),
     }
     results = replace(results, about=results.about | about)
-    return settings.reporting.completed(results, model, cohort) if report else results
+    return (
+        settings.reporting.completed(results, model, cohort)
+        if report
+        else _plain(results, settings)
+    )
 
 
 def _known_patients(new: Cohort, run: RunFolder, needs: Needs) -> set[str]:

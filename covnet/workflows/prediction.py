@@ -19,7 +19,7 @@ from covnet.inference.checkpoints import load
 from covnet.inference.inputs import for_each_scan
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
-from covnet.inference.table import probability_columns, slice_table
+from covnet.inference.table import probability_columns, with_attention
 from covnet.models.branch import Extractors
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import write_csv
@@ -35,7 +35,8 @@ class Predictions:
     """What `predict` found.
 
     Attributes:
-        slices: A row per slice. `pooled` says whether it counts towards its scan's answer.
+        slices: A row per slice. `pooled` says whether it counts towards its scan's answer, and
+            under a head of that kind `attention` says how much.
         scans: A row per scan. `caution` is empty, or says why the answer is doubtful.
         failures: A message for each input that got no answer.
         positive: The positive class of a binary model.
@@ -69,7 +70,7 @@ def predict(
 
     Args:
         run: A run, a checkpoint, or a cross-validation, whose folds are averaged.
-        *inputs: Files and folders.
+        *inputs: Files and folders, and at most one table, which lists them or has their columns.
         out: The CSV for the slices. The scans go beside it, in `<name>_scans.csv`.
         folder_scans: Take the images in one folder as one scan, not each as its own.
         saliency: A new folder for `shares.csv` and saliency maps: of each image, and of the four
@@ -99,22 +100,29 @@ def predict(
         if not counted.any():
             raise CovnetError("No slice shows open lungs.")
         given = read_masks(item, scan) if model.network.masks.given else {}
-        each = loop.for_slices(model, scan.slices, given, runtime)
+        batches = loop.scan_batches(model, scan.slices, given, item.columns, runtime)
+        each = loop.by_row([loop.answer(model, batches, runtime)])[1]
         name = path.parent if is_image and folder_scans else path
         rows = (str(path), np.arange(len(each)), str(name), counted)
         table = pd.DataFrame(dict(zip(_SLICE_COLUMNS, rows, strict=True)))
-        table = slice_table(table, each.mean(1), model.classes)
+        answers = each.mean(1)
+        answers[~counted, -1] = -np.inf
+        table = model.table(table, answers).assign(score=answers[:, -1])
         if maps is not None:
             answer = model.decision.scan_table(table[counted], model.classes)["predicted"].item()
-            telling = sorted(table[counted].nlargest(_EXPLAINED, f"p_{answer}")["slice"])
+            by = "attention" if "attention" in table else f"p_{answer}"
+            telling = sorted(table[counted].nlargest(_EXPLAINED, by)["slice"])
+            values = {name: np.array([text]) for name, text in item.columns.items()}
             own = {at: {kind: mask[at, None] for kind, mask in given.items()} for at in telling}
             maps.add(
-                item.source, {at: model.explain(scan.slices[at], answer, own[at]) for at in telling}
+                item.source,
+                {at: model.explain(scan.slices[at], answer, own[at], values) for at in telling},
             )
         return table, Evidence.of(model, scan.slices, each, counted)
 
     any_window = model.familiar is not None and model.familiar.odd_window
-    outcome = for_each_scan(inputs, classify, reading, any_window=any_window)
+    columns = [name for encoder in model.network.clinical.values() for name in encoder.columns]
+    outcome = for_each_scan(inputs, classify, reading, any_window=any_window, columns=columns)
     slices, scans = _tables(outcome.results, model)
     if maps is not None:
         maps.write_shares()
@@ -135,19 +143,31 @@ def _tables(
     if not found:
         return pd.DataFrame(columns=_SLICE_COLUMNS + answers), pd.DataFrame(columns=scan_columns)
     slices = pd.concat([table for table, _ in found], ignore_index=True)
+    scores = slices.pop("score").to_numpy()
+    if "attention" in slices:  # a folder's images share their scan's attention
+        slices = with_attention(slices, scores)
     evidence: dict[str, list[Evidence]] = {}
     for table, own in found:
         evidence.setdefault(table["scan"][0], []).append(own)
     scans = model.decision.scan_table(slices[slices["pooled"]], model.classes)
     cautions = [Evidence.caution(model, evidence[name]) for name in scans["scan"]]
-    return slices, scans.assign(caution=cautions)[scan_columns]
+    scans = scans.assign(caution=cautions)[scan_columns]
+    if "attention" in slices:
+        top = slices.loc[slices.groupby("scan")["attention"].idxmax()].set_index("scan")
+        named = (
+            top["path"]
+            .map(lambda path: Path(path).name)
+            .where(top["path"] != top.index, top["slice"])
+        )
+        scans.insert(len(scan_columns) - 1, "deciding_slice", scans["scan"].map(named))
+    return slices, scans
 
 
 def _track_record(run: Path) -> str:
     folder = RunFolder.around(run.expanduser())
-    if folder is None or not folder.metrics.exists():
+    if folder is None or not folder.results.metrics.exists():
         return "No test results came with this model."
-    return track_record(json.loads(folder.metrics.read_text(encoding="utf-8")))
+    return track_record(json.loads(folder.results.metrics.read_text(encoding="utf-8")))
 
 
 def _check_replaceable(out: Path, inputs: tuple[str | Path, ...]) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,11 @@ class Preliminaries:
         if needs_unet and Path(model["segmenter"] or "").suffix in (".yaml", ".yml"):
             self.stand_ins["segmenter"] = None
             self.results["segmenter"] = str(self.unet.path.absolute())
-        if (head := model.get("pretrain")) is not None:
+        self.head = head = model.get("pretrain")
+        learns = model.get("backbone") is not None and not model["backbone"].frozen
+        if head is None and learns and model["head"].kind == "attention":
+            self.head = head = replace(model["head"], kind="fc")  # it needs fixed features
+        if head is not None:
             if (backbone := model["backbone"]) is None or backbone.frozen or head.kind != "fc":
                 raise CovnetError(
                     "model.pretrain needs an fc head and a backbone that is not frozen. To do "
@@ -63,10 +67,10 @@ class Preliminaries:
             yield self._unet_config(), self.unet, cohort.table if self._has_masks else None
             if self._has_masks:
                 _check_split(cohort, self.unet)
-        if "backbone" in self.results:
+        if self.head is not None:
             config = copy.deepcopy(self.settings.config)
             model = config["model"]
-            model |= {"branches": {}, "head": model["pretrain"], "pretrain": None}
+            model |= {"branches": {}, "head": asdict(self.head), "pretrain": None}
             model["segmenter"] = self.results.get("segmenter", model["segmenter"])
             model["backbone"]["keep"] = None
             yield _short(config, self.settings), self.cnn, None

@@ -31,7 +31,7 @@ from covnet.workflows.preliminary import Preliminaries
 from covnet.workflows.progress import can_continue, is_finished
 from covnet.workflows.recipes import bundled_names
 from covnet.workflows.settings import Settings
-from covnet.workflows.tasks import make_task, new_cohort
+from covnet.workflows.tasks import describe_training, make_task, new_cohort
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +84,10 @@ def run(
                 _fit(trainer, task, settings, cohort, folder, tracker, resumed=resumed)
             results = _test(settings, task, cohort, runtime, folder, extractors)
             if results is not None:
-                ranks.on_first(lambda: results.write(folder.path))
-                log_results(tracker, results, pictures=settings.tracking.pictures)
+                target = folder if settings.config["test"] else folder.validation
+                ranks.on_first(lambda: results.write(target.path))
+                if settings.config["test"]:
+                    log_results(tracker, results, pictures=settings.tracking.pictures)
 
 
 def _trainer(settings: Settings, task: Task, runtime: Runtime, folder: RunFolder) -> Trainer:
@@ -170,11 +172,12 @@ def _test(
     folder: RunFolder,
     extractors: Extractors,
 ) -> Results | None:
-    """Score the best epoch on the test set, unless the settings ask for no results."""
+    """Score the best epoch on the test set or, if that is to be left alone, on validation."""
     data, trial = settings.data, settings.trainer["fast_dev_run"]
-    limit = int(trial) or settings.trainer["limit_test_batches"]
-    rows = cohort.rows("test")
-    if not settings.config["test"] or not (some := limited(rows, data.batch_size, limit)):
+    is_test = settings.config["test"]
+    limit = int(trial) or (settings.trainer["limit_test_batches"] if is_test else None)
+    rows = cohort.rows("test" if is_test else "val")
+    if not (some := limited(rows, data.batch_size, limit)):
         return None
     best = task.model if trial else read_model(folder.best, extractors)
     results = score(best, cohort, some, data.batch_size, runtime, data.splitter, of=len(rows))
@@ -182,9 +185,17 @@ def _test(
         log.info("fast_dev_run: training, validation and testing work. No result was kept.")
         return None
     trained = bool(task.history) and "train/loss" in task.best
-    results = replace(
-        results,
-        about=results.about | ({"best_epoch": task.best["epoch"] + 1} if trained else {}),
-        appendix=Appendix(parts=part_sizes(cohort.table), histories=[task.history] * trained),
+    about: dict[str, Any] = {"best_epoch": task.best["epoch"] + 1} if trained else {}
+    appendix = Appendix(
+        training=describe_training(settings, task),
+        parts=part_sizes(cohort.table),
+        histories=[task.history] * trained,
     )
-    return settings.reporting.completed(results, best, cohort)
+    reporting = settings.reporting
+    if not is_test:  # the audit's shortcuts would look at the test set
+        about, reporting = (
+            about | {"set": "validation", "group": None},
+            replace(reporting, audit=False),
+        )
+    results = replace(results, about=results.about | about, appendix=appendix)
+    return reporting.completed(results, best, cohort)

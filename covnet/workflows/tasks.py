@@ -9,7 +9,9 @@ import torch
 
 from covnet import ranks
 from covnet.data.cohort import Cohort
+from covnet.data.column_checks import check_subgroups
 from covnet.inference.predictor import Model
+from covnet.models.backbones import PretrainedCNN
 from covnet.models.branch import Extractors
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
@@ -52,6 +54,8 @@ def new_cohort(settings: Settings, task: Task, split: pd.DataFrame | None) -> Co
     cohort = data.split(task.needs) if split is None else data.read(task.needs).following(split)
     if isinstance(task, Classifier):
         check_size(task, len(cohort.rows("train")), data.views)
+        task.fit_columns(cohort)
+        ranks.on_first(lambda: check_subgroups(cohort, settings.reporting.subgroups))
         branches = [settings.model["backbone"], *(settings.model["branches"] or {}).values()]
         for weights in {branch.weights for branch in branches if branch and branch.weights}:
             _check_unseen(cohort, Path(weights).expanduser())
@@ -69,3 +73,37 @@ def _check_unseen(cohort: Cohort, weights: Path) -> None:
                 f"{weights} was trained on {count:,} of this run's test slices. Start from a run "
                 "on other patients, or on the same data, fold and data.seed."
             )
+
+
+def describe_training(settings: Settings, task: Task) -> str:
+    """Return what a methods section says about pretraining, the optimiser and the epochs."""
+    sentences, own = [], task.optimization
+    named = {"backbone": settings.model.get("backbone"), **(settings.model.get("branches") or {})}
+    for key, branch in task.model.network.branches.items() if isinstance(task, Classifier) else ():
+        if branch.has_weights:
+            spec, config = (
+                named[key],
+                getattr(getattr(branch.extractor, "model", None), "pretrained_cfg", {}),
+            )
+            start = "random weights"
+            if spec.weights:
+                start = "weights of our own"
+            elif spec.pretrained and isinstance(branch.extractor, PretrainedCNN):
+                start = f"the pretrained weights {config.get('hf_hub_id') or 'of torchvision'}"
+            sentences.append(f"{branch.name} started from {start}.")
+    if task.history and "train/loss" in task.best:
+        name = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}[own.name]
+        stop = (
+            f", or until {own.patience} had passed without a better {own.monitor}"
+            if own.patience
+            else ""
+        )
+        sentences.append(
+            f"We trained with {name} (learning rate {own.lr:g}, and {own.pretrained_lr:g} for any "
+            f"pretrained weights; {own.schedule} schedule) in batches of "
+            f"{settings.data.batch_size} for up to {settings.trainer['max_epochs']} epochs{stop}, "
+            "and kept the best epoch."
+        )
+    else:
+        sentences.append("The head was fitted once over fixed features, without epochs.")
+    return " ".join(dict.fromkeys(sentences))

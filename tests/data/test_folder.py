@@ -29,7 +29,7 @@ def test_class_folders_with_patients(root):
     assert (row.path, row.patient, row.scan) == (
         "covid/person100/0.png",
         "person100",
-        "person100/covid",
+        "person100",
     )
 
 
@@ -95,7 +95,7 @@ def test_a_table_names_files_or_folders(root, caplog):
         ("Ill", "007"): 3,
         ("NA", "8"): 2,
     }
-    assert "and 18 more: It has no row in labels.csv" in caplog.text
+    assert "and 18 more: It has no row with a label in the table" in caplog.text
 
 
 def test_a_tables_faults_are_listed_together(root):

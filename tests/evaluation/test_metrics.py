@@ -9,7 +9,7 @@ from torchmetrics.functional.classification import (
     multiclass_calibration_error,
 )
 
-from covnet.evaluation.figures import classification_figures
+from covnet.evaluation.classification import classification_metrics
 from covnet.evaluation.metrics import _one_against_rest, estimates
 from covnet.evaluation.operating_point import at_cuts
 from covnet.evaluation.results import Results
@@ -20,7 +20,7 @@ from tests.evaluation.simulation import BINARY, simulated
 
 def values(table, classes):
     return {
-        name: figure["value"] for name, figure in classification_figures(table, classes).items()
+        name: figure["value"] for name, figure in classification_metrics(table, classes).items()
     }
 
 
@@ -87,7 +87,7 @@ def test_independent_slices_get_the_exact_interval_and_copies_add_nothing():
     table = simulated(np.random.default_rng(3), 50, depth=1)
     exact = stats.binomtest(sum(table["label"] == table["predicted"]), 50).proportion_ci()
     for copies in (1, 10):
-        figure = classification_figures(pd.concat([table] * copies), BINARY)["accuracy"]
+        figure = classification_metrics(pd.concat([table] * copies), BINARY)["accuracy"]
         assert (figure["low"], figure["high"]) == pytest.approx(tuple(exact), abs=0.005)
 
 
@@ -100,14 +100,14 @@ def test_intervals_cover_the_truth(patients):
         "auc": stats.norm.cdf(2**0.5),
     }
     tables = (simulated(rng, patients) for _ in range(1000))  # fewer can pass at a true 90 %
-    trials = [{n: e[n].figure() for n in truth} for e in (estimates(t, BINARY) for t in tables)]
+    trials = [{n: e[n].metric() for n in truth} for e in (estimates(t, BINARY) for t in tables)]
     for name, value in truth.items():
         assert 0.92 <= np.mean([t[name]["low"] <= value <= t[name]["high"] for t in trials]) <= 0.99
 
 
 def test_what_cannot_be_computed_says_why():
     table = simulated(np.random.default_rng(4), 10)
-    figures = classification_figures(table[table["label"] == "ill"], BINARY)
+    figures = classification_metrics(table[table["label"] == "ill"], BINARY)
     assert figures["auc"] == {
         "value": None,
         "low": None,
@@ -115,7 +115,7 @@ def test_what_cannot_be_computed_says_why():
         "reason": "no slice of clear",
     }
     assert figures["specificity"]["value"] is None
-    assert classification_figures(table[table["patient"] < 2], BINARY)["auc"]["low"] is None
+    assert classification_metrics(table[table["patient"] < 2], BINARY)["auc"]["low"] is None
 
 
 def scans_of(positives):

@@ -59,11 +59,11 @@ def test_the_page_opens_cleanly_and_offline(run, width, tmp_path):
             page.on(event, complaints.append)
         page.goto(address)
         page.screenshot(path=tmp_path / "report.png", full_page=True)
-        assert page.locator("h2").all_inner_texts() == [
-            *("Results", "Folds, by slice", "ROC", "Precision and recall", "Calibration"),
-            *("Learning curves", "Confusion matrix, by slice", "Audit of the data"),
-            "Methods",
-        ]
+        assert page.locator("h2, h3").all_inner_texts()[:3] == ["Results", "ROC", "Decision curve"]
+        assert page.locator("h1 + p").inner_text().startswith("On 18 test patients")
+        assert not page.locator("blockquote").is_visible()
+        for summary in page.locator("summary").all():
+            summary.click()
         assert NAME in page.locator("blockquote").inner_text()
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         page.goto(cases := (run / "cases.html").as_uri())

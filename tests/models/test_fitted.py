@@ -33,7 +33,11 @@ def fitted(kind, classes, **settings):
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [*((kind, {}) for kind in FITTED_HEADS), ("knn", {"neighbours": 4}), ("svm", {"gamma": 0.25})],
+    [
+        *((kind, {}) for kind in FITTED_HEADS if kind != "attention"),
+        ("knn", {"neighbours": 4}),
+        ("svm", {"gamma": 0.25}),
+    ],
 )
 def test_a_stored_head_decides_as_scikit_learn_does(kind, settings, classes):
     head, estimator, training, (x, y) = fitted(kind, classes, **settings)

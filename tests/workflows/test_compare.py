@@ -32,7 +32,7 @@ def runs(tmp_path_factory):
 def test_seeds_are_pooled_and_a_repeat_counts_once(runs, tmp_path):
     repeat = shutil.copytree(runs["b0"], tmp_path / "repeat")
     table = covnet.compare(runs["a0"], runs["b0"], runs["a1"], repeat, runs["b1"], metrics=["auc"])
-    aucs = {key: metrics_of(run)["slice"]["auc"]["value"] for key, run in runs.items()}
+    aucs = {key: metrics_of(run)["patient"]["auc"]["value"] for key, run in runs.items()}
     (row,) = table.to_dict("records")
     assert (row["seeds"], row["baseline_seeds"]) == (2, 2)
     assert row["difference"] == pytest.approx(

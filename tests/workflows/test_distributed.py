@@ -56,8 +56,9 @@ dist.destroy_process_group()
     assert [job.wait(120) for job in jobs] == [0, 0]
 
 
-def test_two_processes_fit_the_head_that_one_does(tmp_path):
-    model = {"backbone.frozen": True, "backbone.keep": 30, "head.kind": "svm"}
+@pytest.mark.parametrize("head", ["svm", "attention"])
+def test_two_processes_fit_the_head_that_one_does(head, tmp_path):
+    model = {"backbone.frozen": True, "backbone.keep": 30, "head.kind": head}
     config = TINY | {f"model.{key}": value for key, value in model.items()}
     arguments = ["--config", as_file(config, tmp_path), "--run_dir", tmp_path / "two"]
     run(*COVNET, "train", *arguments, "--trainer.devices=2")

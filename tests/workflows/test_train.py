@@ -43,6 +43,9 @@ def test_a_run_writes_its_files(trained):
     assert {path.name for path in contents(trained)} == files | {
         "metrics.json",
         "cases.html",
+        "patients.csv",
+        *("characteristics.csv", "flow.csv", "results.csv", "methods.txt", "learning.svg"),
+        *("roc.svg", "decision.svg", "precision_recall.svg", "calibration.svg"),
         "report.html",
         "report.json",
     }
@@ -123,7 +126,10 @@ def test_a_branch_that_trains_is_scaled_as_its_final_weights_need(trained):
 
 def test_a_sweep_run_leaves_the_test_part_untouched(tmp_path):
     run = covnet.train(TINY, overrides={"run_dir": tmp_path, "test": False})
-    assert {path.name for path in contents(run)} == {
+    tested = pd.read_csv(run / "split.csv").query("part == 'val'")["path"].tolist()
+    assert pd.read_csv(run / "validation/predictions.csv")["path"].tolist() == tested
+    assert {path.name for path in run.iterdir()} - {".lock"} == {
+        "validation",
         "config.yaml",
         "split.csv",
         "best.ckpt",

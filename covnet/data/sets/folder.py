@@ -1,14 +1,14 @@
 """A user's own scans, labelled by class folders or by a table."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from covnet.data import layout
 from covnet.data.classes import Spellings, is_common_class
 from covnet.data.given_masks import attach_masks
 from covnet.data.items import Finder, Item, subfolders
-from covnet.data.label_table import labelled_items
+from covnet.data.label_table import LabelTable
 from covnet.data.module import SliceData
 from covnet.data.splits import part_folders
 from covnet.errors import CovnetError
@@ -21,6 +21,10 @@ class Folder(SliceData):
     Args:
         labels: A CSV or Excel table with `path`, `label` and, if known, `patient`. By default
             `labels.csv` or `labels.xlsx` in the root; without one, each folder is a class.
+        target: The heading of the column that is the label, if it is not `label`, `class` or
+            `diagnosis`.
+        columns: The headings of the `path`, `patient` and `part`, if they are unusual ones.
+        skip_missing: Leave out the table's rows without a scan or a label, in place of stopping.
         match: How the table's rows find their scans: `path`, or a DICOM keyword such as
             `PatientID`. By default, by the columns that the table has.
         patient_folders: Whether the folders inside a class folder are patients. It can also name
@@ -29,6 +33,9 @@ class Folder(SliceData):
     """
 
     labels: str | None = None
+    target: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    skip_missing: bool = False
     match: str | None = None
     patient_folders: bool | str = True
 
@@ -37,8 +44,14 @@ class Folder(SliceData):
     def list_items(self, root: Path, find: Finder) -> Iterable[Item]:
         """List by the table if there is one, or else by folders."""
         base, table = self._base_and_table()
-        items = labelled_items(base, table, self.match, find) if table else _by_folders(base, find)
-        return attach_masks(list(items))
+        if table is None:
+            if self.target or self.columns:
+                raise CovnetError("data.target and data.columns need a table. Give --data.labels.")
+            return attach_masks(list(_by_folders(base, find)))
+        headings = self.columns | ({"label": self.target} if self.target else {})
+        return attach_masks(
+            LabelTable(table, self.match, headings, self.skip_missing).items(base, find)
+        )
 
     def identify(self, items: Sequence[Item]) -> list[Item]:
         """Add what the folders say about who is who."""

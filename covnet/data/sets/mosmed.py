@@ -27,6 +27,11 @@ class MosMed(SliceData):
     title = "MosMed"
     folder = "mosmed"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.order is None and not self.binary:
+            self.order = list(dict.fromkeys(_GRADES.values()))
+
     def fetch(self, root: Path) -> None:
         """Say where to get the data, which its authors hand out on request."""
         raise CovnetError(

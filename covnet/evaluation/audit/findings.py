@@ -12,9 +12,9 @@ from PIL import Image
 from covnet.data.cohort import Cohort
 from covnet.data.copies import find_copies
 from covnet.evaluation.audit.shortcuts import shortcut_aucs
-from covnet.evaluation.intervals import Figure
+from covnet.evaluation.intervals import Metric
 from covnet.evaluation.saliency import as_jpeg
-from covnet.evaluation.summary import figure_text
+from covnet.evaluation.summary import metric_text
 from covnet.storage.cache import digest
 
 # Raise this when the shortcuts change their results.
@@ -47,7 +47,7 @@ class Audit:
 
     findings: list[Finding]
     duplicates: pd.DataFrame
-    shortcuts: dict[str, Figure]
+    shortcuts: dict[str, Metric]
     pictures: dict[str, str]
 
 
@@ -83,9 +83,10 @@ def audit_cohort(cohort: Cohort, pictures: int = 0) -> Audit:
     return Audit(findings, copies, shortcuts, drawn)
 
 
-def _shortcuts(cohort: Cohort) -> dict[str, Figure]:
+def _shortcuts(cohort: Cohort) -> dict[str, Metric]:
     """Do the slow checks, which no split changes, once for all runs on this data."""
-    content = cohort.table[["fingerprint", "path", "label", "patient"]].to_numpy().tolist()
+    rows = cohort.table[["fingerprint", "path", "label", "patient"]]
+    content = rows.to_numpy().tolist(), [dict(item.columns) for item in cohort.items]
     key, cache = digest(_VERSION, "audit", content, cohort.store.canvas), cohort.store.cache
     if (stored := cache.get("sources", key)) is None:
         stored = memoryview(json.dumps(shortcut_aucs(cohort)).encode())
@@ -129,7 +130,7 @@ def _shared_patients(table: pd.DataFrame, origin: str) -> Finding:
     return _finding(check, text, True, examples)
 
 
-def _of_shortcut(name: str, auc: Figure) -> Finding:
+def _of_shortcut(name: str, auc: Metric) -> Finding:
     flagged = (auc["low"] or 0) > _ABOVE_CHANCE
-    text = f"AUC {figure_text(auc)}{', better than chance' * flagged}."
+    text = f"AUC {metric_text(auc)}{', better than chance' * flagged}."
     return _finding(f"The label from {name}", text, flagged)

@@ -6,9 +6,10 @@ import torch
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
 
+from covnet.columns import category, is_numeric, number, words_of
 from covnet.data.cohort import Cohort
 from covnet.data.likeness import sizes, tones
-from covnet.evaluation.intervals import Figure, undefined
+from covnet.evaluation.intervals import Metric, undefined
 from covnet.evaluation.metrics import estimates
 from covnet.imaging import Source, resize
 from covnet.imaging.pictures import picture_format
@@ -20,9 +21,19 @@ _MAX_SLICES = 1200
 _FOLDS = 5
 _TREES = 50
 _THUMBNAIL = (16, 16)
+_CONFOUNDERS = {
+    "site": (
+        {"site", "hospital", "centre", "center", "clinic", "institution", "source"},
+        "InstitutionName",
+    ),
+    "scanner": ({"scanner", "manufacturer", "vendor", "kernel"}, "ManufacturerModelName"),
+    "age": ({"age"}, "PatientAge"),
+    "sex": ({"sex", "gender"}, "PatientSex"),
+}
+"""The words by which a heading is known, and the DICOM tag that says the same."""
 
 
-def shortcut_aucs(cohort: Cohort) -> dict[str, Figure]:
+def shortcut_aucs(cohort: Cohort) -> dict[str, Metric]:
     """Return the AUC of a forest over each shortcut, cross-validated by patient on a sample."""
     table = cohort.table
     sample = table.groupby("label").sample(frac=1, random_state=0)
@@ -32,8 +43,30 @@ def shortcut_aucs(cohort: Cohort) -> dict[str, Figure]:
         return dict.fromkeys(SHORTCUTS, undefined("the data has one class"))
     if patients.min() < _FOLDS:
         return dict.fromkeys(SHORTCUTS, undefined(f"a class has fewer than {_FOLDS} patients"))
-    clues = _clues(cohort, sample)
-    return {name: _auc(clue, sample) for name, clue in zip(SHORTCUTS, clues, strict=True)}
+    clues = dict(zip(SHORTCUTS, _clues(cohort, sample), strict=True))
+    found = {name: _auc(clue, sample) for name, clue in clues.items()}
+    people = table.drop_duplicates(["patient", "label"])
+    for name, values in _confounders(cohort, people).items():
+        if is_numeric(values):  # leaves of many patients, or the forest would learn single ages
+            clue = values.map(number).astype(float).to_numpy()[:, None]
+        else:
+            clue = pd.get_dummies(values.map(category)).to_numpy(float)
+        found[f"{name} alone"] = _auc(
+            np.nan_to_num(clue, nan=-1), people, max(len(people) // 20, 2)
+        )
+    return found
+
+
+def _confounders(cohort: Cohort, people: pd.DataFrame) -> dict[str, pd.Series]:
+    """Return each patient's site, scanner, age and sex, from the table or else from the headers."""
+    columns, found = cohort.columns.loc[people.index], dict[str, pd.Series]()
+    sources = [cohort.items[item].source for item in people["item"]]
+    for name, (words, keyword) in _CONFOUNDERS.items():
+        own = {str(h): values for h, values in columns.items() if words & words_of(str(h))}
+        if not own and all(source.kind == "dicom" for source in sources):
+            own = {name: pd.Series([source.tag(keyword) or "" for source in sources], people.index)}
+        found |= {heading: values for heading, values in own.items() if (values != "").any()}
+    return found
 
 
 def _format(source: Source) -> str:
@@ -57,16 +90,18 @@ def _clues(cohort: Cohort, sample: pd.DataFrame) -> list[np.ndarray]:
     ]
 
 
-def _auc(clue: np.ndarray, sample: pd.DataFrame) -> Figure:
+def _auc(clue: np.ndarray, sample: pd.DataFrame, leaf: int = 2) -> Metric:
     if (clue == clue[0]).all():  # the folds' differing shares of the classes would rank the slices
         return undefined("it is the same for all slices")
     classes = sorted(set(sample["label"]))
     probabilities = cross_val_predict(
-        ExtraTreesClassifier(_TREES, min_samples_leaf=2, class_weight="balanced", random_state=0),
+        ExtraTreesClassifier(
+            _TREES, min_samples_leaf=leaf, class_weight="balanced", random_state=0
+        ),
         clue,
         sample["label"].to_numpy(str),
         groups=sample["patient"].to_numpy(str),
         cv=StratifiedGroupKFold(_FOLDS, shuffle=True, random_state=0),
         method="predict_proba",
     )
-    return estimates(slice_table(sample, probabilities, classes), classes)["auc"].figure()
+    return estimates(slice_table(sample, probabilities, classes), classes)["auc"].metric()

@@ -27,6 +27,9 @@ class Appendix:
 
     Attributes:
         model: A sentence that describes the model.
+        training: Sentences that say how it was trained.
+        characteristics: The cohort by class, as rows of text under a header.
+        flow: The same for the scans that were included and excluded.
         parts: The number of slices and patients that trained and that validated.
         histories: A record per epoch, for each fold.
         findings: The audit's.
@@ -35,6 +38,9 @@ class Appendix:
     """
 
     model: str = ""
+    training: str = ""
+    characteristics: list[list[str]] = field(default_factory=list)
+    flow: list[list[str]] = field(default_factory=list)
     parts: dict[str, list[int]] = field(default_factory=dict)
     histories: list[History] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -49,6 +55,7 @@ class Appendix:
         return replace(
             folds[0],
             parts={},
+            flow=[row for row in folds[0].flow if row[0] not in ("Training", "Validation", "Test")],
             histories=[history for fold in folds for history in fold.histories],
             findings=[max(same, key=lambda finding: finding["flagged"]) for same in checks],
             mistakes=mistakes[: max(len(fold.mistakes) for fold in folds)],

@@ -1,14 +1,18 @@
 """Gathering what a report shows beyond the predictions."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from covnet import ranks
+from covnet.columns import find_column
 from covnet.data.cohort import Cohort
 from covnet.data.given_masks import KINDS
 from covnet.errors import CovnetError
 from covnet.evaluation.audit import audit_cohort
 from covnet.evaluation.report.appendix import Appendix, Mistake
 from covnet.evaluation.report.methods import describe
+from covnet.evaluation.report.study import characteristics, flow
 from covnet.evaluation.results import Results
 from covnet.evaluation.saliency import as_jpeg, draw
 from covnet.inference.predictor import Model, Predictor
@@ -22,10 +26,12 @@ class Reporting:
     Args:
         audit: Audit the data for copies, shared patients and shortcuts.
         errors: How many of the most confident errors, and of the copies, `cases.html` shows.
+        subgroups: Columns for each of whose values the results are given. Numbers are binned.
     """
 
     audit: bool = True
     errors: int = 6
+    subgroups: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.errors < 0:
@@ -38,16 +44,35 @@ class Reporting:
 
         def gather() -> Appendix:
             mistakes = self._mistakes(results, model, cohort)
-            appendix = replace(results.appendix, model=describe(model.network), mistakes=mistakes)
+            appendix = replace(results.appendix, model=describe(model), mistakes=mistakes)
+            if not appendix.flow:
+                appendix = replace(
+                    appendix, characteristics=characteristics(cohort), flow=flow(cohort)
+                )
             if not self.audit:
                 return appendix if self.errors else replace(appendix, copies={})
             audit = audit_cohort(cohort, pictures=self.errors)
             return replace(appendix, findings=audit.findings, copies=audit.pictures)
 
-        return replace(results, appendix=ranks.on_first_patiently(gather))
+        return replace(self.by_subgroup(results), appendix=ranks.on_first_patiently(gather))
+
+    def by_subgroup(self, results: Results) -> Results:
+        """Return the results with the subgroups' columns named."""
+        columns = [find_column(name, results.about.get("columns", [])) for name in self.subgroups]
+        return replace(results, about=results.about | {"subgroups": columns})
 
     def _mistakes(self, results: Results, model: Predictor, cohort: Cohort) -> list[Mistake]:
-        table = results.slices.merge(cohort.table[["path", "slice"]].reset_index(names="row"))
+        answers = [
+            "path",
+            "slice",
+            "patient",
+            "label",
+            "predicted",
+            *probability_columns(model.classes),
+        ]
+        table = results.slices[answers].merge(
+            cohort.table[["path", "slice"]].reset_index(names="row")
+        )
         table["probability"] = table[probability_columns(model.classes)].max(axis=1)
         wrong = table[table["label"] != table["predicted"]]
         # One patient's slices would otherwise fill the list.
@@ -57,7 +82,10 @@ class Reporting:
             item, _, mark = cohort.addresses[row["row"]]
             masks = cohort.store.given(item, mark).split(1) if mark else ()
             given = {kind: mask / 255 for kind, mask in zip(KINDS, masks, strict=False)}
-            explanation = model.explain(cohort.layers([row["row"]])[0], row["predicted"], given)
+            columns = {name: np.array([text]) for name, text in cohort.items[item].columns.items()}
+            explanation = model.explain(
+                cohort.layers([row["row"]])[0], row["predicted"], given, columns
+            )
             mistakes.append(
                 Mistake(
                     path=row["path"],

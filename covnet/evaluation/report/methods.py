@@ -1,11 +1,10 @@
 """The paragraph that a paper can quote."""
 
-from importlib.metadata import version
 from typing import Any
 
 from covnet.evaluation.report.appendix import Appendix
-from covnet.evaluation.summary import figure_text
-from covnet.models import FusionNetwork
+from covnet.evaluation.summary import metric_text
+from covnet.inference.predictor import Predictor
 from covnet.models.branch import Branch
 
 _REGIONS = {
@@ -18,6 +17,7 @@ _REGIONS = {
 _HEADS = {
     "fc": "a fully connected head",
     "logistic": "logistic regression",
+    "attention": "a linear classifier over each scan, pooled by learned attention",
     "svm": "an RBF support vector machine",
     "linear_svm": "a linear support vector machine",
     "knn": "nearest neighbours",
@@ -30,6 +30,8 @@ _HEADS = {
 def _of_branch(branch: Branch) -> str:
     state = "" if not branch.has_weights else "trained " if branch.learns else "frozen "
     spec = branch.spec
+    if spec.columns:
+        return f"the columns {', '.join(spec.columns)} (missing values from the training set)"
     text = f"{branch.kept:,} {state}{branch.name} features{_REGIONS[spec.region]}"
     if spec.pooling == "stages":
         over = "the slice and the lungs" if spec.lung_pooling else "the slice"
@@ -40,12 +42,14 @@ def _of_branch(branch: Branch) -> str:
     return text
 
 
-def describe(network: FusionNetwork) -> str:
-    """Return a sentence about a network."""
+def describe(model: Predictor) -> str:
+    """Return two sentences about a model."""
+    network, (low, high) = model.network, model.hu_window
     canvas, branches = network.spec.canvas, list(map(_of_branch, network.branches.values()))
     features = " and ".join(filter(None, (", ".join(branches[:-1]), branches[-1])))
     fitted = "stretched" if canvas.fit == "stretch" else "padded"
     return (
+        f"Hounsfield units were windowed from {low} to {high}; images kept their grey levels. "
         f"Slices were {fitted} to {canvas.size} × {canvas.size} pixels, and classified by "
         f"{_HEADS[network.spec.head.kind]} over {features}."
     )
@@ -64,22 +68,31 @@ def _design(metrics: dict[str, Any]) -> str:
         return f"The data was split by patient{folds}, so that no patient was in two sets."
     return (
         f"The data was split by slice{folds}, so that a patient's slices could lie in both "
-        "training and test; the figures overstate what new patients would get."
+        "training and test; the results overstate what new patients would get."
     )
+
+
+def _patient_rule(metrics: dict[str, Any]) -> str:
+    if len(metrics["classes"]) == 2:
+        return "A patient counted as positive if any scan was, and got the most positive answer."
+    label = "highest" if metrics.get("ordered") else "most frequent"
+    return f"A patient with several scans had their {label} label and their mean probabilities."
 
 
 def methods(metrics: dict[str, Any], appendix: Appendix) -> str:
     """Return the paragraph for a classifier's results."""
-    counts, figures = metrics["counts"], metrics["slice"]
+    counts, found, versions = metrics["counts"], metrics["patient"], metrics.get("versions", {})
+    software = ", ".join(f"{name} {number}" for name, number in versions.items()) or "covnet"
     dataset = metrics["dataset"].replace("your own", "our own")
     sentences = [
         f"We classified chest CT slices ({dataset}) as {' or '.join(metrics['classes'])} with "
-        f"covnet {version('covnet')}.",
+        f"{software}.",
         appendix.model,
+        appendix.training,
         _design(metrics),
     ]
     if metrics["patients"] == "inferred":
-        sentences.append("Patients were inferred from file order and picture likeness.")
+        sentences.append("Patients were inferred from file order and image likeness.")
     if parts := appendix.parts:
         sentences.append(
             "Training used {:,} slices of {:,} patients, and validation {:,} of {:,}.".format(
@@ -89,8 +102,9 @@ def methods(metrics: dict[str, Any], appendix: Appendix) -> str:
     sentences += [
         "Weights and feature scaling were fitted on the training set; any stopping epoch, "
         "calibration and thresholds were chosen on the validation set.",
-        f"On {counts['slices']:,} test slices of {counts['patients']:,} patients, accuracy was "
-        f"{figure_text(figures['accuracy'])} and the AUC {figure_text(figures['auc'])}.",
+        _patient_rule(metrics),
+        f"On {counts['patients']:,} {metrics.get('set', 'test')} patients, "
+        f"accuracy was {metric_text(found['accuracy'])} and the AUC {metric_text(found['auc'])}.",
         "Brackets are 95 % Clopper-Pearson intervals at the effective sample size from a jackknife "
         "over patients; they do not include the spread between training seeds.",
     ]

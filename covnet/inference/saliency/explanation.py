@@ -45,13 +45,15 @@ def explain(
     picture: Tensor,
     target: str,
     given: Mapping[str, Tensor] = {},
+    columns: Mapping[str, np.ndarray] = {},
 ) -> Explanation:
     """Explain a class in a (1, 1, S, S) slice on the canvas, averaging over some networks."""
     number = networks[0].classes.index(target)
     with _with_gradients():
         picture = picture.detach().clone()
         traces = [
-            _trace(net.eval(), picture, net.masks(picture, given), number) for net in networks
+            _trace(net.eval(), picture, net.masks(picture, given), net.encode(columns), number)
+            for net in networks
         ]
     maps, values = zip(*traces, strict=True)
     summed = {key: torch.stack([each[key] for each in maps]).sum(0)[0, 0].cpu() for key in maps[0]}
@@ -77,7 +79,11 @@ def _with_gradients() -> Iterator[None]:
 
 
 def _trace(
-    network: FusionNetwork, picture: Tensor, masks: Mapping[str, Tensor], target: int
+    network: FusionNetwork,
+    picture: Tensor,
+    masks: Mapping[str, Tensor],
+    known: Mapping[str, Tensor],
+    target: int,
 ) -> tuple[dict[str, Tensor], np.ndarray]:
     def log_odds(fused: Tensor) -> Tensor:
         (logits,) = network.head(fused)
@@ -89,7 +95,10 @@ def _trace(
     windowed = (network.window(picture) if network.window else picture).detach().requires_grad_()
     seen = {key: regions.view(windowed, masks, b.spec) for key, b in network.branches.items()}
     views = {key: view for key, (view, _) in seen.items()}
-    features = {key: branch(*seen[key]) for key, branch in network.branches.items()}
+    features = {
+        key: known[key].to(picture.device) if key in known else branch(*seen[key])
+        for key, branch in network.branches.items()
+    }
     leaves = {key: values.detach().requires_grad_() for key, values in features.items()}
     blocks = network.blocks(leaves)
     score, maps = log_odds(torch.cat(blocks, 1)), {}

@@ -1,5 +1,6 @@
 """Heads that are fitted once, and that are stored and applied as tensors."""
 
+from covnet.models.fitted.attention import ScanAttention
 from covnet.models.fitted.head import FeatureFile, FittedHead
 from covnet.models.fitted.logistic import Logistic
 from covnet.models.fitted.neighbours import NearestNeighbours
@@ -8,6 +9,7 @@ from covnet.models.fitted.trees import AdaBoost, BaggedTrees, RUSBoost
 
 FITTED_HEADS: dict[str, type[FittedHead]] = {
     "logistic": Logistic,
+    "attention": ScanAttention,
     "svm": KernelSVM,
     "linear_svm": LinearSVM,
     "knn": NearestNeighbours,
@@ -16,4 +18,4 @@ FITTED_HEADS: dict[str, type[FittedHead]] = {
     "rusboost": RUSBoost,
 }
 
-__all__ = ["FITTED_HEADS", "FeatureFile", "FittedHead"]
+__all__ = ["FITTED_HEADS", "FeatureFile", "FittedHead", "ScanAttention"]

@@ -16,10 +16,18 @@ class FeatureFile:
         file: Where the rows go.
         width: The number of features.
         groups: The patient of each row that will be added.
+        scans: The scan of each.
     """
 
-    def __init__(self, file: IO[bytes], width: int, groups: np.ndarray | None = None) -> None:
-        self.file, self.width, self.rows, self.groups = file, width, 0, groups
+    def __init__(
+        self,
+        file: IO[bytes],
+        width: int,
+        groups: np.ndarray | None = None,
+        scans: np.ndarray | None = None,
+    ) -> None:
+        self.file, self.width, self.rows = file, width, 0
+        self.groups, self.scans = groups, scans
 
     def append(self, features: Tensor) -> None:
         """Add (B, width) rows."""
