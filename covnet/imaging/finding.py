@@ -3,11 +3,15 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from covnet.imaging.formats import kind_of
 from covnet.imaging.names import is_litter, natural_key
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.source import Found, Kind, Source
+
+if TYPE_CHECKING:
+    from covnet.imaging.dicom.headers import Parsed
 
 
 def find_scans(path: str | Path) -> Found:
@@ -16,7 +20,10 @@ def find_scans(path: str | Path) -> Found:
     An image or a volume is one scan. A DICOM study gives one, its main axial series; a single
     DICOM file stands for the series that it belongs to. Bad input is listed, never raised.
     """
-    path = Path(path)
+    return _search(Path(path), {})
+
+
+def _search(path: Path, parsed: "Parsed") -> Found:
     found = Found()
     # Counting the folders above as entered keeps a link from leading the search up and out.
     if dicom := _sort_out(_walk(path, found, set(Path(os.path.realpath(path)).parents)), found):
@@ -24,18 +31,21 @@ def find_scans(path: str | Path) -> Found:
 
         if dicom == [path]:
             beside = _sort_out(_entries(path.parent), Found())
-            series.add_series_of(path, beside, found)
+            series.add_series_of(path, beside, found, parsed)
         else:
-            series.add_studies(dicom, found)
+            series.add_studies(dicom, found, parsed)
     found.sources.sort(key=lambda source: _path_key(source.path))
     for notes in (found.left_out, found.failed):
         notes.sort(key=lambda note: _path_key(note[0]))
     return found
 
 
-def find_scan(path: Path) -> Source:
-    """The one scan that a path stands for: a folder's own DICOM series, or else its only scan."""
-    found = find_scans(path)
+def find_scan(path: Path, parsed: "Parsed") -> Source:
+    """The one scan that a path stands for: a folder's own DICOM series, or else its only scan.
+
+    The DICOM headers that were read on the way are left in `parsed`.
+    """
+    found = _search(path, parsed)
     for source in found.sources:
         if source.path == path:
             return source

@@ -1,6 +1,7 @@
 """Reading a scan or a mask of any format. A format's library is imported when first needed."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from covnet.imaging.pictures import read_picture, read_picture_mask
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.scan import Scan
 from covnet.imaging.source import Source
+
+if TYPE_CHECKING:
+    from covnet.imaging.dicom.headers import Parsed
 
 _DEFAULTS = ReadOptions()
 
@@ -27,13 +31,15 @@ def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Sc
         UnreadableError: If it gives no whole axial scan. The message names the cause and the
             remedy. For a volume of labels it is a `MaskError`.
     """
-    source = path if isinstance(path, Source) else find_scan(Path(path))
+    # Parsing DICOM headers takes as long as decoding the pixels, so it is not done twice.
+    parsed: Parsed = {}
+    source = path if isinstance(path, Source) else find_scan(Path(path), parsed)
     if source.kind == "picture":
         return read_picture(source.path, options)
     if source.kind == "dicom":
         from covnet.imaging.dicom.reading import read_series
 
-        return read_series(source, options)
+        return read_series(source, options, parsed)
     from covnet.imaging.volumes.reading import read_volume
 
     return read_volume(source, options)
@@ -52,7 +58,7 @@ def read_mask(path: str | Path, like: Scan | None = None) -> Tensor:
     Raises:
         UnreadableError: If the mask cannot be read, or does not lie on the scan's grid.
     """
-    source = find_scan(Path(path))
+    source = find_scan(Path(path), {})
     if source.kind == "dicom":
         raise UnreadableError(source.path, "DICOM masks are not supported. Convert it to NIfTI.")
     if source.kind == "picture":
@@ -60,7 +66,7 @@ def read_mask(path: str | Path, like: Scan | None = None) -> Tensor:
     else:
         from covnet.imaging.volumes.masks import read_volume_mask
 
-        labels = torch.from_numpy(read_volume_mask(source, like and like.grid))
+        labels = torch.from_numpy(read_volume_mask(source, like.grid if like else None))
     if like and labels.shape != like.slices[:, 0].shape:
         raise UnreadableError(
             source.path,

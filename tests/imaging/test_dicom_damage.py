@@ -7,8 +7,7 @@ import pydicom
 import pytest
 from pydicom.encaps import encapsulate, get_frame
 
-from covnet.imaging import read_scan
-from covnet.imaging.refusal import UnreadableError
+from covnet.imaging import UnreadableError, read_scan
 from tests.imaging.compression import LOSSLESS, recompress
 from tests.scans import chest_hu, write_dicom
 
@@ -18,8 +17,7 @@ JPEG = [*LOSSLESS[3:], "JPEGExtended12Bit", "HTJ2KLossless"]
 FLIP_BITS = """
 import random, sys
 from pathlib import Path
-from covnet.imaging import read_scan
-from covnet.imaging.refusal import UnreadableError
+from covnet.imaging import UnreadableError, read_scan
 
 random.seed(0)
 for path in map(Path, sys.argv[1:]):

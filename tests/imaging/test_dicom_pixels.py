@@ -108,10 +108,46 @@ def test_each_slice_has_its_own_rescaling(tmp_path):
     [
         {"PhotometricInterpretation": "MONOCHROME1"},
         {"RescaleSlope": None, "RescaleIntercept": None},
+        {"RescaleSlope": None},
+        {"RescaleSlope": "", "RescaleIntercept": ""},
+        {"Modality": None},
+        {"Modality": "", "ImageType": None, "SliceThickness": None, "SeriesNumber": None},
+        {"edit": lambda data, _: [data.pop(x) for x in ("SamplesPerPixel", "BitsStored")]},
+        {"edit": lambda data, _: data.pop("PhotometricInterpretation")},
     ],
 )
-def test_hu_survive_monochrome1_and_a_missing_intercept(tmp_path, tags):
+def test_hu_survive_monochrome1_and_missing_tags(tmp_path, tags):
     write_dicom(tmp_path, HU, **tags)
+    np.testing.assert_array_equal(read_scan(tmp_path).hu[:, 0], HU)
+
+
+def test_without_a_modality_the_sop_class_decides(tmp_path):
+    write_dicom(tmp_path, HU, Modality=None, SOPClassUID=uid.MRImageStorage)
+    with pytest.raises(CovnetError, match="another modality"):
+        read_scan(tmp_path)
+
+
+def test_12_bit_lossy_jpeg(tmp_path):
+    for file in write_dicom(tmp_path, HU, BitsStored=12, HighBit=11):
+        recompress(file, "JPEGExtended12Bit")
+    np.testing.assert_allclose(read_scan(tmp_path).hu[:, 0], HU, atol=2)
+
+
+def test_big_endian(tmp_path):
+    for file in write_dicom(tmp_path, HU):
+        data = pydicom.dcmread(file)
+        data.PixelData = data.pixel_array.byteswap().tobytes()
+        data.file_meta.TransferSyntaxUID = uid.ExplicitVRBigEndian
+        pydicom.dcmwrite(file, data)
+    np.testing.assert_array_equal(read_scan(tmp_path).hu[:, 0], HU)
+
+
+def test_a_modality_lookup_table(tmp_path):
+    table = pydicom.Dataset()
+    table.LUTDescriptor = [2048, 0, 16]
+    table.add_new("LUTData", "US", list(range(2047, -1, -1)))
+    tags = {"RescaleSlope": None, "RescaleIntercept": None, "ModalityLUTSequence": [table]}
+    write_dicom(tmp_path, -1 - HU, **tags)
     np.testing.assert_array_equal(read_scan(tmp_path).hu[:, 0], HU)
 
 

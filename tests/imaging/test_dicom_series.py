@@ -140,10 +140,11 @@ def test_what_is_no_axial_ct_volume_is_refused(tmp_path, tags, cause):
     assert_refused(tmp_path, cause)
 
 
-def test_a_missing_slice_fails_the_study_even_if_a_lesser_series_is_whole(tmp_path):
-    write_dicom(tmp_path, HU)[2].unlink()
+def test_a_large_gap_fails_the_study_even_if_a_lesser_series_is_whole(tmp_path):
+    for file in write_dicom(tmp_path, chest_hu((12, 32, 40)))[2:7]:
+        file.unlink()
     write_dicom(tmp_path, HU[:2], name="b{}", SeriesNumber=3)
-    assert_refused(tmp_path, "missing or unevenly spaced: they lie 5 to 10 mm apart")
+    assert_refused(tmp_path, "Many slices are missing: they lie 5 to 30 mm apart")
 
 
 def test_a_series_spread_over_folders_is_refused(tmp_path):
@@ -153,12 +154,12 @@ def test_a_series_spread_over_folders_is_refused(tmp_path):
     assert_refused(tmp_path, "spread over several folders")
 
 
-def test_multi_frame_files_are_refused(tmp_path):
+def test_frames_without_positions_are_refused(tmp_path):
     def edit(data, _):
         data.set_pixel_data(HU, "MONOCHROME2", 16)
 
     write_dicom(tmp_path, HU[:1], edit=edit, ImagePositionPatient=None)
-    assert_refused(tmp_path, "Multi-frame")
+    assert_refused(tmp_path, "a multi-frame file without positions")
 
 
 def test_a_huge_series_is_refused_from_its_headers(tmp_path, monkeypatch):

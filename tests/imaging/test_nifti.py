@@ -81,7 +81,11 @@ def test_padding_is_air_with_or_without_the_intercept(tmp_path, offset):
         (HU.astype(np.complex64), np.eye(4), "complex"),
         ((HU < -500).astype(np.uint8), np.eye(4), "a mask"),
         (np.where(HU > 55, np.nan, HU), np.eye(4), "NaN"),
-        ((HU - HU.mean()) / HU.std(), np.eye(4), "neither a chest CT's Hounsfield units"),
+        (
+            np.random.default_rng(0).normal(size=HU.shape),
+            np.eye(4),
+            "neither a chest CT's Hounsfield units",
+        ),
     ],
 )
 def test_what_is_no_ct_volume_is_refused(tmp_path, voxels, affine, cause):
@@ -114,8 +118,9 @@ def test_a_huge_volume_is_refused_from_its_header(tmp_path):
         read_scan(tmp_path / "a.nii")
 
 
-@pytest.mark.parametrize(("case", "step"), [("case_012", 1), ("case_019", -1)])
+@pytest.mark.parametrize(("case", "step"), [("patient_1/volume_1", 1), ("patient_4/volume_5", -1)])
 def test_real_volumes_run_head_first_with_their_masks(real_data, case, step):
-    image, mask = (real_data / f"volumes/{part}/{case}.nii.gz" for part in ("images", "lesions"))
-    for path, read in [(image, read_scan(image).slices[:, 0] * 255), (mask, read_mask(mask))]:
+    image, mask = (real_data / f"medseg/{part}/{case}.nii.gz" for part in ("images", "lesions"))
+    scan = read_scan(image)
+    for path, read in [(image, scan.slices[:, 0] * 255), (mask, read_mask(mask, like=scan))]:
         np.testing.assert_allclose(read, nib.load(path).get_fdata().T[::step, ::-1], atol=1e-4)

@@ -70,7 +70,7 @@ def _lung_volume(series: Series) -> float | None:
     area = _lung_share(values, *(_LUNG_HU if units.hu else _LUNG_GREY)) * values[0].size
     span = slices[-1].plane.depth - slices[0].plane.depth
     length = span * len(slices) / (len(slices) - 1) if span else first.thickness or 1
-    return area * first.plane.area * length
+    return float(area * first.plane.area * length)
 
 
 def _lung_share(values: NDArray[np.float32], low: float, high: float) -> float:

@@ -26,9 +26,9 @@ _UNDECODABLE = (
 def decode(header: Header) -> NDArray[np.float32]:
     """One slice's values."""
     check_size(header.path, 1, *header.shape)
-    values = np.empty((1, *header.shape), np.float32)
-    decode_into(values, [header])
-    return values[0]
+    plane = np.empty(header.shape, np.float32)
+    decode_into(plane[None], [header])
+    return plane
 
 
 def decode_into(values: NDArray[np.float32], headers: Sequence[Header]) -> None:

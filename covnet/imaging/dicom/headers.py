@@ -135,6 +135,8 @@ class Header:
         return tuple(round(x, 2) for x in self.plane.origin)
 
 
+Parsed = dict[Path, list[Header]]
+
 _NOWHERE = Plane((0, 0, 0), ((0, 0, 0), (0, 0, 0)), (0, 0, 0), 0)
 
 

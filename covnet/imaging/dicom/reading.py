@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from covnet.imaging.dicom.frames import decode_into
-from covnet.imaging.dicom.headers import Header, read_headers
+from covnet.imaging.dicom.headers import Header, Parsed, read_headers
 from covnet.imaging.dicom.privacy import DAMAGED
 from covnet.imaging.dicom.repeats import without_repeats
 from covnet.imaging.dicom.stack import stack_slices
@@ -20,11 +20,12 @@ from covnet.imaging.units import Units, check_hu_, volume_units_
 from covnet.imaging.volumes.grid import VolumeGrid
 
 
-def read_series(source: Source, options: ReadOptions) -> Scan:
+def read_series(source: Source, options: ReadOptions, parsed: Parsed) -> Scan:
     """Decode a series a slice at a time, straight into its final place."""
     headers = []
     for file in source.files:
-        if not (frames := [header for header in read_headers(file) if not header.unfit]):
+        frames = [header for header in parsed.get(file) or read_headers(file) if not header.unfit]
+        if not frames:
             raise UnreadableError(file, DAMAGED)
         headers += frames
     # The search has left out repeated files, but it cannot leave out a part of a file.
@@ -53,7 +54,7 @@ def series_units_(values: NDArray[np.float32], headers: Sequence[Header], path: 
             path, "Only some of its slices have a RescaleIntercept. Export the series again."
         )
     if all(stated) and layout["bits_allocated"] > 8 and not inverted:
-        return check_hu_(values)
+        return check_hu_(values, path)
     if inverted and values.min() >= 0 and values.max() <= 255:
         values /= -255
         values += 1

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from covnet.imaging.dicom.frames import decode
 from covnet.imaging.dicom.headers import Header
@@ -44,7 +45,7 @@ def without_repeats(headers: Sequence[Header], path: Path) -> list[Header]:
     return kept
 
 
-def _covers(depths: np.ndarray, reach: float, depth: float) -> bool:
+def _covers(depths: NDArray[np.float64], reach: float, depth: float) -> bool:
     inside = depths[0] < depth < depths[-1]
     return bool(np.abs(depths - depth).min() < reach * inside + COINCIDENT)
 

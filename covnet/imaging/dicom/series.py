@@ -7,7 +7,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from covnet.imaging.dicom.choice import Series, best_series
-from covnet.imaging.dicom.headers import Header, read_headers
+from covnet.imaging.dicom.headers import Header, Parsed, read_headers
 from covnet.imaging.dicom.joining import JOINED, groups, join_lone_slices
 from covnet.imaging.dicom.patients import patient_keys
 from covnet.imaging.dicom.privacy import DAMAGED
@@ -17,29 +17,31 @@ from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.source import Found, Source
 
 
-def add_studies(files: Sequence[Path], found: Found) -> None:
+def add_studies(files: Sequence[Path], found: Found, parsed: Parsed) -> None:
     """Enter in `found` the main series of each study, and what became of every other file."""
-    export = _Export(*_read_all(files, found), found)
+    export = _Export(*_read_all(files, found, parsed), found)
     for study in groups(export.headers, _study):
         export.add_study(study)
 
 
-def add_series_of(file: Path, beside: Sequence[Path], found: Found) -> None:
+def add_series_of(file: Path, beside: Sequence[Path], found: Found, parsed: Parsed) -> None:
     """Enter in `found` the series of one file, out of the files `beside` it in its folder."""
-    if own := _read_all([file], found)[0]:
-        others, damaged = _read_all([other for other in beside if other != file], Found())
+    if own := _read_all([file], found, parsed)[0]:
+        others, damaged = _read_all([other for other in beside if other != file], Found(), parsed)
         export = _Export([*own, *others], damaged, found)
         keys = set(map(_series, export.headers[: len(own)]))
         series = [header for header in export.headers if _series(header) in keys]
         export.add_study(series, by_file=True)
 
 
-def _read_all(files: Sequence[Path], found: Found) -> tuple[list[Header], list[Path]]:
+def _read_all(
+    files: Sequence[Path], found: Found, parsed: Parsed
+) -> tuple[list[Header], list[Path]]:
     """The headers of the images, and the files too damaged to tell which series they are of."""
     headers, damaged = [], []
     for file in tqdm(files, "Reading DICOM headers", delay=2, leave=False, disable=None):
         try:
-            frames = read_headers(file)
+            frames = parsed[file] = read_headers(file)
         except UnreadableError as error:
             found.failed.append((file, error.reason))
             damaged.append(file)

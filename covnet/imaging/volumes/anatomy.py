@@ -59,7 +59,7 @@ def _letters(voxels: NDArray[np.float32], dark: float) -> dict[int, str]:
         return {}
     if partings[0] > partings[1]:
         deep, wide = wide, deep
-        values, gas, lungs = (array.swapaxes(1, 2) for array in (values, gas, lungs))
+        values, gas, lungs = values.mT, gas.mT, lungs.mT
     box = tuple(_extent(_profile(lungs, axis)) for axis in range(3))
     values, gas, lungs = values[box], gas[box], lungs[box]
     if min(lungs.shape) < _MIN_SIDE:

@@ -75,7 +75,9 @@ def _place(voxels: Labels, to_scan: Affine, scan: VolumeGrid) -> Labels | None:
         turn @ turn.T, np.eye(3)
     ):
         return None
-    voxels = np.flip(voxels.transpose(np.abs(turn).argmax(1)), np.flatnonzero(turn.sum(1) < 0))
+    voxels = np.flip(
+        voxels.transpose(np.abs(turn).argmax(1)), tuple(np.flatnonzero(turn.sum(1) < 0))
+    )
     start = (whole @ corners).min(1).astype(int)
     spare = scan.stored_shape - (start + voxels.shape)
     margins = np.stack([start, spare], 1)

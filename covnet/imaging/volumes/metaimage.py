@@ -43,9 +43,7 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
             raise UnreadableError(path, "Its voxels are written as text. Save them as binary.")
         order = ">" if _is_true(fields.get("BinaryDataByteOrderMSB", "")) else "<"
         dtype = np.dtype(order + _TYPES[fields["ElementType"].removeprefix("MET_")])
-        grid = VolumeGrid.at(
-            shape[:3], _affine(fields, len(shape)), placed="TransformMatrix" in fields
-        )
+        grid = VolumeGrid.at(shape[:3], _affine(fields, len(shape)))
         size = math.prod(shape) * dtype.itemsize
         with file.open("rb") as stream:
             skip = int(fields.get("HeaderSize", 0))

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-import nrrd
+import nrrd  # type: ignore[import-untyped]
 import numpy as np
 from numpy.typing import NDArray
 

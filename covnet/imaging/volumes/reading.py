@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from covnet.imaging.options import STATE_ORIENTATION, ReadOptions
-from covnet.imaging.peaks import sample_of
 from covnet.imaging.refusal import MaskError, UnreadableError
 from covnet.imaging.scan import Scan, windowed
 from covnet.imaging.source import Source
 from covnet.imaging.units import volume_units_
+from covnet.imaging.units.peaks import neighbours
 from covnet.imaging.volumes import metaimage, nifti, nrrd
 from covnet.imaging.volumes.anatomy import possible_orientations
 from covnet.imaging.volumes.grid import VolumeGrid
@@ -20,6 +20,7 @@ from covnet.imaging.volumes.grid import VolumeGrid
 _READERS = {"nifti": nifti.read, "metaimage": metaimage.read, "nrrd": nrrd.read}
 _FEW_LABELS = 15
 _MAX_LABELS = 128
+_MIN_BACKGROUND = 0.3
 # Between lung and fat: in HU, and as a share of white in a lung window.
 _DARK_HU, _DARK_GREY = -400, 0.57
 
@@ -39,8 +40,8 @@ def read_volume(source: Source, options: ReadOptions) -> Scan:
     if not grid.is_oriented or grid.is_doubtful:
         voxels = grid.as_stored(values)
         possible = possible_orientations(voxels, _DARK_HU if units.hu else _DARK_GREY)
-        if not (grid.is_oriented and grid.orientation in possible):
-            orientation, turn = _choose(possible, options.orientation, source.path)
+        orientation, turn = _choose(grid, possible, options.orientation, source.path)
+        if orientation:
             grid = replace(grid, turned=orientation)
             values = grid.as_slices(voxels, np.float32)
         del voxels
@@ -58,9 +59,8 @@ def _holds_labels(values: NDArray[np.float32]) -> bool:
     if not low >= 0 or np.isinf(high):
         return False
     if high > _FEW_LABELS:
-        line = values.reshape(-1)
-        here, beside = sample_of(line[:-1]), sample_of(line[1:])
-        if low or len(np.unique(here)) > _MAX_LABELS:
+        here, beside = neighbours(values)
+        if np.mean(here == 0) < _MIN_BACKGROUND or len(np.unique(here)) > _MAX_LABELS:
             return False
         marked = (here > 0) & (beside > 0)
         if np.sum(marked & (here != beside)) > 0.1 * marked.sum():
@@ -68,13 +68,19 @@ def _holds_labels(values: NDArray[np.float32]) -> bool:
     return all((plane == plane.round()).all() for plane in values)
 
 
-def _choose(possible: set[str], stated: str | None, path: Path) -> tuple[str, tuple[str, ...]]:
-    """The orientation of a volume whose header gives none, with notes on where it came from."""
+def _choose(
+    grid: VolumeGrid, possible: set[str], stated: str | None, path: Path
+) -> tuple[str | None, tuple[str, ...]]:
+    """The orientation to use in place of the header's, if any, and notes on where it came from."""
+    header_fits = grid.is_oriented and grid.orientation in possible
+    if header_fits and len(possible) == 1:
+        return None, ()
     if stated:
-        notes = [f"It has no true orientation, and was read as {stated}, as set."]
-        if stated not in possible:
-            notes.append(f"Its anatomy does not fit {stated}. Check the orientation.")
-        return stated, tuple(notes)
+        note = f"It has no true orientation, and was read as {stated}, as set."
+        doubt = f"Its anatomy does not fit {stated}. Check the orientation."
+        return stated, (note,) if stated in possible else (note, doubt)
+    if header_fits:
+        return None, (f"Its orientation, {grid.orientation}, may be a placeholder. It was kept.",)
     if len(possible) == 1:
         [only] = possible
         note = f"It has no true orientation, and was turned upright from the anatomy: {only}."
@@ -82,6 +88,6 @@ def _choose(possible: set[str], stated: str | None, path: Path) -> tuple[str, tu
     hint = f" It fits {' or '.join(sorted(possible))}." if len(possible) <= 4 else ""
     raise UnreadableError(
         path,
-        f"Its header has no orientation, or only a placeholder, and the anatomy does not settle "
+        "Its header has no orientation, or only a placeholder, and the anatomy does not settle "
         f"it.{hint} {STATE_ORIENTATION} Or convert it from DICOM again.",
     )

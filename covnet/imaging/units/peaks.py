@@ -6,13 +6,25 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from covnet.imaging.window import AIR
+
 Values = NDArray[np.float32]
+
+# Hounsfield units.
+TRUE_AIR = -1000
+LUNG = -500
+MUSCLE = 40
+SOFT_TISSUE = 200
+LUNG_TO_FAT = 650
+AIR_ERROR = 12  # how far from -1000 a calibrated scanner's air is measured
+_AIR_TO_TISSUE = (985, 1130)
 
 _SAMPLE = 50_000
 _MIN_SAMPLE = 200
 _BINS = 256
 _SMOOTHING = np.exp(-0.5 * (np.arange(-6, 7) / 2) ** 2)
-_RUN = (4, 9, 15)
+_RUN = (4, 9, 15)  # the pixels along a row that are alike in an even region
+_JITTER = 3e-4  # what resampling leaves in an even region, as a share of the range
 
 
 class Peaks(NamedTuple):
@@ -22,16 +34,24 @@ class Peaks(NamedTuple):
         dark: The lowest peak: air, or lung where the scan shows no air.
         tissue: The highest peak: muscle, blood and organs.
         floor: The value to which the noise of the dark peak was clipped, if it was.
+        dark_share: The share of the values, less padding, that lie at the dark peak.
     """
 
     dark: float
     tissue: float
     floor: float | None
+    dark_share: float
 
 
 def sample_of(values: Values) -> Values:
     """Some evenly spread values."""
     return values.reshape(-1)[:: _stride(values)].copy()
+
+
+def neighbours(values: Values) -> tuple[Values, Values]:
+    """Some evenly spread values, and the value beside each."""
+    line = values.reshape(-1)
+    return sample_of(line[:-1]), sample_of(line[1:])
 
 
 def find_peaks(values: Values) -> Peaks | None:
@@ -49,14 +69,19 @@ def find_peaks(values: Values) -> Peaks | None:
     below, moment = counts.cumsum()[:-1], (counts * np.arange(_BINS)).cumsum()
     between = (moment[-1] * below / counts.sum() - moment[:-1]) ** 2
     split = 1 + int(np.argmax(between / (below * (counts.sum() - below)).clip(min=1)))
-    first, last = _summits(density[:split])[0], split + _summits(density[split:])[-1]
+    first = _summits(density[:split])[0]
+    commonest = split + int(density[split:].argmax())
+    # Muscle may be rarer than fat, but lies just above it. Contrast agent and bone lie further up.
+    summits = (split + index for index in _summits(density[split:]))
+    last = max(index for index in summits if index - commonest <= (commonest - first) / 5)
     valley = density[(2 * first + last) // 3 : (first + 2 * last) // 3 + 1]
     if np.median(valley) > 0.4 * min(density[first], density[last]):
         return None
     reach = 0.04 * (centres[last] - centres[first])
     dark, tissue = (_settle(sample, centres[index], reach) for index in (first, last))
     clipped = dark - low <= reach and np.mean(sample == low) > 2 * np.mean(sample < low) + 0.002
-    return Peaks(dark, tissue, low if clipped else None)
+    share = float(np.mean(np.abs(sample - dark) <= reach))
+    return Peaks(dark, tissue, low if clipped else None, share)
 
 
 def _stride(values: Values) -> int:
@@ -69,16 +94,19 @@ def _without_padding(values: Values) -> Values:
     line = values.reshape(-1)
     places = np.arange(0, line.size, _stride(values))
     sample = line[places]
-    flat = np.zeros(len(sample), bool)
+    low = sample.min()
+    span = np.quantile(sample, 0.995) - low
+    flat = sample == sample.max()
     for way in (-1, 1):
-        flat |= np.all([line.take(places + way * n, mode="clip") == sample for n in _RUN], axis=0)
-    # The rim of the padding has its value too, with nothing near it.
-    above = sample[sample > sample.min()]
-    if len(above):
-        next_lowest, highest = np.quantile(above, [0.005, 0.995])
-        if next_lowest - sample.min() > 0.05 * (highest - next_lowest):
-            flat |= sample == sample.min()
-    return np.asarray(sample[~flat])
+        run = np.stack([line.take(places + way * step, mode="clip") for step in _RUN])
+        flat |= np.abs(run - sample).max(0) <= _JITTER * span
+    sample = sample[~flat]
+    # The rim of the padding is left. Clipped noise has one value too, but with many just above.
+    lowest = sample <= low + _JITTER * span
+    near, further = np.histogram(sample[~lowest], low + span * np.array([0, 0.025, 0.05]))[0]
+    if near < max(0.4 * lowest.sum(), 0.7 * further):
+        return np.asarray(sample[~lowest])
+    return np.asarray(sample)
 
 
 def _summits(density: NDArray[np.float64]) -> list[int]:
@@ -95,3 +123,24 @@ def _settle(sample: Values, peak: float, reach: float) -> float:
         if len(around := near[np.abs(near - peak) <= reach]):
             peak = float(np.median(around))
     return peak
+
+
+def shows_air(peaks: Peaks) -> bool:
+    """Whether the peaks lie as many HU apart as air and soft tissue do."""
+    return _AIR_TO_TISSUE[0] <= peaks.tissue - peaks.dark <= _AIR_TO_TISSUE[1]
+
+
+def shows_lung(peaks: Peaks) -> bool:
+    """Whether they lie as many HU apart as lung or air does from fat or soft tissue."""
+    return LUNG_TO_FAT <= peaks.tissue - peaks.dark <= _AIR_TO_TISSUE[1]
+
+
+def has_dark_corners(values: Values, peaks: Peaks) -> bool:
+    """Inverted values have two peaks at the same distance, but their air is bright."""
+    corners = values[np.ix_(*[[0, -1]] * values.ndim)]
+    return bool(np.mean(corners < (peaks.dark + peaks.tissue) / 2) >= 0.5)
+
+
+def floor_hu(below_air: float) -> int:
+    """The HU at which noise was clipped: scanners clip at -1024, and scripts at -1000."""
+    return AIR if below_air > AIR_ERROR else TRUE_AIR

@@ -1,0 +1,69 @@
+"""Values from which the lungs cannot be recovered."""
+
+from pathlib import Path
+
+import numpy as np
+
+from covnet.imaging.refusal import UnreadableError
+from covnet.imaging.units.peaks import (
+    Values,
+    neighbours,
+    sample_of,
+)
+
+EXPORT = "Export the CT in HU, or as 0 to 255 in a lung window."
+_MIN_LUNG_SHARE = 0.04  # of the body
+
+
+def refuse_flat_lungs(values: Values, path: Path) -> None:
+    """Refuse a scan in which most of the lungs have its lowest value."""
+    sample = sample_of(values)
+    floor = sample.min()
+    rest = sample[sample > floor] - floor
+    if not 0.02 < len(rest) / len(sample) < 0.95:
+        return
+    half, most, nearly_all = np.quantile(rest, [0.5, 0.75, 0.9])
+    # Cut off at 0 HU, the fat is gone too, and what is left of the body encloses nothing.
+    cut_at_water = len(rest) < 0.7 * len(sample) and half < 100 and nearly_all < 600
+    lungs = enclosed(values, floor + most / 4)
+    if (cut_at_water and rest.max() > 255) or (len(lungs) and np.mean(lungs <= floor) > 0.5):
+        raise UnreadableError(
+            path,
+            "Its lungs are flat black: a soft-tissue window or an unsigned cast has cut off "
+            f"their values. {EXPORT}",
+        )
+
+
+def refuse_wrapped_bytes(values: Values, path: Path) -> None:
+    """Noise that crosses a multiple of 256 puts near-black next to near-white."""
+    here, beside = neighbours(values)
+    darker, lighter = np.minimum(here, beside), np.maximum(here, beside)
+    if np.sum((lighter - darker > 235) & (darker > 0) & (lighter < 255)) > 0.002 * len(here):
+        raise UnreadableError(path, f"A cast to 8 bits has wrapped its values around. {EXPORT}")
+
+
+def neither(values: Values, path: Path) -> UnreadableError:
+    """The refusal of values that nothing explains."""
+    return UnreadableError(
+        path,
+        f"Its values, {values.min():g} to {values.max():g}, are neither a chest CT's Hounsfield "
+        f"units nor grey levels in a lung window. {EXPORT}",
+    )
+
+
+def enclosed(values: Values, dark: float) -> Values:
+    """The dark values inside the body, in the view that shows most; none if they are few."""
+    from scipy import ndimage
+
+    found, most = values[:0].ravel(), _MIN_LUNG_SHARE
+    for axis in np.flatnonzero(values.size // np.array(values.shape) > max(values.shape)):
+        length = values.shape[axis]
+        planes = np.moveaxis(values, axis, 0)[length // 5 : length - length // 5 : length // 8 + 1]
+        planes = planes[:, :: planes.shape[1] // 160 + 1, :: planes.shape[2] // 160 + 1]
+        # Widening the wall closes the gaps that dark fat leaves in it.
+        wall = ndimage.maximum_filter(planes > dark, (1, 3, 3))
+        body = np.stack([ndimage.binary_fill_holes(plane) for plane in wall])
+        inside = planes[body & ~wall]
+        if (share := len(inside) / max(body.sum(), 1)) > most:
+            found, most = inside, share
+    return found

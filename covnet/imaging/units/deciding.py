@@ -1,0 +1,127 @@
+"""The order in which the possible meanings of stored values are tried."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from covnet.imaging.refusal import UnreadableError
+from covnet.imaging.units.damage import (
+    neither,
+    refuse_flat_lungs,
+    refuse_wrapped_bytes,
+)
+from covnet.imaging.units.offsets import is_hu, offset_by_air, offset_by_tissue, shift_, unwrap_
+from covnet.imaging.units.peaks import (
+    LUNG,
+    LUNG_TO_FAT,
+    SOFT_TISSUE,
+    TRUE_AIR,
+    Peaks,
+    Values,
+    find_peaks,
+    sample_of,
+    shows_lung,
+)
+from covnet.imaging.units.scales import in_a_lung_window, unscale_by_peaks_, unscale_exactly_
+
+_WHITES = tuple(2**bits - 1 for bits in (1, 8, 10, 12, 14, 16))
+
+
+class Units(NamedTuple):
+    """Whether values are now HU or else grey levels in [0, 1], and what was done to them."""
+
+    hu: bool
+    notes: tuple[str, ...] = ()
+
+
+_UNSCALED = Units(True, ("The values were scaled, so HU were estimated from air and soft tissue.",))
+
+
+def check_hu_(values: Values, path: Path) -> Units:
+    """Take values that a header calls HU as such, unless their peaks plainly lie elsewhere."""
+    notes = unwrap_(values, bits=[16])
+    peaks = find_peaks(values)
+    if peaks and abs(peaks.dark - TRUE_AIR) > SOFT_TISSUE and is_hu(values, peaks, path):
+        notes += shift_(values, offset_by_air(peaks), peaks)
+    return Units(True, notes)
+
+
+def image_units_(values: Values, path: Path) -> Units:
+    """Bring a deep image to HU or to [0, 1], in place.
+
+    One image is a part of a scan, and estimates would differ from one slice to the next. So only
+    round offsets are tried, and grey levels are taken as windowed already.
+    """
+    low, high = _range(values, path)
+    whites = [white for white in _WHITES if low >= 0 and high <= white]
+    # Within 8 bits, or with bone at the top of 10, there is no room for HU.
+    if not (whites and (whites[0] <= 255 or high == 1023)):
+        notes = unwrap_(values)
+        peaks = find_peaks(values)
+        if peaks and is_hu(values, peaks, path):
+            offset = offset_by_air(peaks)
+            if offset % 1000 and offset % 1024:
+                raise UnreadableError(
+                    path,
+                    f"Its values look like HU with an unusual offset, about {offset}. Remove the "
+                    "offset, or save the whole scan as one volume.",
+                )
+            return Units(True, notes + shift_(values, offset, peaks))
+        # Grey levels of 12 bits or more are an image's own window, whichever that is.
+        if not whites or notes or np.quantile(sample_of(values), 0.95) < 2**11:
+            refuse_flat_lungs(values, path)
+        if (usual := offset_by_tissue(values, peaks)) is not None:
+            return Units(True, notes + shift_(values, usual, peaks))
+        if not whites or notes:
+            return _other_than_a_chest(values, peaks, path)
+    values /= whites[0]
+    return Units(False)
+
+
+def volume_units_(values: Values, path: Path) -> Units:
+    """Bring a volume that states no unit to HU or to [0, 1], in place, by one decision for all."""
+    low, high = _range(values, path)
+    if white := next((white for white in (1, 255) if low >= 0 and high <= white), None):
+        refuse_wrapped_bytes(values, path)
+        refuse_flat_lungs(values, path)
+        peaks = find_peaks(values)
+        if in_a_lung_window(values, peaks, white):
+            values /= white
+            return Units(False)
+        if peaks is None:
+            raise neither(values, path)
+        if not unscale_exactly_(values, peaks):
+            unscale_by_peaks_(values, peaks, path)
+        return _UNSCALED
+
+    notes = unwrap_(values)
+    peaks = find_peaks(values)
+    if peaks and is_hu(values, peaks, path):
+        return Units(True, notes + shift_(values, offset_by_air(peaks), peaks))
+    refuse_flat_lungs(values, path)
+    if unscale_exactly_(values, peaks):
+        return _UNSCALED
+    if (offset := offset_by_tissue(values, peaks)) is not None:
+        return Units(True, notes + shift_(values, offset, peaks))
+    if peaks and not shows_lung(peaks):
+        unscale_by_peaks_(values, peaks, path)
+        return _UNSCALED
+    return _other_than_a_chest(values, peaks, path)
+
+
+def _range(values: Values, path: Path) -> tuple[float, float]:
+    low, high = float(values.min()), float(values.max())
+    if not math.isfinite(high - low):
+        raise UnreadableError(path, "Some of its values are NaN or infinite. Export it again.")
+    return low, high
+
+
+def _other_than_a_chest(values: Values, peaks: Peaks | None, path: Path) -> Units:
+    """Grey levels are never far below zero, so such values are HU unless peaks contradict it."""
+    if np.mean(sample_of(values) <= LUNG) < 0.01 or (
+        peaks and peaks.tissue - peaks.dark >= LUNG_TO_FAT
+    ):
+        raise neither(values, path)
+    return Units(True)

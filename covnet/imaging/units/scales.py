@@ -1,0 +1,86 @@
+"""Volumes that were scaled by a window, or by their own extremes or variance."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covnet.imaging.units.damage import (
+    enclosed,
+    neither,
+)
+from covnet.imaging.units.peaks import (
+    MUSCLE,
+    TRUE_AIR,
+    Peaks,
+    Values,
+    floor_hu,
+    has_dark_corners,
+    sample_of,
+    shows_air,
+)
+
+# The usual lung windows put air below the first share of white, and soft tissue above the second.
+_MAX_AIR_GREY, _MIN_TISSUE_GREY = 0.35, 0.78
+_MIN_LEVELS = 48  # from air to soft tissue
+
+
+def in_a_lung_window(values: Values, peaks: Peaks | None, white: int) -> bool:
+    """Whether grey levels from 0 to `white` can be used as they are."""
+    # A window turns all bone white. A volume's own maximum is no commoner than the next value.
+    levels, counts = np.unique(sample_of(values), return_counts=True)
+    deep = np.any(np.diff(levels) < white / 512)
+    rare = counts[-1] <= (3 * counts[-2] + 2 if deep else counts.sum() / 2000)
+    by_extremes = rare and values.min() == 0 and values.max() == white
+    if peaks is None:
+        return not (by_extremes and np.median(sample_of(values)) > _MAX_AIR_GREY * white)
+    air, tissue = peaks.dark / white, peaks.tissue / white
+    return (0.08 if by_extremes else 0) <= air <= _MAX_AIR_GREY and tissue >= _MIN_TISSUE_GREY
+
+
+def unscale_exactly_(values: Values, peaks: Peaks | None) -> bool:
+    """Undo a linear scale if the values were whole HU, so that their levels lie 1 HU apart."""
+    levels = np.unique(sample_of(values)).astype(float)
+    if not (peaks and has_dark_corners(values, peaks) and (step := _common_step(levels))):
+        return False
+    if not shows_air(peaks._replace(dark=peaks.dark / step, tissue=peaks.tissue / step)):
+        return False
+    air = peaks.dark
+    if peaks.floor is not None:
+        air = peaks.floor + step * (TRUE_AIR - floor_hu((air - peaks.floor) / step))
+    _unscale_(values, levels[0] + step * round((air - levels[0]) / step), step)
+    return True
+
+
+def unscale_by_peaks_(values: Values, peaks: Peaks, path: Path) -> None:
+    """Undo a linear scale by taking the peaks as air and muscle, if lungs lie between them."""
+    distance = peaks.tissue - peaks.dark
+    lungs = enclosed(values, peaks.dark + distance / 2)
+    aerated = len(lungs) and 0.03 < (np.median(lungs) - peaks.dark) / distance < 0.4
+    levels, counts = np.unique(sample_of(values), return_counts=True)
+    fine = np.sum((levels > peaks.dark) & (levels < peaks.tissue)) >= _MIN_LEVELS
+    # Bone thins out towards its maximum, or is cut off by a window. Wrapped values do neither.
+    valley = np.abs(levels - peaks.dark - distance / 2) < distance / 6
+    top = counts[-16:-1].sum() / 15
+    wrapped = fine and len(levels) <= 256 and counts[-1] / 3 < top > np.median(counts[valley]) / 2
+    if wrapped or not (aerated and fine and has_dark_corners(values, peaks)):
+        raise neither(values, path)
+    _unscale_(values, peaks.dark, distance / (MUSCLE - TRUE_AIR))
+
+
+def _unscale_(values: Values, air: float, step: float) -> None:
+    values -= air
+    values /= step
+    values += TRUE_AIR
+
+
+def _common_step(levels: NDArray[np.float64]) -> float | None:
+    """The step of which all differences between sorted levels are multiples, if there is one."""
+    gaps = np.diff(levels)
+    single = gaps[gaps < 1.5 * gaps.min()].mean()
+    counts = gaps / single
+    return (
+        float(gaps.sum() / counts.round().sum())
+        if np.abs(counts - counts.round()).max() < 0.1
+        else None
+    )
