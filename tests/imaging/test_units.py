@@ -53,6 +53,15 @@ def test_values_that_a_cast_wrapped_are_restored(read, stored, hu):
     assert "wrapped" in scan.notes[0]
 
 
+@pytest.mark.parametrize("offset", [0, 1024])
+def test_metal_is_not_taken_for_wrapped_air(read, tmp_path, offset):
+    hu = HU.copy()
+    hu[5:9, 60:66, 45:51] = np.random.default_rng(0).integers(2000, 3500, (4, 6, 6)).clip(max=3071)
+    np.testing.assert_array_equal(read(hu + offset).hu[:, 0], hu)
+    write_dicom(tmp_path / "series", hu)
+    np.testing.assert_array_equal(read_scan(tmp_path / "series").hu[:, 0], hu)
+
+
 @pytest.mark.parametrize(
     ("stored", "tolerance"),
     [

@@ -19,7 +19,10 @@ _GROUPS = {
 def write_with_itk(path, hu, *, axes="LAS", compress=False):
     """Write any of ITK's formats, chosen by the suffix."""
     nifti = write_nifti(path.with_name(".between.nii"), hu, axes=axes)
-    sitk.WriteImage(sitk.ReadImage(nifti), path, compress)
+    image = sitk.ReadImage(nifti)
+    for key in image.GetMetaDataKeys():
+        image.EraseMetaData(key)
+    sitk.WriteImage(image, path, compress)
     nifti.unlink()
     return path
 

@@ -16,7 +16,6 @@ from covnet.imaging.units.offsets import is_hu, offset_by_air, offset_by_tissue,
 from covnet.imaging.units.peaks import (
     LUNG,
     LUNG_TO_FAT,
-    SOFT_TISSUE,
     TRUE_AIR,
     Peaks,
     Values,
@@ -41,9 +40,10 @@ _UNSCALED = Units(True, ("The values were scaled, so HU were estimated from air 
 
 def check_hu_(values: Values, path: Path) -> Units:
     """Take values that a header calls HU as such, unless their peaks plainly lie elsewhere."""
-    notes = unwrap_(values, bits=[16])
+    sample = sample_of(values)
+    notes = unwrap_(values, float(sample.min()), float(sample.max()))
     peaks = find_peaks(values)
-    if peaks and abs(peaks.dark - TRUE_AIR) > SOFT_TISSUE and is_hu(values, peaks, path):
+    if peaks and abs(peaks.dark - TRUE_AIR) > -LUNG and is_hu(values, peaks, path):
         notes += shift_(values, offset_by_air(peaks), peaks)
     return Units(True, notes)
 
@@ -58,7 +58,7 @@ def image_units_(values: Values, path: Path) -> Units:
     whites = [white for white in _WHITES if low >= 0 and high <= white]
     # Within 8 bits, or with bone at the top of 10, there is no room for HU.
     if not (whites and (whites[0] <= 255 or high == 1023)):
-        notes = unwrap_(values)
+        notes = unwrap_(values, low, high)
         peaks = find_peaks(values)
         if peaks and is_hu(values, peaks, path):
             offset = offset_by_air(peaks)
@@ -96,7 +96,7 @@ def volume_units_(values: Values, path: Path) -> Units:
             unscale_by_peaks_(values, peaks, path)
         return _UNSCALED
 
-    notes = unwrap_(values)
+    notes = unwrap_(values, low, high)
     peaks = find_peaks(values)
     if peaks and is_hu(values, peaks, path):
         return Units(True, notes + shift_(values, offset_by_air(peaks), peaks))

@@ -1,6 +1,5 @@
 """Hounsfield units (HU) that were shifted, or wrapped around by an integer cast."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,21 +28,30 @@ from covnet.imaging.window import AIR
 _USUAL_OFFSETS = (0, 1024, 32768)
 _AIR_DRIFT = (-40, 120)  # how far from -1000 HU air may lie before another offset is assumed
 _DENSE_BONE = 2000
+_NOISE_LEVELS = 16
 _CT_RANGE = 8192  # from the lowest padding to metal
 
 
-def unwrap_(values: Values, bits: Sequence[int] = (16, 12)) -> tuple[str, ...]:
-    """Undo a cast between signed and unsigned, which parts the values into two distant groups."""
-    sample = sample_of(values)
-    low, high = sample.min(), sample.max()
-    for modulus in (2**depth for depth in bits if 0.9 * 2**depth < high - low < 2**depth):
-        limit = low + 0.7 * modulus
+def unwrap_(values: Values, low: float, high: float) -> tuple[str, ...]:
+    """Undo a cast between signed and unsigned, which parts the values into two distant groups.
+
+    Args:
+        values: What to mend in place.
+        low: Their minimum, which a sample may miss.
+        high: Their maximum.
+    """
+    for modulus in (size for size in (2**12, 2**16) if 0.9 * size < high - low < size):
+        sample, limit = np.append(sample_of(values), [low, high]), low + 0.7 * modulus
         lower, upper = sample[sample <= limit], sample[sample > limit]
-        levels = sorted(len(np.unique(group)) for group in (lower, upper))
-        # In 16 bits, the group that wrapped may be the padding alone.
-        noisy = levels[modulus > _CT_RANGE] > 16
+        fewer, more = sorted(len(np.unique(group)) for group in (lower, upper))
+        if modulus > _CT_RANGE:
+            # The padding alone may have wrapped. The very top alone is a saturated pixel.
+            plausible = more > _NOISE_LEVELS and upper.min() < modulus - 1
+        else:
+            # Metal reaches the top of 12 bits too, but is rare, unlike air and lung.
+            plausible = fewer > _NOISE_LEVELS and len(upper) > 0.2 * len(sample)
         span = np.quantile(lower, 0.999) - (upper.min() - modulus)
-        if noisy and span < min(_CT_RANGE, 0.75 * modulus):
+        if plausible and span < min(_CT_RANGE, 0.75 * modulus):
             for plane in values:
                 plane[plane > limit] -= modulus
             return ("Values that an integer cast had wrapped around were restored.",)

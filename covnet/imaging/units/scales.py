@@ -57,15 +57,20 @@ def unscale_by_peaks_(values: Values, peaks: Peaks, path: Path) -> None:
     distance = peaks.tissue - peaks.dark
     lungs = enclosed(values, peaks.dark + distance / 2)
     aerated = len(lungs) and 0.03 < (np.median(lungs) - peaks.dark) / distance < 0.4
-    levels, counts = np.unique(sample_of(values), return_counts=True)
+    levels = np.unique(sample_of(values))
     fine = np.sum((levels > peaks.dark) & (levels < peaks.tissue)) >= _MIN_LEVELS
-    # Bone thins out towards its maximum, or is cut off by a window. Wrapped values do neither.
-    valley = np.abs(levels - peaks.dark - distance / 2) < distance / 6
-    top = counts[-16:-1].sum() / 15
-    wrapped = fine and len(levels) <= 256 and counts[-1] / 3 < top > np.median(counts[valley]) / 2
-    if wrapped or not (aerated and fine and has_dark_corners(values, peaks)):
+    if not (aerated and fine and has_dark_corners(values, peaks)) or _is_cyclic(values, peaks):
         raise neither(values, path)
     _unscale_(values, peaks.dark, distance / (MUSCLE - TRUE_AIR))
+
+
+def _is_cyclic(values: Values, peaks: Peaks) -> bool:
+    """Bone thins out towards the top, or is cut off there. Wrapped bytes do neither."""
+    levels, counts = np.unique(sample_of(values), return_counts=True)
+    valley = np.abs(2 * levels - peaks.dark - peaks.tissue) < (peaks.tissue - peaks.dark) / 3
+    if len(levels) > 256 or not valley.any():
+        return False
+    return bool(counts[-16:-1].mean() > max(counts[-1] / 3, np.median(counts[valley]) / 2))
 
 
 def _unscale_(values: Values, air: float, step: float) -> None:

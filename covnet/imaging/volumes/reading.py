@@ -60,7 +60,7 @@ def _holds_labels(values: NDArray[np.float32]) -> bool:
         return False
     if high > _FEW_LABELS:
         here, beside = neighbours(values)
-        if np.mean(here == 0) < _MIN_BACKGROUND or len(np.unique(here)) > _MAX_LABELS:
+        if np.sum(here == 0) <= _MIN_BACKGROUND * len(here) or len(np.unique(here)) > _MAX_LABELS:
             return False
         marked = (here > 0) & (beside > 0)
         if np.sum(marked & (here != beside)) > 0.1 * marked.sum():
