@@ -1,4 +1,4 @@
-"""Finding every scan in a file or a tree, without reading pixels."""
+"""Finding every scan in a file or a tree."""
 
 import os
 from collections.abc import Iterable, Iterator

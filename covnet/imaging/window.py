@@ -1,5 +1,6 @@
 """From Hounsfield units (HU) to grey levels."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,8 @@ def lung_window(hu: Tensor) -> Tensor:
 
 def window_hu_(values: Tensor, window: tuple[int, int]) -> Tensor:
     """Put contiguous float32 HU into a window in place, and return them as whole int16 HU."""
-    hu = torch.empty_like(values, dtype=torch.int16)
+    # NumPy asks the system for huge pages, which are much faster to fill than torch's.
+    hu = torch.from_numpy(np.empty(values.shape, np.int16))
     for part, whole in zip(values.view(-1).split(_CHUNK), hu.view(-1).split(_CHUNK), strict=True):
         whole.copy_(part.round_().clamp_(AIR, torch.iinfo(torch.int16).max))
         _window_(part, window)

@@ -2,6 +2,7 @@ import numpy as np
 import pydicom
 import pytest
 from pydicom.encaps import encapsulate
+from scipy.ndimage import gaussian_filter
 
 from covnet.imaging import UnreadableError, find_scans, read_scan
 from tests.imaging.chests import whole_chest
@@ -10,6 +11,8 @@ from tests.scans import write_dicom
 CHEST = whole_chest(shape=(16, 48, 48))
 THIN = whole_chest(1, shape=(32, 48, 48))
 ABDOMEN = np.concatenate([CHEST[11:], *[CHEST[-1:]] * 30])
+ON_FOAM = np.pad(ABDOMEN, [(0, 0), (0, 16), (0, 0)], constant_values=-850)
+ON_FOAM[:, [48, -1]] = ON_FOAM[:, 48:, [0, -1]] = 200
 HALF_STEP = {"spacing": (2.5, 0.8, 0.7)}
 
 
@@ -24,6 +27,7 @@ def write_study(folder, best, other, other_hu):
         ({"BodyPartExamined": "ABDOMEN"}, {}, CHEST[8:9]),
         ({"BodyPartExamined": "WHOLEBODY"}, {"BodyPartExamined": "CHEST"}, CHEST[8:9]),
         ({}, {}, ABDOMEN),
+        ({}, {}, ON_FOAM),
         ({"RescaleIntercept": None}, {"BodyPartExamined": "CHEST"}, ABDOMEN),
         ({"ConvolutionKernel": "B30f"}, {"ConvolutionKernel": "B70f"}, CHEST[6:10]),
         ({"RescaleType": "HU"}, {"RescaleType": "MGML"} | HALF_STEP, THIN),
@@ -47,6 +51,13 @@ def test_the_series_in_hu_that_shows_the_lungs_best_is_read(tmp_path, best, othe
     write_study(tmp_path, best, other, other_hu)
     np.testing.assert_array_equal(read_scan(tmp_path).hu[:, 0], CHEST)
     assert [path.name for path, _ in find_scans(tmp_path).left_out] == ["other"]
+
+
+def test_without_kernel_names_the_sharper_series_is_read(tmp_path):
+    sharp = whole_chest(shape=CHEST.shape, noise=150)
+    write_dicom(tmp_path, gaussian_filter(THIN, (0, 1, 1)), name="a{}", SeriesNumber=1, **HALF_STEP)
+    write_dicom(tmp_path, sharp)
+    np.testing.assert_array_equal(read_scan(tmp_path).hu[:, 0], sharp)
 
 
 def test_a_map_alone_is_refused(tmp_path):

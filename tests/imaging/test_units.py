@@ -127,6 +127,15 @@ def test_a_crop_with_little_air_reads_like_the_rest_of_its_scan(tmp_path, read, 
         np.testing.assert_array_equal(read_scan(tmp_path / "a.tif").hu[0, 0], plane)
 
 
+def test_a_heart_full_of_contrast_agent_is_no_offset(read, tmp_path):
+    noise = np.random.default_rng(0).integers(-30, 31, (8, 64, 64))
+    hu = noise + np.where(np.hypot(*np.mgrid[-32:32, -32:32]) < 22, 280, -770)
+    write_dicom(tmp_path / "series", hu)
+    np.testing.assert_array_equal(read_scan(tmp_path / "series").hu[:, 0], hu)
+    with pytest.raises(UnreadableError, match="neither"):
+        read(hu.astype(np.int16))
+
+
 def test_one_image_is_not_shifted_by_an_estimate(tmp_path):
     Image.fromarray(HU[10] + 1777).save(tmp_path / "a.tif")
     with pytest.raises(UnreadableError, match="unusual offset, about 1777"):

@@ -1,4 +1,4 @@
-"""Values from which the lungs cannot be recovered."""
+"""Whether the lungs still hold detail, and the refusals of values in which they do not."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.units.peaks import (
+    Peaks,
     Values,
     neighbours,
     sample_of,
@@ -25,7 +26,7 @@ def refuse_flat_lungs(values: Values, path: Path) -> None:
     half, most, nearly_all = np.quantile(rest, [0.5, 0.75, 0.9])
     # Cut off at 0 HU, the fat is gone too, and what is left of the body encloses nothing.
     cut_at_water = len(rest) < 0.7 * len(sample) and half < 100 and nearly_all < 600
-    lungs = enclosed(values, floor + most / 4)
+    lungs = _enclosed(values, floor + most / 4)
     if (cut_at_water and rest.max() > 255) or (len(lungs) and np.mean(lungs <= floor) > 0.5):
         raise UnreadableError(
             path,
@@ -51,7 +52,14 @@ def neither(values: Values, path: Path) -> UnreadableError:
     )
 
 
-def enclosed(values: Values, dark: float) -> Values:
+def shows_aerated_lungs(values: Values, peaks: Peaks) -> bool:
+    """Whether the body holds lungs that are a little denser than the dark peak, which is air."""
+    distance = peaks.tissue - peaks.dark
+    lungs = _enclosed(values, peaks.dark + distance / 2)
+    return bool(len(lungs) and 0.03 < (np.median(lungs) - peaks.dark) / distance < 0.4)
+
+
+def _enclosed(values: Values, dark: float) -> Values:
     """The dark values inside the body, in the view that shows most; none if they are few."""
     from scipy import ndimage
 

@@ -7,6 +7,7 @@ import numpy as np
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.units.damage import (
     EXPORT,
+    shows_aerated_lungs,
 )
 from covnet.imaging.units.peaks import (
     AIR_ERROR,
@@ -62,12 +63,17 @@ def is_hu(values: Values, peaks: Peaks, path: Path) -> bool:
     """Whether the peaks are those of air and soft tissue, in HU with any offset."""
     if not shows_air(peaks):
         return False
+    offset = offset_by_air(peaks)
+    # In a small field of view, lung and contrast agent can pass for shifted air and tissue.
+    doubtful = any(0 < offset - usual < -LUNG for usual in _USUAL_OFFSETS)
+    if doubtful and not shows_aerated_lungs(values, peaks):
+        return False
     if has_dark_corners(values, peaks):
         return True
     below = peaks.dark - sample_of(values)
     if np.mean((below > SOFT_TISSUE) & (below < -LUNG)) > 0.003:  # bone, on the wrong side
         raise UnreadableError(path, f"Its values are inverted: air is bright. {EXPORT}")
-    return offset_by_air(peaks) in _USUAL_OFFSETS
+    return offset in _USUAL_OFFSETS
 
 
 def offset_by_air(peaks: Peaks) -> int:

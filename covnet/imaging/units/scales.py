@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covnet.imaging.units.damage import (
-    enclosed,
     neither,
+    shows_aerated_lungs,
 )
 from covnet.imaging.units.peaks import (
     MUSCLE,
@@ -55,8 +55,7 @@ def unscale_exactly_(values: Values, peaks: Peaks | None) -> bool:
 def unscale_by_peaks_(values: Values, peaks: Peaks, path: Path) -> None:
     """Undo a linear scale by taking the peaks as air and muscle, if lungs lie between them."""
     distance = peaks.tissue - peaks.dark
-    lungs = enclosed(values, peaks.dark + distance / 2)
-    aerated = len(lungs) and 0.03 < (np.median(lungs) - peaks.dark) / distance < 0.4
+    aerated = shows_aerated_lungs(values, peaks)
     levels = np.unique(sample_of(values))
     fine = np.sum((levels > peaks.dark) & (levels < peaks.tissue)) >= _MIN_LEVELS
     if not (aerated and fine and has_dark_corners(values, peaks)) or _is_cyclic(values, peaks):
