@@ -5,12 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from covnet.imaging.refusal import UnreadableError
-from covnet.imaging.units.peaks import (
-    Peaks,
-    Values,
-    neighbours,
-    sample_of,
-)
+from covnet.imaging.units.peaks import Peaks, Values, neighbours, sample_of
 
 EXPORT = "Export the CT in HU, or as 0 to 255 in a lung window."
 _MIN_LUNG_SHARE = 0.04  # of the body

@@ -7,11 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from covnet.imaging.refusal import UnreadableError
-from covnet.imaging.units.damage import (
-    neither,
-    refuse_flat_lungs,
-    refuse_wrapped_bytes,
-)
+from covnet.imaging.units.damage import neither, refuse_flat_lungs, refuse_wrapped_bytes
 from covnet.imaging.units.offsets import is_hu, offset_by_air, offset_by_tissue, shift_, unwrap_
 from covnet.imaging.units.peaks import (
     LUNG,

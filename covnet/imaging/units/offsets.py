@@ -5,10 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from covnet.imaging.refusal import UnreadableError
-from covnet.imaging.units.damage import (
-    EXPORT,
-    shows_aerated_lungs,
-)
+from covnet.imaging.units.damage import EXPORT, shows_aerated_lungs
 from covnet.imaging.units.peaks import (
     AIR_ERROR,
     LUNG,

@@ -5,10 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from covnet.imaging.units.damage import (
-    neither,
-    shows_aerated_lungs,
-)
+from covnet.imaging.units.damage import neither, shows_aerated_lungs
 from covnet.imaging.units.peaks import (
     MUSCLE,
     TRUE_AIR,
@@ -43,7 +40,9 @@ def unscale_exactly_(values: Values, peaks: Peaks | None) -> bool:
     levels = np.unique(sample_of(values)).astype(float)
     if not (peaks and has_dark_corners(values, peaks) and (step := _common_step(levels))):
         return False
-    if not shows_air(peaks._replace(dark=peaks.dark / step, tissue=peaks.tissue / step)):
+    if step == 1 or not shows_air(
+        peaks._replace(dark=peaks.dark / step, tissue=peaks.tissue / step)
+    ):
         return False
     air = peaks.dark
     if peaks.floor is not None:
