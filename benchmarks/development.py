@@ -1,29 +1,47 @@
-"""Write label tables of the slices that a recipe may be chosen on, to `runs/development/`.
+"""Set aside a third of each source's patients, and write the others to `runs/development/`.
 
-They hold COVID-CT's training and validation parts, and SARS-CoV-2's patients outside the test parts
-of folds 3 and 4.
+Recipes are chosen on those tables alone. `NAME.csv` has one source, and `three_sources.yaml`
+joins them. COVID-CT's official test set is among the patients that are set aside.
 """
 
 from pathlib import Path
 
+import pandas as pd
+
 from covnet.storage.tables import write_csv
+from covnet.workflows.configs import write_config
 from covnet.workflows.settings import Settings
 
-HELD_OUT = {"covid_ct": [None], "sars_cov_2": [3, 4]}
+FOLDER = Path("runs", "development")
+SOURCES = ("sars_cov_2", "covid_ct", "cc_ccii")
+LABELS = {"covid": "covid", "normal": "non-covid", "pneumonia": None}
+
+
+def slices_of(name: str) -> pd.DataFrame:
+    """Return a source's slices, with whether each is `set_aside` and where its `file` lies."""
+    data = Settings([f"data/{name}.yaml"]).data
+    table = data.read(data.needs(data.classes)).table
+    patients = table.drop_duplicates("patient").sample(frac=1, random_state=0)
+    patients = patients.sort_values("part", key=lambda parts: parts != "test", kind="stable")
+    by_label = patients.groupby("label")["patient"]
+    chosen = (by_label.cumcount() < by_label.transform("size") / 3) | (patients["part"] == "test")
+    files = [str((data.location / path).absolute()) for path in table["path"]]
+    return table.assign(set_aside=table["patient"].isin(patients["patient"][chosen]), file=files)
 
 
 def main() -> None:
-    """Write the tables that are missing."""
-    for name, folds in HELD_OUT.items():
-        if (path := Path("runs", "development", f"{name}.csv")).exists():
-            continue
-        data = Settings([f"data/{name}.yaml"]).datamodule
-        data.find()
-        data.read()
-        table = data.manifest[["path", "label", "patient"]]
-        for data.fold in folds:
-            table = table[data.draw_parts()[table.index] != "test"]
-        write_csv(path, table)
+    """Write the tables, unless they are there."""
+    if (FOLDER / "three_sources.yaml").exists():
+        return
+    sets = {}
+    for name in SOURCES:
+        table, path = slices_of(name), FOLDER.absolute() / f"{name}.csv"
+        write_csv(path, table[~table["set_aside"]][["path", "label", "patient"]])
+        write_csv(FOLDER / f"{name}_set_aside.csv", table[table["set_aside"]][["file"]])
+        root = str(Settings([f"data/{name}.yaml"]).data.location.absolute())
+        sets[name] = {"name": "folder", "root": root, "table": str(path), "patient_folders": False}
+    sets["cc_ccii"]["labels"] = LABELS
+    write_config(FOLDER / "three_sources.yaml", {"data": {"name": "merged", "sets": sets}})
 
 
 if __name__ == "__main__":
