@@ -1,5 +1,5 @@
-# The best on new patients: the middle stages of DINOv2 and DenseNet201, with HOG, into an SVM.
-# docs/flagship.md has the reasons.
+# For scans from one hospital, or diseases that are not opacities: DINOv2 and DenseNet201 see the
+# whole slice, with HOG, into an SVM. It fails at other hospitals; docs/flagship.md says why.
 model:
   backbone:
     name: vit_small_patch14_dinov2

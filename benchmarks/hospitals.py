@@ -1,0 +1,87 @@
+"""Test recipes at hospitals that they were not trained on, and print the flagship page's tables.
+
+Runs are kept in `runs/results/`, so a second call continues the first.
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from benchmarks import development
+from benchmarks.measure import CPU, hardware, markdown_table
+from benchmarks.results import run
+from covnet.evaluation.classification import classification_metrics
+from covnet.evaluation.intervals import Metric
+
+FLAGSHIP = "--config flagship.yaml"
+RECIPES = {
+    "flagship": FLAGSHIP,
+    "`one_hospital.yaml`": "--config one_hospital.yaml",
+    "VGG16 + HOG": "--config vgg16_hog_svm.yaml",
+    "flagship, lungs blanked": f"{FLAGSHIP} --model.blank_lungs=true",
+}
+SARS, COVID_CT = "crossval {}", "train {} --config data/covid_ct.yaml"
+LEFT_OUT = "crossval {} --config data/three_sources.yaml --data.group=source"
+CC_CCII = "crossval {} --config data/cc_ccii.yaml"
+# Each row's command, its metric, and the table that it scores.
+TESTS = {
+    "COVID-CT → SARS-CoV-2": (f"{COVID_CT} ; evaluate RUN --config data/sars_cov_2.yaml", "auc"),
+    "SARS-CoV-2 → COVID-CT": (f"{SARS} ; evaluate RUN --config data/covid_ct.yaml", "auc"),
+    "Each source left out": (LEFT_OUT, "auc"),
+    "The same, balanced accuracy": (LEFT_OUT, "balanced_accuracy"),
+    "Within SARS-CoV-2": (SARS, "auc"),
+    "Within COVID-CT": (COVID_CT, "auc"),
+    "Within CC-CCII, three classes": (CC_CCII, "auc"),
+}
+
+
+def mean_of(metrics: list[Metric]) -> str:
+    """Return the mean of independent results, with an interval made of theirs."""
+    value, low, high = (np.array([m[k] for m in metrics], float) for k in ("value", "low", "high"))
+    below, above = (np.linalg.norm(value - end) / len(value) for end in (low, high))
+    return f"{value.mean():.3f} ({value.mean() - below:.2f}–{value.mean() + above:.2f})"
+
+
+def scored(command: str, metric: str, *, set_aside: bool = False) -> dict[str, Metric]:
+    """Return a command's result by slice, for each source that it leaves out."""
+    folder = run(command)
+    classes = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))["classes"]
+    table = pd.read_csv(folder / "predictions.csv", dtype={"patient": str})
+    if set_aside:
+        files = pd.concat(map(pd.read_csv, development.FOLDER.glob("*_set_aside.csv")))["file"]
+        table = table[table["path"].map(_ending).isin(files.map(_ending))]
+    groups = table.groupby("source") if "--data.group=source" in command else [("all", table)]
+    return {str(name): classification_metrics(own, classes)[metric] for name, own in groups}
+
+
+def _ending(path: str) -> tuple[str, ...]:
+    return Path(path).parts[-2:]
+
+
+def by_recipe(recipes: dict[str, str], *, set_aside: bool) -> str:
+    """Return a table with a row for each test, and for each left-out source."""
+    rows = []
+    for title, (command, metric) in TESTS.items():
+        cells = [scored(command.format(r), metric, set_aside=set_aside) for r in recipes.values()]
+        rows.append([title, *(mean_of(list(cell.values())) for cell in cells)])
+        if len(cells[0]) > 1:
+            rows += [[f"… `{name}`", *(mean_of([c[name]]) for c in cells)] for name in cells[0]]
+    return markdown_table(["AUC by slice", *recipes], rows)
+
+
+def main() -> None:
+    """Print the tables."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="the recipes whose settings match this pattern")
+    recipes = {k: v for k, v in RECIPES.items() if re.search(parser.parse_args().only, v)}
+    development.main()
+    tables = [by_recipe(recipes, set_aside=set_aside) for set_aside in (False, True)]
+    print(hardware(CPU), "All patients:", tables[0], "Set aside:", tables[1], sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
