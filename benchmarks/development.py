@@ -1,7 +1,8 @@
 """Set aside a third of each source's patients, and write the others to `runs/development/`.
 
 Recipes are chosen on those tables alone. `NAME.csv` has one source, and `three_sources.yaml`
-joins them. COVID-CT's official test set is among the patients that are set aside.
+joins them. `pneumonia.yaml` has CC-CCII without its normal patients. COVID-CT's official test
+set is among the patients that are set aside.
 """
 
 from pathlib import Path
@@ -40,6 +41,9 @@ def main() -> None:
         write_csv(FOLDER / f"{name}_set_aside.csv", table[table["set_aside"]][["file"]])
         root = str(Settings([f"data/{name}.yaml"]).data.location.absolute())
         sets[name] = {"name": "folder", "root": root, "table": str(path), "patient_folders": False}
+    diseased = {"labels": {"covid": "covid", "pneumonia": "pneumonia", "normal": None}}
+    pneumonia = {"name": "merged", "sets": {"cc_ccii": sets["cc_ccii"] | diseased}}
+    write_config(FOLDER / "pneumonia.yaml", {"data": pneumonia})
     sets["cc_ccii"]["labels"] = LABELS
     write_config(FOLDER / "three_sources.yaml", {"data": {"name": "merged", "sets": sets}})
 

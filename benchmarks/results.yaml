@@ -17,79 +17,30 @@ introduction: |
 
   Measured on: {hardware}. Our copy of SARS-CoV-2 lacks one of the 2,482 slices.
 tables:
-  - title: The flagship on new patients
-    note: >
-      VGG16 + HOG has the best accuracy of the papers' recipes, as measured below, on SARS-CoV-2. The
-      [flagship](flagship.md) was chosen without the patients of folds 3 and 4, and without COVID-CT's
-      test part. The last row is a control: what it scores without seeing the lungs.
-    columns:
-      SARS-CoV-2, five folds: crossval {}
-      its fold 3: train {} --data.fold=3
-      its fold 4: train {} --data.fold=4
-      COVID-CT: train {} --config data/covid_ct.yaml
-    compare: ["SARS-CoV-2, five folds", COVID-CT]
-    rows: &rivals
-      - name: VGG16 + HOG, SVM
-        settings: --config vgg16_hog_svm.yaml
-      - name: flagship
-        settings: --config flagship.yaml
-      - name: flagship, lungs blanked
-        settings: --config flagship.yaml --model.blank_lungs=true
-        control: true
-  - title: From one dataset to the other
-    note: >
-      Each model is tested on every slice of the other set. SARS-CoV-2's model is the mean of its five
-      folds.
-    columns:
-      SARS-CoV-2 to COVID-CT: crossval {} ; evaluate RUN --config data/covid_ct.yaml
-      COVID-CT to SARS-CoV-2: >-
-        train {} --config data/covid_ct.yaml ; evaluate RUN --config data/sars_cov_2.yaml
-    rows: *rivals
   - title: The flagship's ablation
     note: >
-      Five folds by patient of the development data alone. These train on fewer patients than the
-      rows above. On SARS-CoV-2 the folds' probabilities differ in scale, so the pooled AUC lies well
-      below the folds' own. Differences
-      of a point or two are noise.
+      These runs use the development patients alone. In the first column each source is left out in
+      turn, and the three are pooled. The second asks whether handcrafted descriptors of the lesions
+      help to tell COVID-19 from other pneumonia. Differences of a point or two are noise.
     first: [benchmarks.development]
     columns:
-      SARS-CoV-2, development: >-
-        crossval {} --config data/folder.yaml --data.root=$COVNET_DATA/sars-cov-2
-        --data.labels=runs/development/sars_cov_2.csv
-      COVID-CT, development: >-
-        crossval {} --config data/folder.yaml --data.root=$COVNET_DATA/covid-ct
-        --data.labels=runs/development/covid_ct.csv
+      Each source left out: crossval {} --config runs/development/three_sources.yaml --data.group=source
+      CC-CCII, COVID-19 or other pneumonia: crossval {} --config runs/development/pneumonia.yaml
     settings: --config flagship.yaml
     rows:
       - name: flagship
-      - name: without HOG
-        settings: --model.branches.hog=null
-      - name: with LBP
-        settings: --model.branches.lbp.weight=0.2
-      - name: with Hu
-        settings: --model.branches.hu.weight=0.2
-      - name: without DINOv2
-        settings: --model.backbone=null
-      - name: the default kernel
-        settings: --model.head.gamma=1
-      - name: DINOv2 alone
-        settings: --model.branches.densenet=null --model.branches.hog=null
-      - name: the same, no lung pooling
-        settings: --model.branches.densenet=null --model.branches.hog=null --model.backbone.lung_pooling=false
-      - name: the same, its last block
-        settings: --model.branches.densenet=null --model.branches.hog=null --model.backbone.stages=[11]
-      - name: the same, cropped to the lungs
-        settings: --model.branches.densenet=null --model.branches.hog=null --model.backbone.region=lung_box
-      - name: the same, black around the lungs
-        settings: --model.branches.densenet=null --model.branches.hog=null --model.backbone.region=lungs --model.backbone.lung_pooling=false
-      - name: the same, at 336²
-        settings: --model.branches.densenet=null --model.branches.hog=null --data.canvas.size=336
-      - name: ResNet18 fine-tuned with augmentation, at 160²
-        settings: >-
-          --model.branches.densenet=null --model.branches.hog=null --model.backbone.name=resnet18
-          --model.backbone.frozen=false --model.backbone.pooling=avg --model.backbone.lung_pooling=false
-          --model.head.kind=fc --model.augmentation={} --model.optimizer.pretrained_lr=1e-3
-          --model.optimizer.schedule=cosine --trainer.max_epochs=6 --data.canvas.size=160
+      - name: without the lesion map
+        settings: --model.branches.lesion_map=null
+      - name: the lesion map alone
+        settings: --model.backbone=null --model.branches.lesion_map.weight=1
+      - name: a weak penalty
+        settings: --model.head.l2=1e-4
+      - name: with Hu of the lesions
+        settings: --model.branches.hu.region=lesions --model.branches.hu.weight=0.05
+      - name: with HOG of the lesions
+        settings: --model.branches.hog.region=lesions --model.branches.hog.weight=0.2
+      - name: with LBP of the lesions
+        settings: --model.branches.lbp.region=lesions --model.branches.lbp.weight=0.2
   - title: Do Hu, HOG or LBP help VGG16?
     note: >
       Not measurably. No mean gains more than half a point, which is less than the spread between

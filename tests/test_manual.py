@@ -40,10 +40,7 @@ QUICK = {
 UNTRAINED = {"name": "test_resnet", "pretrained": False}
 SMALLER = {
     "vgg16_hu.yaml": {"model.backbone": UNTRAINED},
-    "flagship.yaml": {
-        "model.backbone": UNTRAINED | {"stages": [3]},
-        "model.branches.densenet": None,
-    },
+    "flagship.yaml": {"model.backbone": UNTRAINED | {"stages": [3]}},
     "demo.yaml": {"data": {"people": 16, "depth": 2, "canvas.size": 80}},
     "unet_resnet18.yaml": {"model.unet.pretrained": False, "data": TINY["data"]},
 }
@@ -70,7 +67,12 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COVNET_DATA", str(tmp_path / "data"))
     write_built_in_sets(tmp_path / "data")
-    write_class_folders(tmp_path / "my_scans")
+    patients = sorted(write_class_folders(tmp_path / "my_scans", patients=9).glob("*/*"))
+    rows = [
+        f"{folder.parent.name}/{folder.name},{folder.parent.name},H{n % 3},{40 + n % 7},{'FM'[n % 2]}"
+        for n, folder in enumerate(patients)
+    ]
+    (tmp_path / "my_scans/cohort.csv").write_text("\n".join(["path,label,hospital,age,sex", *rows]))
     write_nifti(tmp_path / "scan.nii.gz", phantom_hu(0))
     write_dicom(tmp_path / "export/case_1", phantom_hu(1))
     for name, changes in SMALLER.items():
@@ -93,7 +95,14 @@ def test_commands_succeed(page, workspace, trained, trained_unet, capsys):
 def test_examples_run_without_warnings(page, workspace, recwarn):
     for example in blocks(page, "python"):
         exec(example, {"__name__": "example"})
-    shown = [w for w in recwarn if not issubclass(w.category, HIDDEN_BY_PYTHON)]
+    # A stock Trainer gives its usual advice, on loader workers and the like.
+    stock = any("Trainer(" in example for example in blocks(page, "python"))
+    shown = [
+        warning
+        for warning in recwarn
+        if not issubclass(warning.category, HIDDEN_BY_PYTHON)
+        and not (stock and "pytorch_lightning" in warning.filename)
+    ]
     assert [str(warning.message) for warning in shown] == []
 
 

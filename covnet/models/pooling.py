@@ -35,12 +35,13 @@ def pool_stages(stages: Sequence[Tensor], lungs: Tensor | None = None) -> Tensor
 
 
 def pool_lesions(stages: Sequence[Tensor], suspicion: Tensor) -> Tensor:
-    """Join the means of (B, C, h, w) maps, weighted by the square of each cell's lesion share.
+    """Join the means of (B, C, h, w) maps, weighted by the root of each cell's lesion share.
 
-    In a healthy slice, this describes what looks most like a lesion.
+    In a healthy slice, this describes what looks most like a lesion. The root lets the lung
+    around a lesion count a little, which transfers better than the share or its square.
     """
     lesions, pooled = lesion_logits(suspicion).sigmoid(), []
     for maps in (stage.float() for stage in stages):
-        weights = resize(lesions, (maps.size(2), maps.size(3))).square()
+        weights = resize(lesions, (maps.size(2), maps.size(3))).sqrt()
         pooled.append((maps * (weights / weights.sum((2, 3), keepdim=True))).sum((2, 3)))
     return torch.cat(pooled, 1)

@@ -3,13 +3,12 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from scipy import ndimage
 from torch import nn
 
 import covnet
 from covnet.data.phantom import draw_patient
 from covnet.evaluation.saliency import draw
-from covnet.imaging import Canvas
+from covnet.imaging import Canvas, read_mask
 from covnet.inference.predictor import FoldMean
 from covnet.inference.saliency import explain
 from covnet.inference.saliency.shares import shapley_values
@@ -25,42 +24,27 @@ def network_of(**branches):
     return FusionNetwork(NetworkSpec(["a", "b"], branches, Canvas(96), HeadSpec(hidden=[]))).eval()
 
 
-def test_grad_cam_finds_the_phantoms_lesions_and_depends_on_the_weights(tmp_path):
-    settings = {
-        "model.backbone": {"name": "test_resnet", "pretrained": False},
-        "model.branches": {"hu": None, "lbp": None},
-        "model.head.hidden": [],
-        "data": {"decoys": False, "people": 60, "depth": 4, "batch_size": 16, "canvas.size": 128},
-        "trainer": {"max_epochs": 5, "precision": "32-true"},
-        "test": False,
-    }
-    model = covnet.load(covnet.train("demo.yaml", settings, {"run_dir": str(tmp_path)}))
-    new = [draw_patient([3000, n], diseased=True, slices=3, size=128) for n in range(12)]
-    slices = torch.from_numpy(np.concatenate([p.slices for p in new])[:, None] / 255).float()
-    called = model(slices).argmax(1).numpy() == 1
-    assert called.mean() > 0.5
-
-    def maps():
-        return [model.explain(one, "covid").maps["backbone"].numpy() for one in slices[called]]
-
-    def hits(heats):  # within a twentieth of the side
-        lesions = np.concatenate([p.lesions for p in new])[called]
-        pairs = zip(heats, lesions, strict=True)
-        return np.mean([ndimage.distance_transform_edt(~m).flat[h.argmax()] <= 6 for h, m in pairs])
-
-    learnt = maps()
-    torch.manual_seed(0)
-    for layer in model.modules():
+def test_grad_cam_depends_on_the_weights():
+    network = network_of(net=BranchSpec("test_resnet", pretrained=False, pooling="stages"))
+    before = explain([network], PICTURE[None], "b").maps["net"]
+    for layer in network.modules():
         if isinstance(layer, nn.Conv2d):
             layer.reset_parameters()
-    random = maps()
-    change = np.mean([np.abs(a - b).mean() for a, b in zip(learnt, random, strict=True)])
-    print(
-        f"peaks at lesions: {hits(learnt):.2f}, randomised: {hits(random):.2f}; change {change:.2f}"
-    )
-    assert hits(learnt) >= 0.8
-    assert hits(random) < 0.6
-    assert change > 0.1
+    assert (explain([network], PICTURE[None], "b").maps["net"] - before).abs().mean() > 0.1
+
+
+def test_lesion_guided_maps_peak_in_real_lesions(real_data):
+    """The shipped segmenter has seen this patient; `benchmarks.saliency` takes new ones."""
+    guided = BranchSpec("test_resnet", pretrained=False, pooling="lesions", region="lung_box")
+    network = FusionNetwork(NetworkSpec(["a", "b"], {"net": guided})).eval()
+    (file,) = real_data.glob("medseg/images/patient_1/*")
+    lesions = read_mask(real_data / "medseg/lesions/patient_1" / file.name).flatten(1) > 0
+    slices = covnet.read_scan(file).slices
+    hits = [
+        lesions[at, explain([network], slices[at, None], "b").maps["net"].argmax()]
+        for at in lesions.sum(1).topk(10).indices
+    ]
+    assert np.mean(hits) >= 0.8
 
 
 def test_the_map_equals_grad_cam_by_hand():

@@ -112,7 +112,7 @@ def test_stored_runs_of_every_format_open_whole(version, tmp_path):
     assert all(
         figure["value"] == again["slice"][n]["value"] for n, figure in stored["slice"].items()
     )
-    assert covnet.compare(run, tmp_path / "out")["difference"].tolist() == [0, 0]
+    assert covnet.compare(run, tmp_path / "out", level="slice")["difference"].tolist() == [0, 0]
     other = own_data(write_class_folders(tmp_path / "other", patients=2))
     assert covnet.evaluate(run, other)["counts"]["slices"] == 8
     covnet.resume(run, data | {"trainer.max_epochs": 2})

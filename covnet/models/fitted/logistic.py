@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covnet.models.fitted.head import FeatureFile, FittedHead
 
-_PENALTIES = 10.0 ** np.arange(0, -4.1, -0.5)  # from the strongest to the weakest
+_PENALTIES = 10.0 ** np.arange(-1, -4.1, -0.5)  # from the strongest to the weakest
 _FOLDS = 5
 _MAX_CHOICE_VALUES = 10**7  # the penalty is chosen on at most this many feature values
 _MAX_BATCH_VALUES = 5 * 10**7
@@ -44,7 +44,11 @@ class Logistic(FittedHead):
     def _choose(
         self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray
     ) -> float:
-        """Return the strongest penalty whose loss on other patients is as good as the best's."""
+        """Return the strongest penalty whose AUC on other patients is near the best's.
+
+        Near means within one standard error. Weaker penalties gain little within a hospital, and
+        lose at others. A loss would punish strong ones for a scale that calibration puts right.
+        """
         from sklearn.model_selection import StratifiedGroupKFold
 
         size = min(features.rows, max(_MAX_CHOICE_VALUES // features.width, 1000))
@@ -53,21 +57,32 @@ class Logistic(FittedHead):
         folds = min(_FOLDS, *(len(np.unique(groups[y == k])) for k in np.unique(y)))
         if folds < 2:
             return float(np.median(_PENALTIES))
-        losses = np.zeros((folds, len(_PENALTIES)))
+        areas = np.zeros((folds, len(_PENALTIES)))
         splitter = StratifiedGroupKFold(folds, shuffle=True, random_state=0)
         for fold, (train, test) in enumerate(splitter.split(x, y, groups)):
             solution = np.zeros((features.width + 1, self.classes))
-            training, held = [(x[train], y[train])], [(x[test], y[test])]
+            training = [(x[train], y[train])]
             for at, penalty in enumerate(_PENALTIES):
                 solution = _minimise(training.__iter__, weights, penalty, solution)
-                losses[fold, at] = _loss(held.__iter__, weights, 0, solution)[0]
-        excess = losses - losses[:, [losses.mean(0).argmin()]]
-        within_noise = excess.mean(0) <= excess.std(0, ddof=1) / np.sqrt(folds)
-        return float(_PENALTIES[within_noise.argmax()])
+                areas[fold, at] = _mean_auc(x[test] @ solution[:-1] + solution[-1], y[test])
+        best = areas[:, areas.mean(0).argmax()]
+        near = areas.mean(0) >= best.mean() - best.std(ddof=1) / np.sqrt(folds)
+        return float(_PENALTIES[near.argmax()])
 
     def scores(self, features: Tensor) -> Tensor:
         """Return the logits."""
         return features.double() @ self.coefficients.T + self.intercepts
+
+
+def _mean_auc(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Return the mean AUC of each class that occurs against the rest; 0.5 if there is no rest."""
+    from scipy.special import log_softmax
+    from sklearn.metrics import roc_auc_score
+
+    logs, present = log_softmax(logits, 1), np.unique(labels)
+    if len(present) < 2:
+        return 0.5
+    return float(np.mean([roc_auc_score(labels == k, logs[:, k]) for k in present]))
 
 
 def _loss(

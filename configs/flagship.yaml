@@ -1,0 +1,14 @@
+# For answers that hold at another hospital: DINOv2 describes only what the built-in segmenter takes
+# for lesions, into a logistic regression. docs/flagship.md has the reasons.
+model:
+  backbone:
+    name: vit_small_patch14_dinov2
+    frozen: true
+    region: lung_box
+    mask: unet
+    pooling: lesions
+    stages: [7, 9]
+  branches:
+    lesion_map: {weight: 0.01}
+  head:
+    kind: logistic
