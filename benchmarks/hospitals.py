@@ -27,7 +27,7 @@ RECIPES = {
 SARS, COVID_CT = "crossval {}", "train {} --config data/covid_ct.yaml"
 LEFT_OUT = "crossval {} --config data/three_sources.yaml --data.group=source"
 CC_CCII = "crossval {} --config data/cc_ccii.yaml"
-# Each row's command, its metric, and the table that it scores.
+# Each row's command and metric.
 TESTS = {
     "COVID-CT → SARS-CoV-2": (f"{COVID_CT} ; evaluate RUN --config data/sars_cov_2.yaml", "auc"),
     "SARS-CoV-2 → COVID-CT": (f"{SARS} ; evaluate RUN --config data/covid_ct.yaml", "auc"),
@@ -36,6 +36,21 @@ TESTS = {
     "Within SARS-CoV-2": (SARS, "auc"),
     "Within COVID-CT": (COVID_CT, "auc"),
     "Within CC-CCII, three classes": (CC_CCII, "auc"),
+}
+ABLATIONS = {
+    "flagship": "",
+    "without the lesion map": " --model.branches.lesion_map=null",
+    "the lesion map alone": " --model.backbone=null --model.branches.lesion_map.weight=1",
+    "a weak penalty": " --model.head.l2=1e-4",
+    **{
+        f"with {name} of the lesions": f" --model.branches.{name.lower()}.region=lesions"
+        f" --model.branches.{name.lower()}.weight={weight}"
+        for name, weight in (("Hu", 0.05), ("HOG", 0.2), ("LBP", 0.2))
+    },
+}
+DEVELOPMENT = {
+    "each source left out": "three_sources.yaml --data.group=source",
+    "CC-CCII, COVID-19 or other pneumonia": "pneumonia.yaml",
 }
 
 
@@ -73,15 +88,26 @@ def by_recipe(recipes: dict[str, str], *, set_aside: bool) -> str:
     return markdown_table(["AUC by slice", *recipes], rows)
 
 
+def ablation() -> str:
+    """Return the table of the flagship's variants, on the development patients."""
+    rows = []
+    for name, changes in ABLATIONS.items():
+        start = f"crossval {FLAGSHIP}{changes} --config {development.FOLDER}/"
+        cells = (scored(start + data, "auc") for data in DEVELOPMENT.values())
+        rows.append([name, *(mean_of(list(cell.values())) for cell in cells)])
+    return markdown_table(["AUC by slice", *DEVELOPMENT], rows)
+
+
 def main() -> None:
     """Print the tables."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the recipes whose settings match this pattern")
-    recipes = {k: v for k, v in RECIPES.items() if re.search(parser.parse_args().only, v)}
+    parser.add_argument("--ablation", action="store_true", help="print that table instead")
+    arguments = parser.parse_args()
     development.main()
+    if arguments.ablation:
+        print(hardware(CPU), ablation(), sep="\n\n")
+        return
+    recipes = {name: own for name, own in RECIPES.items() if re.search(arguments.only, own)}
     tables = [by_recipe(recipes, set_aside=set_aside) for set_aside in (False, True)]
     print(hardware(CPU), "All patients:", tables[0], "Set aside:", tables[1], sep="\n\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -9,7 +9,6 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from importlib import import_module
 from itertools import product
 from pathlib import Path
 
@@ -29,7 +28,10 @@ RUNS = Path("runs", "results")
 
 
 def run(command: str) -> Path:
-    """Run or continue a command unless it has finished, and return its folder."""
+    """Run or continue a command unless it has finished, and return its folder.
+
+    After ` ; ` a second command can follow, in which `RUN` is the first one's folder.
+    """
     earlier, _, last = command.rpartition(" ; ")
     words = [os.path.expandvars(word) for word in last.split()]
     named = [Path(word.partition("=")[2]) for word in words if word.startswith("--run_dir=")]
@@ -50,15 +52,7 @@ def run(command: str) -> Path:
     return folder
 
 
-def _prepare(table: Table) -> None:
-    for first in table.get("first", []):
-        if first.startswith("benchmarks."):
-            import_module(first).main()
-        else:
-            run(first)
-
-
-def measure(table: Table, figures: Figures, only: str, transferred: set[str]) -> Iterator[None]:
+def measure(table: Table, figures: Figures, only: str) -> Iterator[None]:
     """Add a table's missing figures, yielding after each."""
     device = torch.device("cuda") if torch.cuda.is_available() else CPU
     for row, column in product(table["rows"], table["columns"]):
@@ -67,14 +61,14 @@ def measure(table: Table, figures: Figures, only: str, transferred: set[str]) ->
                 continue
             if needs_gpu(row, column) and device == CPU:
                 continue
-            _prepare(table)
+            for first in table.get("first", []):
+                run(first)
             folder = run(command)
             metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
             figures[command] = {name: metrics["slice"][name] for name in METRICS}
             figures[command]["hardware"] = hardware(device)
-            if command not in transferred:  # all rows' checkpoints would take some 100 GB
-                for checkpoint in folder.rglob("*.ckpt"):
-                    checkpoint.unlink()
+            for checkpoint in folder.rglob("*.ckpt"):  # those of all rows would take some 100 GB
+                checkpoint.unlink()
             yield
     for key, rows in comparisons(table).items():
         commands = [command for own in rows.values() for command in own]
@@ -105,10 +99,9 @@ def main() -> None:
     stored = json.loads(FIGURES.read_text(encoding="utf-8"))
     current = {key for key in stored if not (args.anew and re.search(args.only, key))}
     figures = {key: stored[key] for key in needs if {key, *needs[key]} <= current}
-    transferred = {key.partition(" ; ")[0] for key in needs if " ; " in key}
     write_text(PAGE, page(plan, figures))
     for table in plan["tables"]:
-        for _ in measure(table, figures, args.only, transferred):
+        for _ in measure(table, figures, args.only):
             lines = (f"{json.dumps(key)}: {json.dumps(figures[key])}" for key in sorted(figures))
             write_text(FIGURES, "{\n" + ",\n".join(lines) + "\n}\n")
             write_text(PAGE, page(plan, figures))

@@ -2,12 +2,16 @@
 introduction: |
   # Results
 
+  Splits by slice reproduce the papers' high accuracies, and splits by patient give much lower ones.
+  Handcrafted descriptors add nothing measurable to a CNN. None of these recipes is meant for another
+  hospital: [flagship.md](flagship.md) has those results, and [recipes.md](recipes.md) has the methods.
+
   Each cell is accuracy / AUC by slice, with 95 % intervals over patients. The papers' splits share
   patients between training and test, so they do not say what new patients would get. By patient,
   SARS-CoV-2 pools five folds of [inferred](patients.md) patients, and COVID-CT has its official test
-  part. [recipes.md](recipes.md) has the methods.
+  set.
 
-  A table's commands give its columns of figures, in order, with each row's `OVERRIDES`.
+  A table's commands give its columns of results, in order, with each row's `OVERRIDES`.
   This measures the cells that are missing, resumably, and rewrites the page from
   `benchmarks/results.yaml`:
 
@@ -17,30 +21,6 @@ introduction: |
 
   Measured on: {hardware}. Our copy of SARS-CoV-2 lacks one of the 2,482 slices.
 tables:
-  - title: The flagship's ablation
-    note: >
-      These runs use the development patients alone. In the first column each source is left out in
-      turn, and the three are pooled. The second asks whether handcrafted descriptors of the lesions
-      help to tell COVID-19 from other pneumonia. Differences of a point or two are noise.
-    first: [benchmarks.development]
-    columns:
-      Each source left out: crossval {} --config runs/development/three_sources.yaml --data.group=source
-      CC-CCII, COVID-19 or other pneumonia: crossval {} --config runs/development/pneumonia.yaml
-    settings: --config flagship.yaml
-    rows:
-      - name: flagship
-      - name: without the lesion map
-        settings: --model.branches.lesion_map=null
-      - name: the lesion map alone
-        settings: --model.backbone=null --model.branches.lesion_map.weight=1
-      - name: a weak penalty
-        settings: --model.head.l2=1e-4
-      - name: with Hu of the lesions
-        settings: --model.branches.hu.region=lesions --model.branches.hu.weight=0.05
-      - name: with HOG of the lesions
-        settings: --model.branches.hog.region=lesions --model.branches.hog.weight=0.2
-      - name: with LBP of the lesions
-        settings: --model.branches.lbp.region=lesions --model.branches.lbp.weight=0.2
   - title: Do Hu, HOG or LBP help VGG16?
     note: >
       Not measurably. No mean gains more than half a point, which is less than the spread between
@@ -142,15 +122,15 @@ tables:
       - name: fused, rusboost
         settings: --model.head.kind=rusboost
         published: 88.61
-  - title: Entropy selection and tree ensembles, on volumes
+  - title: Entropy selection and tree ensembles, on MedSeg
     note: >
-      **Not comparable**: the paper has nine volumes, and this is four others at 128², from
-      COVID-19-CT-Seg (Ma et al. 2020). A slice is positive where its mask has a lesion. The
-      stand-ins are those above.
+      These are the paper's own nine volumes, at 224². A slice is positive where its mask has a
+      lesion. The stand-ins are those above. The U-Net is trained on `lesions/`, which shares no
+      patient with these volumes.
     columns: *five_folds
     settings: >-
       --config entropy_ensemble.yaml --model.segmenter=runs/results/unet
-      --model.backbone.name=resnet50 --config data/masks.yaml --data.root=$COVNET_DATA/volumes
+      --model.backbone.name=resnet50 --config data/medseg.yaml
       --data.open_lungs=all --data.folds=4
     first: [train --config unet_resnet18.yaml --run_dir=runs/results/unet]
     rows:
@@ -208,9 +188,9 @@ tables:
   - title: HOG beside frozen CNNs
     note: >
       SARS-CoV-2, without augmentation. **Not comparable**: the paper has three classes, merged
-      from three datasets, and augments before it splits. With HOG's weight and the kernel's gamma at
-      their defaults, VGG16 + HOG + SVM fell short of 98 % on the paper's split, so that test part has been
-      scored twice; the [settings](recipes.md#vgg16_hog_svmyaml) were chosen without it.
+      from three datasets, and augments before it splits. Our
+      [settings](recipes.md#vgg16_hog_svmyaml) were chosen without the test set, but after the default
+      ones had been scored on it.
     columns: *five_folds
     settings: --config vgg16_hog_svm.yaml
     rows:
@@ -267,3 +247,21 @@ tables:
       - name: MobileNetV2, kNN
         settings: --model.backbone.name=mobilenetv2_100 --model.branches.hog=null --model.head.kind=knn
         published: 96.3
+  - title: HOG beside frozen CNNs, with three classes
+    note: >
+      CC-CCII: COVID-19, other pneumonia and normal lungs. The paper merges it with two more datasets
+      and augments before it splits, so its accuracies are only roughly comparable.
+    columns: *five_folds
+    settings: --config vgg16_hog_svm.yaml --config data/cc_ccii.yaml
+    rows:
+      - name: HOG, SVM
+        settings: --model.backbone=null
+        published: 95.0
+      - name: VGG16 + HOG, SVM
+        published: 99.4
+      - name: VGG16 + HOG, kNN
+        settings: --model.head.kind=knn
+        published: 70.3
+      - name: VGG16, SVM
+        settings: --model.branches.hog=null
+        published: 98.2

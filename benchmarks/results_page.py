@@ -1,7 +1,6 @@
 """The tables that `results.yaml` plans: their commands, and their page.
 
-A table's cell is a column's command with `{}` replaced by the table's settings and the row's. After
-` ; ` a second command can follow, in which `RUN` is the first one's folder.
+A table's cell is a column's command with `{}` replaced by the table's settings and the row's.
 """
 
 from statistics import mean
@@ -28,7 +27,7 @@ def needs_gpu(row: Row, column: str) -> bool:
 
 def comparisons(table: Table) -> dict[str, dict[str, list[str]]]:
     """Return, under each comparison's key, the commands of its rows. The first is the baseline."""
-    rows = [row for row in table["rows"] if not row.get("control")]
+    rows = table["rows"]
     return {
         f"compare: {table['title']}: {column}": {r["name"]: cell(table, r, column) for r in rows}
         for column in table.get("compare", [])
@@ -81,13 +80,10 @@ def page(plan: dict[str, Any], figures: Figures) -> str:
     machines = sorted({figure["hardware"] for figure in figures.values() if "hardware" in figure})
     parts = [plan["introduction"].strip().format(hardware="; ".join(machines))]
     for table in plan["tables"]:
-        shown = [
-            f"python -m {first}" if first.startswith("benchmarks.") else f"covnet {first}"
-            for first in table.get("first", [])
-        ]
+        shown = [f"covnet {first}" for first in table.get("first", [])]
         for column in table["columns"]:
             command, *_ = cell(table, {"settings": "OVERRIDES"}, column)
-            shown.append(f"covnet {command.replace(' ; ', '; covnet ')}")
+            shown.append(f"covnet {command}")
         parts += [f"## {table['title']}", table["note"].strip(), "\n".join(["```", *shown, "```"])]
         parts += [_figures(table, figures), *_verdicts(table, figures)]
     return "\n\n".join(parts) + "\n"

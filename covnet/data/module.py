@@ -78,6 +78,8 @@ class SliceData(LightningDataModule):
     """The dataset's name in reports."""
     folder: ClassVar[str | None] = None
     """A built-in set's folder under `COVNET_DATA`."""
+    known_to_builtin: ClassVar[bool] = False
+    """Whether the built-in segmenter was trained on this dataset's masks."""
 
     def __post_init__(self) -> None:
         super().__init__()

@@ -25,6 +25,7 @@ from covnet.training.launch import start
 from covnet.workflows.configs import Config, Overrides, Source, layers, leaves, stack
 from covnet.workflows.settings import Settings
 from covnet.workflows.stored import stored_config
+from covnet.workflows.tasks import check_segmenter
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +131,7 @@ def _on_other_data(
     config = stack([stored, {"report.subgroups": []}, *changes, fixed])
     settings = Settings([{key: config[key] for key in ("data", "trainer", "report")}])
     start(settings.trainer)
+    check_segmenter(model, settings.data)
     everyone = keep_open_slices(settings.data.read(needs), needs).with_parts(None)
     known = _known_patients(everyone, run, needs) if run else set()
     seen = everyone.table["patient"].isin(known)

@@ -19,6 +19,11 @@ from covnet.workflows.settings import Settings
 from covnet.workflows.stored import stored_config
 
 
+def is_recipe(segmenter: str | None) -> bool:
+    """Say whether `model.segmenter` names a U-Net that has to be trained first."""
+    return Path(segmenter or "").suffix in (".yaml", ".yml")
+
+
 class Preliminaries:
     """What `model.segmenter` and `model.pretrain` ask to be trained first.
 
@@ -38,7 +43,7 @@ class Preliminaries:
         needs_unet = model.get("blank_lungs") or any(
             b.under(k).needs_unet for k, b in named.items() if b
         )
-        if needs_unet and Path(model["segmenter"] or "").suffix in (".yaml", ".yml"):
+        if needs_unet and is_recipe(model["segmenter"]):
             self.stand_ins["segmenter"] = None
             self.results["segmenter"] = str(self.unet.path.absolute())
         self.head = head = model.get("pretrain")

@@ -10,15 +10,19 @@ import torch
 from covnet import ranks
 from covnet.data.cohort import Cohort
 from covnet.data.column_checks import check_subgroups
-from covnet.inference.predictor import Model
+from covnet.data.module import SliceData
+from covnet.inference.predictor import Model, Predictor
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.branch import Extractors
+from covnet.models.weights import weights_hash
+from covnet.segmentation import builtin_masker
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
 from covnet.training import Classifier
 from covnet.training.head_fitting import check_size
 from covnet.training.segmenter import NEEDS_MASKS
 from covnet.training.task import Task
+from covnet.workflows.preliminary import is_recipe
 from covnet.workflows.settings import Settings
 
 
@@ -51,6 +55,8 @@ def make_task(
 def new_cohort(settings: Settings, task: Task, split: pd.DataFrame | None) -> Cohort:
     """Split the data, or follow another run's split, and check that the task can use it."""
     data = settings.data
+    if not is_recipe(settings.model.get("segmenter")):  # until then, the built-in one stands in
+        check_segmenter(task.model, data)
     cohort = data.split(task.needs) if split is None else data.read(task.needs).following(split)
     if isinstance(task, Classifier):
         check_size(task, len(cohort.rows("train")), data.views)
@@ -60,6 +66,17 @@ def new_cohort(settings: Settings, task: Task, split: pd.DataFrame | None) -> Co
         for weights in {branch.weights for branch in branches if branch and branch.weights}:
             _check_unseen(cohort, Path(weights).expanduser())
     return cohort
+
+
+def check_segmenter(model: Model, data: SliceData) -> None:
+    """Refuse to test the built-in segmenter, alone or inside a model, on its own training data."""
+    unet = model.network.unet if isinstance(model, Predictor) else model.unet
+    if data.known_to_builtin and unet and weights_hash(unet) == weights_hash(builtin_masker().unet):
+        ranks.fail(
+            f"The built-in segmenter was trained on the masks of {data.title}, so results on them "
+            "would be optimistically biased. Use other data, or a U-Net that has not seen the test "
+            "patients, as with --model.segmenter=unet_resnet18.yaml."
+        )
 
 
 def _check_unseen(cohort: Cohort, weights: Path) -> None:

@@ -49,7 +49,8 @@ def test_the_box_is_cropped_as_by_indexing():
 
 def test_lesion_pooling_is_the_mean_over_the_lesions():
     maps = torch.randn(4, 5, 96, 96, generator=torch.manual_seed(0))
-    expected = torch.stack([m[:, own[0] > 0].mean(1) for m, own in zip(maps, LESIONS, strict=True)])
+    weights = np.where(LESIONS, 1, np.exp(-5)).repeat(5, 1)  # the root of the least suspicion
+    expected = torch.tensor(np.average(maps, (2, 3), weights)).float()
     torch.testing.assert_close(
         pool_lesions([maps], as_suspicion(LESIONS)), expected, atol=1e-4, rtol=0
     )

@@ -132,3 +132,10 @@ def test_folds_share_a_pass_only_through_the_same_weights(seeds, passes):
     folds[1].network.branches["net"].extractor.register_forward_hook(lambda *_: calls.append(1))
     torch.testing.assert_close(FoldMean(folds)(slices).exp(), expected)
     assert len(calls) == passes
+
+
+def test_format_1_pools_the_lungs_of_a_masked_view_as_it_did():
+    folder = FIXTURES / "format-1"
+    slices = covnet.read_scan(folder / "scans/covid/p10/0.png").slices
+    found = covnet.load(folder / "lung_pooling.ckpt")(slices)
+    torch.testing.assert_close(found, torch.tensor([[0.0704, -0.2013]]), atol=1e-4, rtol=0)

@@ -239,3 +239,14 @@ def test_a_patients_several_visits_are_not_ambiguous(visit, tmp_path):
         folder = tmp_path / "in" / CLASSES[seed // 3 % 2] / f"Doe{seed // 3}"
         write_scan(folder / visit.format(seed % 3 + 1), seed, "png")
     assert split_of(tmp_path / "in", tmp_path / "run")["patient"].nunique() == 10
+
+
+def test_the_builtin_segmenter_is_not_tested_on_its_training_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("COVNET_DATA", str(tmp_path))
+    for label in ("images", "lungs", "lesions"):
+        write_pictures(tmp_path / "lesions" / label, 0, ["0.png"])
+    guided = {"model.branches.lesion_map": {}, "run_dir": str(tmp_path / "run")}
+    with pytest.raises(CovnetError, match="segmenter was trained on"):
+        covnet.train(QUICKEST, "data/lesions.yaml", guided)
+    with pytest.raises(CovnetError, match="segmenter was trained on"):
+        covnet.evaluate("builtin", "data/lesions.yaml")

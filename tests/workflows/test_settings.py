@@ -79,7 +79,7 @@ def test_every_row_of_the_results_has_valid_settings():
     plan = yaml.safe_load((ROOT / "benchmarks" / "results.yaml").read_text(encoding="utf-8"))
     for table in plan["tables"]:
         for row in table["rows"]:
-            words = cell(table, row, next(iter(table["columns"])))[0].partition(" ; ")[0].split()
+            words = cell(table, row, next(iter(table["columns"])))[0].split()
             args, overrides = make_parser().parse_known_args(words)
             model = Settings(args.config, overrides).model
             assert model["backbone"] or model["branches"]

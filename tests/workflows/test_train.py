@@ -21,13 +21,11 @@ from tests.runs import (
     write_class_folders,
 )
 
-RECIPES = sorted(path.name for path in BUNDLED.glob("*.yaml") if path.name != "frozen.yaml")
+# The first is an overlay. The second needs a table, which the manual's test gives it.
+RECIPES = sorted({path.name for path in BUNDLED.glob("*.yaml")} - {"frozen.yaml", "clinical.yaml"})
 SMALLER = {
     "vgg16": {"data.canvas.size": 32},
-    "vit_small_patch14_dinov2": {
-        "model.branches.densenet.pretrained": False,
-        "data.canvas.size": 56,
-    },
+    "vit_small_patch14_dinov2": {"data.canvas.size": 56},
     "resnext101_32x8d": {"model.backbone.name": "test_resnet"},
     "resnet101": {
         "model.backbone.name": "test_resnet",
@@ -92,6 +90,8 @@ def test_every_recipe_trains_saves_loads_and_predicts(recipe, tmp_path):
     part = "unet" if "unet" in model else "backbone"
     overrides = {f"model.{part}.pretrained": False, "data.canvas.size": 80, "run_dir": tmp_path}
     overrides |= SMALLER.get(model[part].get("name"), {})
+    if "densenet" in model.get("branches", {}):
+        overrides["model.branches.densenet.pretrained"] = False
     logits = covnet.load(covnet.train(recipe, small, overrides=overrides))(torch.rand(3, 1, 50, 70))
     assert logits.shape[:2] == (3, 2)
     assert logits.isfinite().all()

@@ -11,6 +11,7 @@ class MedSeg(Masks):
 
     title = "MedSeg volumes"
     folder = "medseg"
+    known_to_builtin = True
 
     def fetch(self, root: Path) -> None:
         """Say what to put where: the download is not filed by patient."""
