@@ -69,8 +69,8 @@ def workspace(tmp_path, monkeypatch):
     write_built_in_sets(tmp_path / "data")
     patients = sorted(write_class_folders(tmp_path / "my_scans", patients=9).glob("*/*"))
     rows = [
-        f"{folder.parent.name}/{folder.name},{folder.parent.name},H{n % 3},{40 + n % 7},{'FM'[n % 2]}"
-        for n, folder in enumerate(patients)
+        f"{at.parent.name}/{at.name},{at.parent.name},H{n % 3},{40 + n % 7},{'FM'[n % 2]}"
+        for n, at in enumerate(patients)
     ]
     (tmp_path / "my_scans/cohort.csv").write_text("\n".join(["path,label,hospital,age,sex", *rows]))
     write_nifti(tmp_path / "scan.nii.gz", phantom_hu(0))
@@ -120,7 +120,7 @@ def test_a_descriptor_and_a_dataset_are_added_as_the_page_says(tmp_path):
     command = [*COVNET, *words, "--trainer.max_epochs=1", "--run_dir=run"]
     subprocess.run(command, cwd=tmp_path, check=True)
     metrics = metrics_of(tmp_path / "run")
-    assert (metrics["features"]["bands"], metrics["dataset"]) == (4, "the clinic's pictures")
+    assert (metrics["features"]["bands"], metrics["dataset"]) == (4, "the clinic's images")
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from covnet.descriptors.checks import as_pair, check_counts, check_pictures
 from covnet.descriptors.chunks import in_chunks
+from covnet.descriptors.constants import constant
 from covnet.descriptors.precision import grey_planes
 
 _NORMALIZATIONS = ("l1", "l2", "daisy", "off")
@@ -62,7 +63,7 @@ def daisy(
     # The blur is separable, and many histograms lie on one row, so each row is blurred once.
     wanted = [(y + down, sigma) for down, _, sigma in petals for y in ys]
     distinct = {gaussian: row for row, gaussian in enumerate(dict.fromkeys(wanted))}
-    rows = torch.tensor([distinct[gaussian] for gaussian in wanted], device=x.device)
+    rows = constant([distinct[gaussian] for gaussian in wanted], torch.int64, x.device)
     blur_down = _blur_matrix(list(distinct), height, x.device)
     blur_across = _blur_matrix(
         [(column + across, sigma) for _, across, sigma in petals for column in xs], width, x.device
@@ -159,7 +160,7 @@ def _petals(radius: int, rings: int, histograms: int) -> list[tuple[int, int, fl
 
 def _blur_matrix(gaussians: list[_Gaussian], size: int, device: torch.device) -> Tensor:
     """Return ``(len(gaussians), size)`` float64 weights, mirrored at the picture's edge."""
-    centres, sigmas = torch.tensor(gaussians, dtype=torch.float64, device=device).T[..., None]
+    centres, sigmas = constant(gaussians, torch.float64, device).T[..., None]
     widest = int(_TRUNCATE * max(sigma for _, sigma in gaussians) + 0.5)
     taps = torch.arange(-widest, widest + 1, device=device)
     weights = torch.exp(-0.5 * (taps / sigmas) ** 2).mul(taps.abs() <= _TRUNCATE * sigmas + 0.5)
@@ -179,7 +180,8 @@ def _orientation_maps(planes: Tensor, orientations: int) -> Tensor:
     angles = [2 * math.pi * o / orientations - math.pi for o in range(orientations)]
     # The concentration is in base 2, whose exponential is the quicker.
     kappa = orientations / math.pi / math.log(2)
-    axes = planes.new_tensor([[kappa * math.cos(a), kappa * math.sin(a)] for a in angles])
+    directions = [(kappa * math.cos(a), kappa * math.sin(a)) for a in angles]
+    axes = constant(directions, planes.dtype, planes.device)
     cosines, sines = axes[:, 0, None, None], axes[:, 1, None, None]
     closeness = (across / length * cosines).addcmul_(down / length, sines)
     return closeness.exp2_() * (energy / length)

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from covnet.descriptors.constants import constant
+
 # The first octave's largest filter, and a pixel on each side to compare a peak with.
 SMALLEST_SIDE = 29
 _LAYERS = 4
@@ -103,6 +105,10 @@ def _octave_peaks(integral: Tensor, octave: int, threshold: float) -> tuple[Tens
     strength = peak[:, 0] + ((after - before) * offset).sum(1) / 4
 
     place = torch.stack([column, row, layer], dim=1)[single] + 1 + offset
-    origin = place.new_tensor([columns.start, rows.start, _SCALE_PER_LOBE * _lobe(octave, 0)])
-    spacing = place.new_tensor([columns.step, rows.step, _SCALE_PER_LOBE * (2 << octave)])
+    origin = constant(
+        [columns.start, rows.start, _SCALE_PER_LOBE * _lobe(octave, 0)], place.dtype, place.device
+    )
+    spacing = constant(
+        [columns.step, rows.step, _SCALE_PER_LOBE * (2 << octave)], place.dtype, place.device
+    )
     return pictures[single], strength, origin + spacing * place

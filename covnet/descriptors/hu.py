@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from covnet.descriptors.checks import check_pictures
 from covnet.descriptors.chunks import split
+from covnet.descriptors.constants import constant
 from covnet.descriptors.precision import grey_planes
 
 # Each invariant is a polynomial of this degree in the normalised moments. The signed log turns
@@ -42,7 +43,8 @@ def hu_moments(x: Tensor, log: bool = False) -> Tensor:
     planes = grey_planes(x)
     invariants = _invariants(_normalise(_moments(planes)))
     if log:
-        invariants = torch.asinh(invariants / invariants.new_tensor(_LOG_FLOORS)) / math.log(10)
+        floors = constant(_LOG_FLOORS, invariants.dtype, invariants.device)
+        invariants = torch.asinh(invariants / floors) / math.log(10)
     return invariants.to(planes.dtype)
 
 
@@ -95,7 +97,8 @@ def _normalise(moments: Tensor) -> Tensor:
     mass = torch.where(lit, mass, 1.0)
     centre = torch.stack([moments[:, 1, 0], moments[:, 0, 1]]) / mass
     # The binomial theorem as a matrix for each axis: shift[i, k] = C(i, k) (-centre)^(i - k).
-    shift = (_powers(-centre) @ moments.new_tensor(_BINOMIALS).view(4, 16)).unflatten(2, (4, 4))
+    binomials = constant(_BINOMIALS, moments.dtype, moments.device).view(4, 16)
+    shift = (_powers(-centre) @ binomials).unflatten(2, (4, 4))
     down, across = torch.unbind(shift * _powers(mass.abs().rsqrt())[:, :, None])
     return down.bmm(moments).bmm(across.mT) * (lit / mass.abs())[:, None, None]
 

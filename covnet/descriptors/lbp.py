@@ -10,6 +10,7 @@ from torch.nn.functional import pad, softplus
 
 from covnet.descriptors.checks import check_counts, check_pictures, check_positive
 from covnet.descriptors.chunks import in_chunks
+from covnet.descriptors.constants import constant
 from covnet.descriptors.histogram import histogram
 from covnet.descriptors.precision import grey_planes
 from covnet.descriptors.surrogate import with_surrogate
@@ -20,9 +21,9 @@ _TIE = 3e-7
 # The width of the smooth comparison: two grey levels.
 _SOFTNESS = 2 / 255
 # Patterns are summed in float32, which holds whole numbers of this many bits.
-_MOST_POINTS = 24
+_MAX_POINTS = 24
 # Up to here it is quicker to count every pattern than to classify every pixel.
-_MOST_POINTS_COUNTED = 12
+_MAX_POINTS_COUNTED = 12
 
 
 def lbp(x: Tensor, points: int = 8, radius: float = 1, *, smooth: bool = False) -> Tensor:
@@ -76,8 +77,8 @@ class LBP(nn.Module):
 def _check_options(points: int, radius: float) -> None:
     check_counts(points=points)
     check_positive(radius=radius)
-    if not 2 <= points <= _MOST_POINTS:
-        raise ValueError(f"points must be from 2 to {_MOST_POINTS}, got {points}")
+    if not 2 <= points <= _MAX_POINTS:
+        raise ValueError(f"points must be from 2 to {_MAX_POINTS}, got {points}")
 
 
 def _neighbours(planes: Tensor, points: int, radius: float) -> Iterator[Tensor]:
@@ -124,11 +125,11 @@ def _patterns(planes: Tensor, points: int, radius: float) -> Tensor:
 
 
 def _hard_shares(planes: Tensor, points: int, radius: float) -> Tensor:
-    uniform = torch.tensor(_uniform_patterns(points), dtype=torch.int32, device=planes.device)
+    uniform = constant(_uniform_patterns(points), torch.int32, planes.device)
 
     def count(chunk: Tensor) -> Tensor:
         patterns = _patterns(chunk, points, radius)
-        if points <= _MOST_POINTS_COUNTED:
+        if points <= _MAX_POINTS_COUNTED:
             return histogram(patterns, 1 << points).index_select(1, uniform)
         ordered, order = uniform.sort()
         rank = torch.searchsorted(ordered, patterns)

@@ -10,7 +10,7 @@ from covnet.descriptors.precision import grey_planes
 # A peak below this counts as this, which bounds the ratio at 99.
 _LOWEST_PEAK = 0.01
 # A row of less variance is empty: its spread is under a 16-bit grey level.
-_LEAST_VARIANCE = 1e-10
+_MIN_VARIANCE = 1e-10
 
 
 def nhr(x: Tensor, size: int = 128) -> Tensor:
@@ -90,6 +90,6 @@ def _ratios(rows: Tensor) -> Tensor:
     energy = lags[..., 0]
     # The highest lag past the first fall is the highest of those that are reached by rising.
     rising = lags.detach().diff().sign_().clamp_min_(0)
-    peak = (lags[..., 1:] * rising).amax(-1) / energy.clamp_min(size * _LEAST_VARIANCE)
+    peak = (lags[..., 1:] * rising).amax(-1) / energy.clamp_min(size * _MIN_VARIANCE)
     ratio = peak.clamp_min(_LOWEST_PEAK).reciprocal() - 1
-    return ratio * (energy > size * _LEAST_VARIANCE)
+    return ratio * (energy > size * _MIN_VARIANCE)

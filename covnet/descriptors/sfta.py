@@ -20,7 +20,7 @@ _WHITE = 255
 # The width of the smooth threshold, in grey levels.
 _SOFTNESS = 2.0
 # A pixel's memberships are the bits of one integer, at most an int16.
-_MOST_THRESHOLDS = 8
+_MAX_THRESHOLDS = 8
 
 
 def sfta(x: Tensor, thresholds: int = 4, *, smooth: bool = False) -> Tensor:
@@ -73,8 +73,8 @@ class SFTA(nn.Module):
 
 def _check_options(thresholds: int) -> None:
     check_counts(thresholds=thresholds)
-    if thresholds > _MOST_THRESHOLDS:
-        raise ValueError(f"thresholds must be at most {_MOST_THRESHOLDS}, got {thresholds}")
+    if thresholds > _MAX_THRESHOLDS:
+        raise ValueError(f"thresholds must be at most {_MAX_THRESHOLDS}, got {thresholds}")
 
 
 def _threshold(planes: Tensor, thresholds: int) -> tuple[Tensor, Tensor, Tensor]:

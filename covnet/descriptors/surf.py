@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from covnet.descriptors.checks import check_counts, check_pictures, check_positive
 from covnet.descriptors.chunks import in_chunks
+from covnet.descriptors.constants import constant
 from covnet.descriptors.fast_hessian import SMALLEST_SIDE, integrate, strongest_blobs
 from covnet.descriptors.precision import grey_planes
 from covnet.descriptors.surrogate import with_surrogate
@@ -84,7 +85,7 @@ def _wavelets(integral: Tensor, blobs: Tensor) -> tuple[Tensor, Tensor]:
     """Return weighted Haar responses across and down around each blob, ``(B, points, samples)``."""
     height, width = integral.shape[1:]
     x, y, scale = blobs[..., None].unbind(2)
-    across, down = blobs.new_tensor(_SAMPLES).T
+    across, down = constant(_SAMPLES, blobs.dtype, blobs.device).T
     # A pixel's centre lies half a pixel past the corner of the same number.
     column, row = (x + across * scale).ceil().long(), (y + down * scale).ceil().long()
     half = (_HALF_WAVELET * scale).round().long()

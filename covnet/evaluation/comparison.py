@@ -12,7 +12,7 @@ from covnet.evaluation.metrics import estimates
 
 # Which patients contribute to these depends on the labels alone, so they pair up between models.
 METRICS = ("accuracy", "auc", "balanced_accuracy", "sensitivity", "specificity")
-_FEWEST_PATIENTS = 5
+_MIN_PATIENTS = 5
 _RISK = 0.05
 
 
@@ -60,7 +60,7 @@ def _paired(
     found = {"value": value, "baseline_value": base_value, "difference": difference}
     left_out = np.mean([e.left_out for e in own], 0) - np.mean([e.left_out for e in base], 0)
     patients = len(left_out)
-    if patients < _FEWEST_PATIENTS or not np.isfinite(left_out).all():
+    if patients < _MIN_PATIENTS or not np.isfinite(left_out).all():
         reason = "too few patients" if np.isfinite(difference) else own[0].reason
         return {**found, "low": np.nan, "high": np.nan, "verdict": f"not defined: {reason}"}
     # Models that agree on all patients so far may still differ on the next one.

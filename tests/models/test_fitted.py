@@ -97,4 +97,5 @@ def test_the_penalty_is_chosen_on_other_patients():
         head = FITTED_HEADS["logistic"](HeadSpec("logistic"), 2)
         head.fit(features, patients % 2, np.ones(2), seed=0)
         chosen[name] = head.penalty.item()
-    assert chosen["patients"] >= 100 * chosen["slices"]
+    assert chosen["patients"] == pytest.approx(logistic._PENALTIES.max())
+    assert chosen["slices"] < chosen["patients"] / 10

@@ -18,6 +18,7 @@ from tests.runs import TINY, metrics_of
 def job(tmp_path, monkeypatch):
     def submit(**variables):
         usual = {"JOB_ID": 42, "JOB_NAME": "ct", "PROCID": 0, "LOCALID": 0, "NNODES": 1}
+        usual |= {"NODEID": 0}
         for name, value in (usual | variables).items():
             monkeypatch.setenv(f"SLURM_{name}", str(value))
 

@@ -82,10 +82,12 @@ def test_a_signal_keeps_what_is_done(stop, trained, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Image, "open", opening)
     before = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("SIGTERM would end the process"))
+    ctrl_c = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     try:
         status = main(["predict", str(trained), str(tmp_path / "in"), f"--out={tmp_path}/p.csv"])
     finally:
         signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGINT, ctrl_c)
     assert (status, len(pd.read_csv(tmp_path / "p_scans.csv"))) == (130, 4)
 
 

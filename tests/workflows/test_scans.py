@@ -35,16 +35,16 @@ def inputs(tmp_path):
     write_dicom(
         folder / "localiser", hu[:1], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"], **tags
     )
-    write_nifti(
-        folder / "lungs.nii.gz", np.full_like(hu, 40) - 1040 * (np.arange(64) < 3).astype("int16")
-    )
+    belly = np.where(ndimage.binary_fill_holes(hu[0] > -500), 40, -1000).astype("int16")
+    noise = np.random.default_rng(0).integers(-30, 30, hu.shape, "int16")
+    write_nifti(folder / "chest.nii.gz", belly + noise)
     (folder / "truncated.nii.gz").write_bytes((folder / "volume.nii.gz").read_bytes()[:9000])
     return folder
 
 
 def assert_reports_the_bad_inputs(printed, folder):
     lines = printed.err.replace(f"{folder}/", "").splitlines()
-    for name in ("missing", "modality", "localiser", "lungs", "truncated"):
+    for name in ("missing", "modality", "localiser", "chest", "truncated"):
         (line,) = [line for line in lines if line.strip().startswith(name)]
         assert name in line.partition(":")[2].lower() or " MR" in line
     assert not any(text in printed.out + printed.err for text in PRIVATE)

@@ -60,7 +60,9 @@ def _holds_labels(values: NDArray[np.float32]) -> bool:
         return False
     if high > _FEW_LABELS:
         here, beside = neighbours(values)
-        if np.sum(here == 0) <= _MIN_BACKGROUND * len(here) or len(np.unique(here)) > _MAX_LABELS:
+        count = len(np.unique(here))
+        has_background = count == 2 or np.sum(here == 0) > _MIN_BACKGROUND * len(here)
+        if not has_background or count > _MAX_LABELS:
             return False
         marked = (here > 0) & (beside > 0)
         if np.sum(marked & (here != beside)) > 0.1 * marked.sum():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from covnet.imaging import resize
 from covnet.models.branch import Branch
 
-_LEAST_SIDE = 7  # a coarser map would point at a quarter of the slice
+_MIN_SIDE = 7  # a coarser map would point at a quarter of the slice
 _PASSING = (nn.Dropout, nn.Identity, nn.Softmax)  # these also carry attention matrices
 
 
@@ -96,7 +96,7 @@ def grad_cam(
     if not watched:
         if not (layers := _layers(branch, view)):
             return None
-        side = min((side for side in layers if side >= _LEAST_SIDE), default=max(layers))
+        side = min((side for side in layers if side >= _MIN_SIDE), default=max(layers))
         watched = [layers[side]]
         if _is_unpadded(branch.extractor):  # the map then covers only the middle of the view
             stride = 2 ** int(math.log2(branch.size / side))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MOST_EXACT = 5
+_MAX_EXACT = 5
 _ORDERS = 120
 
 
@@ -27,7 +27,7 @@ def shapley_values(blocks: Sequence[Tensor], score: Callable[[Tensor], Tensor]) 
     count, rng = len(blocks), np.random.default_rng(0)
     orders = (
         list(permutations(range(count)))
-        if count <= _MOST_EXACT
+        if count <= _MAX_EXACT
         else [tuple(rng.permutation(count).tolist()) for _ in range(_ORDERS)]
     )
     values = np.zeros(count)
