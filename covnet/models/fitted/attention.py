@@ -34,7 +34,7 @@ class ScanAttention(FittedHead):
     def fit(self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, seed: int) -> Any:
         """Train with Adam, with a few scans in memory at a time. A scan has its highest label."""
         owner = np.arange(features.rows) if features.scans is None else features.scans
-        scans = list(pd.Series(owner).groupby(owner).indices.values())
+        scans = list(map(np.asarray, pd.Series(owner).groupby(owner).indices.values()))
         truth = torch.tensor([labels[rows].max() for rows in scans])
         # Classes count the same by their scans, as they did by their slices.
         counts = truth.bincount(minlength=self.classes).clamp_min(1)
