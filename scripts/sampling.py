@@ -18,13 +18,20 @@ _IMAGE_SHARE = 0.32
 _DRAWING_SHARE = 0.03
 _DRAWINGS = 300
 _THICK_SHARE = 0.3
+_BASE_AREA = 0.7  # of the widest slice's lung area
 _SLICES_PER_CHEST = 50
 
 
 class Sampler:
-    """Draws slices so that each patient counts alike, and slices with a lesion count double."""
+    """Draws slices so that each patient counts alike, and slices with a lesion count double.
 
-    def __init__(self, volumes: list[Annotated], images: list[Annotated], seed: int) -> None:
+    Slices below the widest part of the lungs count `base_weight` times: there, a full stomach is
+    easily taken for consolidation.
+    """
+
+    def __init__(
+        self, volumes: list[Annotated], images: list[Annotated], seed: int, base_weight: int = 1
+    ) -> None:
         self.rng = np.random.default_rng(seed)
         self.scans: list[Tensor] = []
         weights = []
@@ -33,6 +40,9 @@ class Sampler:
         for volume in volumes:
             self.scans.append(_layers(volume))
             weight = 1 + volume.masks[:, 1].flatten(1).any(1).numpy()
+            areas = volume.masks[:, 0].sum((1, 2)).numpy()
+            below = np.arange(len(areas)) > areas.argmax()
+            weight[below & (areas > 0) & (areas < _BASE_AREA * areas.max())] *= base_weight
             weights.append(weight / weight.sum() * per_patient / volumes_of[volume.name])
         for image in images:
             self.scans.append(_layers(image.upright()))

@@ -32,9 +32,13 @@ class Stage:
     with_test_patients: bool
     steps: int
     rate: float
+    base_weight: int = 1
 
 
-STAGES = (Stage("held-out", False, 10_000, 3e-3), Stage("everyone", True, 7_000, 1.5e-3))
+STAGES = (
+    Stage("held-out", with_test_patients=False, steps=10_000, rate=3e-3),
+    Stage("everyone", with_test_patients=True, steps=5_200, rate=1.5e-3, base_weight=2),
+)
 
 
 def main() -> None:
@@ -70,7 +74,8 @@ def main() -> None:
         file = arguments.stages / f"{stage.name}.pt"
         if not file.exists():
             torch.manual_seed(seed)
-            losses = train(unet, Sampler(volumes, images, seed), stage.steps, stage.rate)
+            sampler = Sampler(volumes, images, seed, stage.base_weight)
+            losses = train(unet, sampler, stage.steps, stage.rate)
             for loss in (bar := tqdm(losses, stage.name, stage.steps, mininterval=10)):
                 bar.set_postfix(loss=loss, refresh=False)
             with atomic_path(file) as scratch:

@@ -16,7 +16,7 @@ from covnet.segmentation.unet import UNet
 Box = tuple[slice, slice]
 
 _BATCH = 4
-_MIRRORS: tuple[tuple[int, ...], ...] = ((), (-1,), (-2,), (-2, -1))
+MIRRORS: tuple[tuple[int, ...], ...] = ((), (-1,), (-2,), (-2, -1))
 _SCOUTS = 12
 _SCOUT_MARGIN = 0.2
 _NEIGHBOUR_WEIGHT = 0.4
@@ -70,7 +70,7 @@ def segment(
     """
     with evaluating(unet):
         box = _find_box(unet, canvas, slices) if crop else (slice(None), slice(None))
-        return _mark(unet, canvas, slices, box, views=len(_MIRRORS))
+        return _mark(unet, canvas, slices, box, views=len(MIRRORS))
 
 
 def boxed_probabilities(unet: UNet, canvas: Canvas, slices: Tensor) -> Tensor:
@@ -131,11 +131,16 @@ def _mark(
 def _maps(unet: UNet, canvas: Canvas, slices: Tensor, box: Box, views: int) -> Tensor:
     """The probabilities of lung and lesion within the box, on the canvas."""
     batch = canvas(slices[..., box[0], box[1]]).to(unet.mean)
-    mirrored = [unet(batch.flip(axes)).flip(axes).sigmoid() for axes in _MIRRORS[:views]]
-    maps = torch.stack(mirrored).mean(0).cpu()
+    maps = mean_of_views(unet, batch, views).cpu()
     # In a crop, air beside the neck looks like lung; only the whole slice tells them apart.
     maps[:, :1] *= 1 - canvas(outside_air(slices)[..., box[0], box[1]].float()).cpu()
     return maps
+
+
+def mean_of_views(unet: UNet, batch: Tensor, views: int) -> Tensor:
+    """The mean probabilities of a batch as it is and in up to three mirrored views."""
+    mirrored = [unet(batch.flip(axes)).flip(axes).sigmoid() for axes in MIRRORS[:views]]
+    return torch.stack(mirrored).mean(0)
 
 
 def strays(lungs: Tensor) -> Tensor:

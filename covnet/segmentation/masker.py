@@ -1,16 +1,26 @@
 """A trained U-Net, with the way in which it is shown a slice."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 from covnet.imaging import LUNG_WINDOW, Canvas, resize
 from covnet.segmentation.framing import crop, lung_frames, paste
-from covnet.segmentation.inference import boxed_probabilities, evaluating, segment, strays
+from covnet.segmentation.inference import (
+    MIRRORS,
+    boxed_probabilities,
+    evaluating,
+    mean_of_views,
+    segment,
+    strays,
+)
 from covnet.segmentation.unet import UNet
 
 _BATCH = 8
 _PARTS_SIDE = 128
+# Fewer slices may lie too far apart to resemble their neighbours.
+_DENSE_SLICES = 16
 
 
 class Masker(nn.Module):
@@ -60,29 +70,36 @@ class Masker(nn.Module):
     def segment(self, scan: Tensor) -> tuple[Tensor, Tensor]:
         """Return the lungs and lesions of one scan, each bool ``(N, H, W)`` on the scan's device.
 
-        Marks that are far smaller than the lungs and apart from them in 3D, such as bowel gas,
-        are dropped. The slices must be in order, and are processed a few at a time.
+        Marks that do not belong to the lungs in 3D, such as bowel gas, are dropped, so the slices
+        must be in order. A single image is averaged over four mirrored views instead.
         """
         if self.scout is None:
             return segment(self.unet, self.canvas, scan)
         shape = scan.size(2), scan.size(3)
+        views = len(MIRRORS) if len(scan) == 1 else 1
         masks = scan.new_zeros((2, len(scan), *shape), dtype=torch.bool)
         # On a small grid, labelling the parts takes a fraction of the time and memory.
         small = torch.zeros(len(scan), _PARTS_SIDE, _PARTS_SIDE, dtype=torch.bool)
         for start in range(0, len(scan), _BATCH):
             batch = slice(start, start + _BATCH)
-            maps, frames = self._close_ups(scan[batch], self.scout)
+            maps, frames = self._close_ups(scan[batch], self.scout, views)
             masks[:, batch] = paste(maps, frames, shape).transpose(0, 1) > 0.5
             small[batch] = paste(maps[:, :1], frames, (_PARTS_SIDE, _PARTS_SIDE))[:, 0] > 0.5
+        if len(scan) >= _DENSE_SLICES:
+            small[1:-1] &= _widen(small[:-2] | small[2:])
         lungs, lesions = masks
         for lung, kept in zip(lungs, small & ~strays(small), strict=True):
             lung &= resize(kept[None, None].float(), shape)[0, 0].to(lung.device) > 0
         return lungs, lesions.logical_and_(lungs)
 
-    def _close_ups(self, slices: Tensor, scout: int) -> tuple[Tensor, Tensor]:
+    def _close_ups(self, slices: Tensor, scout: int, views: int = 1) -> tuple[Tensor, Tensor]:
         """The probabilities on the canvas, and the frame of each slice that they cover."""
         slices = slices.to(self.unet.mean.device)
         with evaluating(self.unet):
             rough = self.unet(Canvas(scout)(slices)).float()
             frames = lung_frames(rough[:, 0].tanh().clamp(min=0))
-            return self.unet(crop(slices, frames, self.canvas.size)).float().sigmoid(), frames
+            return mean_of_views(self.unet, crop(slices, frames, self.canvas.size), views), frames
+
+
+def _widen(masks: Tensor) -> Tensor:
+    return F.max_pool2d(masks.float(), 3, stride=1, padding=1) > 0

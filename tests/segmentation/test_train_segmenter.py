@@ -27,9 +27,9 @@ def command(tmp_path, monkeypatch):
     (tmp_path / "medseg").mkdir()
     used = set()
 
-    def sampler(volumes, images, seed):
+    def sampler(volumes, images, *settings):
         used.update(scan.name for scan in volumes + images)
-        return Sampler(volumes, images, seed)
+        return Sampler(volumes, images, *settings)
 
     stages = [train_segmenter.Stage(name, name == "all", 2, 1e-3) for name in ("held", "all")]
     changes = {
