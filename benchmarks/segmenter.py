@@ -47,7 +47,7 @@ from scripts.wrong_views import reformat
 
 SECTIONS = ("overlap", "changes", "healthy", "speed", "series", "rules", "refusals")
 # Slices, rows and columns of the DICOM series that hold stomach and bowel and no lung.
-GUT = np.s_[24:27, 100:255, 110:335], np.s_[27:, 90:275, 100:430]
+GUT = np.s_[23:27, 175:255, 110:390], np.s_[24:27, :175, :335], np.s_[27:, :275]
 
 
 def dice(found: Tensor, truth: Tensor) -> float:

@@ -36,10 +36,8 @@ def fit_views(
     described, labelled = [], []
     for label, view in enumerate(VIEWS):
         for _ in range(max(round(_SHARES[view] * batches), 1)):
-            slices = _examples(view, sampler, volumes)
-            if sampler.rng.random() < 0.2:
-                small = int(sampler.rng.integers(36, 80))
-                slices = resize(resize(slices, (small, small)), (SCOUT_SIDE, SCOUT_SIDE))
+            examples = _examples(view, sampler, volumes).split(1)
+            slices = torch.cat([_coarsen(sampler.rng, example) for example in examples])
             with torch.no_grad():
                 described.append(describe(unet, slices)[1])
             labelled.append(torch.full((len(slices),), label))
@@ -54,6 +52,18 @@ def fit_views(
         optimizer.step()
         schedule.step()
     return classifier.eval()
+
+
+def _coarsen(rng: np.random.Generator, image: Tensor) -> Tensor:
+    """Sometimes lower the resolution, or thick slices would give their reformats away by blur."""
+    if rng.random() < 0.6:
+        return image
+    height, width = (rng.uniform(36, 80) * rng.uniform(0.8, 1.25, 2)).astype(int).tolist()
+    if rng.random() < 0.5:
+        small = resize(image, (height, width))
+    else:
+        small = F.interpolate(image, (height, width), mode="nearest-exact")
+    return resize(small, (SCOUT_SIDE, SCOUT_SIDE))
 
 
 def _examples(view: str, sampler: Sampler, volumes: list[Annotated]) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covnet.imaging import Canvas
 from covnet.segmentation.masker import Masker
-from covnet.segmentation.open_lungs import spread
+from covnet.segmentation.open_lungs import has_lungs, lung_area, spread
 from covnet.segmentation.views import VIEWS, describe
 from covnet.segmentation.weights import BUILTIN_WEIGHTS, read_weights
 
@@ -22,7 +22,11 @@ _VOLUME_SLICES = 8
 _LEAST_IN_IMAGE = 0.01
 _LEAST_IN_VOLUME = 0.03
 # Refusing a real chest costs more than answering for an odd image, which can still be cautioned.
-_LEAST_CHEST_PROBABILITY = 0.2
+_LEAST_PROBABILITY = 0.2
+# A photograph often has a speck that passes for lung, so little lung needs a clear chest.
+_LITTLE_LUNG, _LEAST_WITH_LITTLE_LUNG = 0.06, 0.6
+# The view of a small image is hard to tell, so it is refused only in a clear case.
+_SMALL_SIDE, _LEAST_IF_SMALL = 128, 0.02
 _BLANK_RANGE = 0.05
 
 OTHER_WINDOW = "It does not look like a lung window."
@@ -70,9 +74,15 @@ def unsuitable(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> str | None:
     # The slices with the most lung show the view best.
     votes = (areas + 1e-6) / (areas + 1e-6).sum()
     view = (votes[:, None] * views).sum(0)
-    if view[0] < _LEAST_CHEST_PROBABILITY:
-        return _REASONS[VIEWS[int(view.argmax())]]
+    if view[0] < _least_probability(max(slices.shape[2:]), float(areas.max())):
+        return _REASONS[VIEWS[1 + int(view[1:].argmax())]]
     return _NO_LUNGS if areas.max() < least else None
+
+
+def _least_probability(side: int, area: float) -> float:
+    if side <= _SMALL_SIDE:
+        return _LEAST_IF_SMALL
+    return _LEAST_WITH_LITTLE_LUNG if area < _LITTLE_LUNG else _LEAST_PROBABILITY
 
 
 @torch.no_grad()
@@ -83,4 +93,9 @@ def _look(slices: Tensor, path: Path) -> tuple[Tensor, Tensor]:
     with torch.autocast("cpu", enabled=False):
         parts = (describe(weights.masker.unet, canvas(part).cpu()) for part in slices.split(_BATCH))
         areas, features = map(torch.cat, zip(*parts, strict=True))
-        return areas, weights.views(features).softmax(1)
+        views = weights.views(features).softmax(1)
+    if max(slices.shape[2:]) < canvas.size:
+        # The U-Net can overlook the lungs of a thumbnail, so the classical rule has a say too.
+        plain = [float(lung_area(one)) * has_lungs(one) for one in slices.split(1)]
+        areas = areas.maximum(torch.tensor(plain))
+    return areas, views

@@ -86,7 +86,7 @@ class Masker(nn.Module):
             masks[:, batch] = paste(maps, frames, shape).transpose(0, 1) > 0.5
             small[batch] = paste(maps[:, :1], frames, (_PARTS_SIDE, _PARTS_SIDE))[:, 0] > 0.5
         if len(scan) >= _DENSE_SLICES:
-            small[1:-1] &= _widen(small[:-2] | small[2:])
+            small[1:-1] &= _widen(small[:-2] | small[2:]) > 0
         lungs, lesions = masks
         for lung, kept in zip(lungs, small & ~strays(small), strict=True):
             lung &= resize(kept[None, None].float(), shape)[0, 0].to(lung.device) > 0
@@ -98,8 +98,11 @@ class Masker(nn.Module):
         with evaluating(self.unet):
             rough = self.unet(Canvas(scout)(slices)).float()
             frames = lung_frames(rough[:, 0].tanh().clamp(min=0))
-            return mean_of_views(self.unet, crop(slices, frames, self.canvas.size), views), frames
+            maps = mean_of_views(self.unet, crop(slices, frames, self.canvas.size), views)
+        # Up close, a full stomach can pass for consolidated lung, so the first pass must agree.
+        allowed = crop(_widen(rough[:, :1]).sigmoid(), frames, self.canvas.size)
+        return maps.minimum(allowed), frames
 
 
-def _widen(masks: Tensor) -> Tensor:
-    return F.max_pool2d(masks.float(), 3, stride=1, padding=1) > 0
+def _widen(maps: Tensor) -> Tensor:
+    return F.max_pool2d(maps.float(), 3, stride=1, padding=1)

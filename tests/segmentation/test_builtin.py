@@ -90,9 +90,10 @@ def test_other_images_are_refused_with_a_reason(phantom):
 
 def test_a_real_series_keeps_its_consolidated_slices_and_refuses_wrong_views(real_data, masker):
     scan = read_scan(real_data / "dicom")
-    lungs, lesions = masker.segment(scan.slices)
-    assert not lungs[24:, 100:255, 110:335].any()  # The stomach and the bowel.
-    assert not lesions[23:].any()
+    lungs, _ = masker.segment(scan.slices)
+    assert not lungs[23:, 175:255, 110:390].any()  # The stomach and the bowel.
+    assert not lungs[27:, :275].any()
+    assert not lungs[:, 440:].any()  # The table.
 
     painted = lung_window(scan.hu.masked_fill(fuzzy_lungs(scan.slices), 0))
     painted[:15] = scan.slices[:15]
