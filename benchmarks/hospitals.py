@@ -111,3 +111,7 @@ def main() -> None:
     recipes = {name: own for name, own in RECIPES.items() if re.search(arguments.only, own)}
     tables = [by_recipe(recipes, set_aside=set_aside) for set_aside in (False, True)]
     print(hardware(CPU), "All patients:", tables[0], "Set aside:", tables[1], sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
