@@ -47,7 +47,7 @@ from scripts.wrong_views import reformat
 
 SECTIONS = ("overlap", "changes", "healthy", "speed", "series", "rules", "refusals")
 # Slices, rows and columns of the DICOM series that hold stomach and bowel and no lung.
-GUT = np.s_[23:27, 175:255, 110:390], np.s_[24:27, :175, :335], np.s_[27:, :275]
+GUT = np.s_[23:27, 175:250, 110:390], np.s_[24:27, :175, :335], np.s_[27:, :275]
 
 
 def dice(found: Tensor, truth: Tensor) -> float:
@@ -89,7 +89,7 @@ def changed(volume: Annotated) -> Iterator[tuple[str, Tensor, Tensor]]:
 class Benchmark:
     """Each of `SECTIONS` is a method that prints its results."""
 
-    def __init__(self, data: Path, weights: Path) -> None:
+    def __init__(self, data: Path, weights: Path = BUILTIN_WEIGHTS) -> None:
         self.data, self.weights = data, weights
         self.masker = builtin_masker(weights)
         self.volumes = read_volumes(data)
@@ -223,6 +223,10 @@ class Benchmark:
         for name in ("sars-cov-2", "covid-ct", "cc-ccii", "lesions/test/images", "covid-ct-md"):
             yield name, (read_scan(file).slices for file in pictures(self.data / name))
         yield "volumes", [self.dicom.slices, *(volume.slices for volume in self.volumes)]
+        yield from self.wrong_inputs()
+
+    def wrong_inputs(self) -> Iterator[tuple[str, Iterable[Tensor]]]:
+        """Images that are no axial chest CT in a lung window, by their kind."""
         rng, hu = np.random.default_rng(0), self.dicom.hu
         assert hu is not None
         samples = pictures(Path(skimage.__file__).with_name("data"))

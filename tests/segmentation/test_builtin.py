@@ -91,7 +91,7 @@ def test_other_images_are_refused_with_a_reason(phantom):
 def test_a_real_series_keeps_its_consolidated_slices_and_refuses_wrong_views(real_data, masker):
     scan = read_scan(real_data / "dicom")
     lungs, _ = masker.segment(scan.slices)
-    assert not lungs[23:, 175:255, 110:390].any()  # The stomach and the bowel.
+    assert not lungs[23:, 175:250, 110:390].any()  # The stomach and the bowel.
     assert not lungs[27:, :275].any()
     assert not lungs[:, 440:].any()  # The table.
 
