@@ -12,7 +12,9 @@ from torch import Tensor
 
 from covnet import ranks
 from covnet.data.batches import Batcher, derived_seed
+from covnet.data.cohort import Cohort
 from covnet.errors import CovnetError
+from covnet.imaging.identifiers import identifier
 from covnet.models.fitted import FeatureFile, FittedHead, ScanAttention
 
 if TYPE_CHECKING:
@@ -42,14 +44,10 @@ def fit_head(task: "Classifier") -> None:
     training, validation = cohort.rows("train"), cohort.rows("val")
     check_size(task, len(training), views)
     batcher, labels = Batcher(cohort, task.needs), cohort.labels
-    patients, scans = (
-        pd.factorize(cohort.table[name][training])[0] for name in ("patient", "scan")
-    )
+    groups = np.tile(_independent_groups(cohort, task.data.group), views)
+    scans = pd.factorize(cohort.table["scan"][training])[0]
     # Each view of a scan is an example of its own.
-    patients, scans = (
-        np.tile(patients, views),
-        np.concatenate([scans * views + v for v in range(views)]),
-    )
+    scans = np.concatenate([scans * views + view for view in range(views)])
     weights = {part: values.cpu() for part, values in task.class_weights.items()}
     # Beside the run there is room for the features; a node's /tmp may be small or in memory.
     folder = Path(task.trainer.default_root_dir)
@@ -58,7 +56,7 @@ def fit_head(task: "Classifier") -> None:
         try:
             with tempfile.TemporaryFile(dir=folder if folder.is_dir() else None) as file:
                 width = sum(task.model.network.feature_counts.values())
-                features = FeatureFile(file, width, patients, scans)
+                features = FeatureFile(file, width, groups, scans)
                 for view in range(views):
                     for fused in _fused(task, batcher, training, view):
                         features.append(fused)
@@ -98,6 +96,20 @@ def fit_head(task: "Classifier") -> None:
     state, probabilities = ranks.on_first_patiently(fit)
     head.load_state_dict(state)
     task.score(np.array(validation), probabilities)
+
+
+def _independent_groups(cohort: Cohort, column: str | None) -> np.ndarray:
+    """Return the hospital of each training row if each class has several, or else its patient.
+
+    A penalty that is chosen across hospitals is the one for the next hospital.
+    """
+    rows, name = cohort.rows("train"), column or "source"
+    groups = cohort.table["patient"][rows]
+    if column or name in cohort.headings:
+        hospitals = cohort.column(name)[rows].map(identifier)
+        if hospitals.groupby(cohort.table["label"][rows]).nunique().min() > 1:
+            groups = hospitals
+    return np.asarray(pd.factorize(groups)[0])
 
 
 def _fused(task: "Classifier", batcher: Batcher, rows: list[int], view: int) -> Iterator[Tensor]:

@@ -16,6 +16,7 @@ from covnet.descriptors import hu_moments
 from covnet.evaluation.levels import patient_table
 from covnet.evaluation.report.curves import charts, decision_curve
 from covnet.imaging import Canvas
+from covnet.models.fitted.logistic import Logistic
 from tests.runs import QUICKEST, TINY, contents, metrics_of, own_data, write_pictures
 
 PEOPLE = 40
@@ -223,3 +224,16 @@ def test_features_are_named_with_or_without_a_run(root, trained, tmp_path):
     assert covnet.features(trained, scan).slices.shape == (2, 2 + 96 + 7)
     with pytest.raises(CovnetError, match="random weights"):
         covnet.features(None, scan, configs=["demo.yaml"])
+
+
+@pytest.mark.parametrize(("hospitals", "groups"), [(4, 3), (2, 6)])
+def test_the_penalty_is_chosen_across_hospitals(hospitals, groups, tmp_path, monkeypatch):
+    rows, seen = [], []
+    for person in range(16):
+        write_pictures(tmp_path / f"in/p{person}", person, ["0.png"])
+        rows.append((f"p{person}", ("covid", "normal")[person % 2], person // 2 % hospitals))
+    pd.DataFrame(rows, columns=["path", "label", "site"]).to_csv(tmp_path / "in/labels.csv")
+    monkeypatch.setattr(Logistic, "_choose", lambda *call: seen.append(set(call[-1])) or 0.1)
+    settings = {"model.head.kind": "logistic", "run_dir": str(tmp_path / "run")}
+    covnet.train(QUICKEST, own_data(tmp_path / "in", group="site"), settings)
+    assert len(seen[0]) == groups

@@ -15,7 +15,7 @@ class FeatureFile:
     Args:
         file: Where the rows go.
         width: The number of features.
-        groups: The patient of each row that will be added.
+        groups: The patient, or the hospital, of each row that will be added.
         scans: The scan of each.
     """
 

@@ -1,4 +1,4 @@
-"""Logistic regression, with a penalty that folds of whole patients choose."""
+"""Logistic regression, with a penalty that folds of whole patients or hospitals choose."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -44,7 +44,7 @@ class Logistic(FittedHead):
     def _choose(
         self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray
     ) -> float:
-        """Return the strongest penalty whose AUC on other patients is near the best's.
+        """Return the strongest penalty whose AUC on other groups is near the best's.
 
         Near means within one standard error. Weaker penalties gain little within a hospital, and
         lose at others. A loss would punish strong ones for a scale that calibration puts right.
