@@ -70,7 +70,7 @@ def headline(metrics: dict[str, Any]) -> list[str]:
 
 
 def conclusion(metrics: dict[str, Any]) -> str:
-    """Return the result in one sentence."""
+    """Return the result in a sentence or two."""
     level, count = levels(metrics)[0], metrics["counts"]["patients"]
     names = [name for name in headline(metrics) if name in metrics[level] and name != "accuracy"]
     found = [f"{metric_title(name)} {metric_text(metrics[level][name])}" for name in names]
@@ -80,7 +80,12 @@ def conclusion(metrics: dict[str, Any]) -> str:
     elif any(fold.get("group") for fold in metrics.get("folds", [metrics])):
         where = "from groups that it had not seen"
     kind = metrics.get("set", "test")
-    return f"On {count:,} {kind} patients {where}, the model had {', '.join(found)}."
+    text = f"On {count:,} {kind} patients {where}, the model had {', '.join(found)}."
+    groups = (fold.get(level, {}) for fold in metrics.get("folds", []) if fold.get("group"))
+    areas = [area for own in groups if (area := own.get("auc", {}).get("value")) is not None]
+    if len(areas) > 1:  # pooling also mixes the groups' scales, and can lie below every group
+        text += f" Within the groups, the AUC ranged from {min(areas):.3f} to {max(areas):.3f}."
+    return text
 
 
 def facts(metrics: dict[str, Any]) -> dict[str, str]:
