@@ -18,8 +18,8 @@ from covnet.imaging.identifiers import identifier
 from covnet.storage.cache import digest
 
 _COUNTER = re.compile(
-    r"(.*/)?((p|pt|pat|patient|paciente|sub|subj|subject|case|person|participant|id|no|n|s|c|study"
-    r"|scan|anon|anonymous|covid|normal|control|healthy)[\W_]*)*(0*\d{1,3}|[a-z])"
+    r"(.*/)?((pt|pat|patient|paciente|sub|subj|subject|case|person|participant|id|no|study|scan"
+    r"|anon|anonymous|covid|normal|control|healthy)[\W_]*)*([pnsc][\W_]*)?(0*\d{1,3}|[a-z])"
 )
 
 

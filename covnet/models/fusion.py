@@ -27,6 +27,7 @@ class FusionNetwork(nn.Module):
         masker: The U-Net for the masks that need one. By default the built-in one.
 
     Example:
+        >>> from covnet.models import BranchSpec
         >>> spec = NetworkSpec(["clear", "ill"], {"hu": BranchSpec(), "lbp": BranchSpec()})
         >>> network = FusionNetwork(spec)
         >>> network.feature_counts

@@ -19,14 +19,16 @@ _BATCH = 8
 _PROBED_SLICES = 16
 _VOLUME_SLICES = 8
 # Shares of the slice. One image may show only the tips of the lungs; a volume must show more.
-_LEAST_IN_IMAGE = 0.01
-_LEAST_IN_VOLUME = 0.03
+_MIN_IN_IMAGE = 0.01
+_MIN_IN_VOLUME = 0.03
 # Refusing a real chest costs more than answering for an odd image, which can still be cautioned.
-_LEAST_PROBABILITY = 0.2
+_MIN_PROBABILITY = 0.2
 # A photograph often has a speck that passes for lung, so little lung needs a clear chest.
-_LITTLE_LUNG, _LEAST_WITH_LITTLE_LUNG = 0.06, 0.6
+_LITTLE_LUNG, _MIN_WITH_LITTLE_LUNG = 0.06, 0.6
+# Nor is a photograph's large dark area enough.
+_MUCH_LUNG, _MIN_WITH_MUCH_LUNG = 0.45, 0.8
 # The view of a small image is hard to tell, so it is refused only in a clear case.
-_SMALL_SIDE, _LEAST_IF_SMALL = 128, 0.02
+_SMALL_SIDE, _MIN_IF_SMALL = 128, 0.02
 _BLANK_RANGE = 0.05
 
 OTHER_WINDOW = "It does not look like a lung window."
@@ -70,7 +72,7 @@ def unsuitable(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> str | None:
     if not probes.numel() or probes.max() - probes.min() < _BLANK_RANGE:
         return "It is blank."
     areas, views = _look(probes, weights)
-    least = _LEAST_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _LEAST_IN_IMAGE
+    least = _MIN_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _MIN_IN_IMAGE
     # The slices with the most lung show the view best.
     votes = (areas + 1e-6) / (areas + 1e-6).sum()
     view = (votes[:, None] * views).sum(0)
@@ -81,8 +83,10 @@ def unsuitable(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> str | None:
 
 def _least_probability(side: int, area: float) -> float:
     if side <= _SMALL_SIDE:
-        return _LEAST_IF_SMALL
-    return _LEAST_WITH_LITTLE_LUNG if area < _LITTLE_LUNG else _LEAST_PROBABILITY
+        return _MIN_IF_SMALL
+    if area > _MUCH_LUNG:
+        return _MIN_WITH_MUCH_LUNG
+    return _MIN_WITH_LITTLE_LUNG if area < _LITTLE_LUNG else _MIN_PROBABILITY
 
 
 @torch.no_grad()

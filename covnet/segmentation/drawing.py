@@ -10,9 +10,9 @@ from torch import Tensor
 from covnet.segmentation.clustering import grey_levels
 from covnet.segmentation.morphology import boundary
 
-_MOST_TILES = 12
+_MAX_TILES = 12
 _COLUMNS = 4
-_LEAST_SIDE = 256
+_MIN_SIDE = 256
 # Blue and orange stay apart in every common kind of colour blindness.
 _LUNG_COLOUR = (0, 160, 255)
 _LESION_COLOUR = (255, 110, 0)
@@ -40,7 +40,7 @@ def overlay(slices: Tensor, lungs: Tensor, lesions: Tensor) -> NDArray[np.uint8]
     )
     burden = lesion_masks.sum((1, 2))
     tiles = []
-    for stretch in np.array_split(candidates, min(len(candidates), _MOST_TILES)):
+    for stretch in np.array_split(candidates, min(len(candidates), _MAX_TILES)):
         index = int(stretch[burden[stretch].argmax()])
         tile = _tile(
             grey_levels(slices[index : index + 1])[0], lung_masks[index], lesion_masks[index]
@@ -61,7 +61,7 @@ def contact_sheet(tiles: list[NDArray[np.uint8]]) -> NDArray[np.uint8]:
 def _tile(
     grey: NDArray[np.uint8], lungs: NDArray[np.bool_], lesions: NDArray[np.bool_]
 ) -> NDArray[np.uint8]:
-    factor = math.ceil(_LEAST_SIDE / max(grey.shape))
+    factor = math.ceil(_MIN_SIDE / max(grey.shape))
     lungs, lesions = (mask.repeat(factor, 0).repeat(factor, 1) for mask in (lungs, lesions))
     tile = np.dstack([grey.repeat(factor, 0).repeat(factor, 1)] * 3)
     tile[lesions] = (1 - _TINT) * tile[lesions] + _TINT * np.array(_LESION_COLOUR)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 _MARGIN = 1.12
 # The tips of the lungs are not enlarged further, so that the chest around them stays in view.
-_LEAST_HALF_SIDE = 0.45
+_MIN_HALF_SIDE = 0.45
 _STRAY_SHARE = 0.002
 _EPSILON = 1e-6
 
@@ -55,7 +55,7 @@ def _span(profile: Tensor) -> tuple[Tensor, Tensor]:
         (1 + (stray - each.cumsum(1)) / each).clamp(0, 1).mean(1)
         for each in (profile, profile.flip(1))
     )
-    half = (_MARGIN * (1 - before - after)).clamp(_LEAST_HALF_SIDE, 1)
+    half = (_MARGIN * (1 - before - after)).clamp(_MIN_HALF_SIDE, 1)
     return (before - after).clamp(half - 1, 1 - half), half
 
 

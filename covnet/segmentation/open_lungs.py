@@ -19,10 +19,10 @@ _PROBED_SLICES = 24
 _VOLUME_SLICES = 8
 # Shares of the body. A lone picture may show only the lungs' tips; a volume must show more
 # than bowel gas would.
-_LEAST_IN_PICTURE = 0.03
-_LEAST_IN_VOLUME = 0.1
-_MOST = 0.92
-_LEAST_CONTRAST = 25  # grey levels
+_MIN_IN_IMAGE = 0.03
+_MIN_IN_VOLUME = 0.1
+_MAX_AREA = 0.92
+_MIN_CONTRAST = 25  # grey levels
 
 _HOG_SIDE = 180
 _HOG_CELL = 4
@@ -55,8 +55,10 @@ def has_lungs(slices: Tensor) -> bool:
     that a picture is a chest CT.
     """
     probes = sorted(spread(len(slices), _PROBED_SLICES), key=lambda i: abs(i - len(slices) / 2))
-    least = _LEAST_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _LEAST_IN_PICTURE
-    return any(least < _share_of_body(grey_levels(slices[i : i + 1])[0]) < _MOST for i in probes)
+    least = _MIN_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _MIN_IN_IMAGE
+    return any(
+        least < _share_of_body(grey_levels(slices[i : i + 1])[0]) < _MAX_AREA for i in probes
+    )
 
 
 def spread(count: int, most: int) -> list[int]:
@@ -73,7 +75,7 @@ def _share_of_body(picture: Picture) -> float:
         return 0.0
     small = working_picture(picture)[0]
     dark, lungs = fuzzy_regions(small)
-    if not lungs.any() or np.median(small[~dark]) - small[lungs].mean() < _LEAST_CONTRAST:
+    if not lungs.any() or np.median(small[~dark]) - small[lungs].mean() < _MIN_CONTRAST:
         return 0.0
     body = body_outline(dark)
     return float((lungs & body).sum() / body.sum())

@@ -36,6 +36,7 @@ def inputs(tmp_path):
         folder / "localiser", hu[:1], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"], **tags
     )
     belly = np.where(ndimage.binary_fill_holes(hu[0] > -500), 40, -1000).astype("int16")
+    belly[40:][belly[40:] > 0] = -150  # fat
     noise = np.random.default_rng(0).integers(-30, 30, hu.shape, "int16")
     write_nifti(folder / "chest.nii.gz", belly + noise)
     (folder / "truncated.nii.gz").write_bytes((folder / "volume.nii.gz").read_bytes()[:9000])
