@@ -20,7 +20,7 @@ _BATCH = 16
 # Of the batches.
 _SHARES = {"chest": 0.48, "reformat": 0.12, "window": 0.12, "other": 0.28}
 _STEPS = 1500
-_LEAST_LUNG = 0.01
+_MIN_LUNG = 0.01
 
 _ANY = MaskAugmentation(size=SCOUT_SIDE, close_up=0.5, turn=0.3, zoom=(0.7, 1.2), dome=0)
 _UPRIGHT = MaskAugmentation(size=SCOUT_SIDE, close_up=0.4, turn=0, zoom=(0.8, 1.1), dome=0)
@@ -77,7 +77,7 @@ def _examples(view: str, sampler: Sampler, volumes: list[Annotated]) -> Tensor:
 
     if view == "chest":
         slices, masks = sampler.batch(_BATCH, _ANY)
-        return slices[masks[:, 0].mean((1, 2)) > _LEAST_LUNG]
+        return slices[masks[:, 0].mean((1, 2)) > _MIN_LUNG]
     if view == "other":
         images = [draw(rng, SCOUT_SIDE) for draw in [draw_head] * 3 + [draw_clutter] * 5]
         for image in sampler.batch(_BATCH - len(images), _ANY)[0]:
