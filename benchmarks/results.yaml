@@ -96,7 +96,8 @@ tables:
     note: >
       **Not comparable**: the paper's copy had 1,016 slices, and the public one has 746. ResNet50
       stands in for ResNet101, whose weights were not at hand, and the ResNet18 U-Net for the
-      paper's. The paper's split is ten folds by slice, of which this is one.
+      paper's. That U-Net was trained without painted augmentation, so a new run will differ a little.
+      The paper's split is ten folds by slice, of which this is one.
     columns: &official_part
       ours, paper's split: train --data.protocol=published {}
       ours, by patient: train {}
