@@ -1,7 +1,8 @@
 """A trained classifier, with the rules that turn its slices' answers into a scan's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -158,7 +159,7 @@ class FoldMean(Predictor):
     @property
     def networks(self) -> list[FusionNetwork]:
         """The networks whose probabilities are averaged."""
-        return [module for module in self.modules() if isinstance(module, FusionNetwork)]
+        return [self.network, *cast("Iterable[FusionNetwork]", self.others)]
 
     @property
     def common_branches(self) -> list[str]:

@@ -240,10 +240,12 @@ class Classifier(Task):
         classes, cohort = self.model.classes, self.data.cohort
         if self.trainer.state.fn == "fit":
             table = self.model.table(cohort.table.loc[rows], values)
-            # A rule that suits the validation scans of some hospitals does not suit another's.
-            rule = Decision() if self.data.group else choose_decision(table, classes)
             if "attention" in table:
                 rule = Decision("attention")
+            elif self.data.group:  # a rule that suits some hospitals' scans does not suit another's
+                rule = Decision()
+            else:
+                rule = choose_decision(table, classes)
             self.model.decision = rule.with_cuts(table, classes, self.specificity)
         given = torch.from_numpy(values[:, :-1]), cohort.labels[rows], len(classes)
         scores = {"accuracy": multiclass_accuracy(*given, "micro")}
@@ -262,8 +264,13 @@ class Classifier(Task):
             yield network.window, {"lr": self.optimization.window_lr, "weight_decay": 0.0}
 
 
+def is_recipe(segmenter: str | None) -> bool:
+    """Say whether `model.segmenter` names a U-Net that has to be trained first."""
+    return Path(segmenter or "").suffix in (".yaml", ".yml")
+
+
 def _masker(run: str) -> Masker:
-    if Path(run).suffix in (".yaml", ".yml"):
+    if is_recipe(run):
         raise CovnetError(f"{run} is a recipe. Train it first, or let `covnet.train` do both.")
     if not isinstance(model := load(run), Masker):
         raise CovnetError(f"model.segmenter must be the run of a U-Net, and {run} is a classifier.")

@@ -13,15 +13,11 @@ from covnet.data.cohort import Cohort
 from covnet.errors import CovnetError
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
+from covnet.training.classifier import is_recipe
 from covnet.workflows.configs import Config, stack
 from covnet.workflows.recipes import find_config
 from covnet.workflows.settings import Settings
 from covnet.workflows.stored import stored_config
-
-
-def is_recipe(segmenter: str | None) -> bool:
-    """Say whether `model.segmenter` names a U-Net that has to be trained first."""
-    return Path(segmenter or "").suffix in (".yaml", ".yml")
 
 
 class Preliminaries:

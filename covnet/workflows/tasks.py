@@ -19,10 +19,10 @@ from covnet.segmentation import builtin_masker
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
 from covnet.training import Classifier
+from covnet.training.classifier import is_recipe
 from covnet.training.head_fitting import check_size
 from covnet.training.segmenter import NEEDS_MASKS
 from covnet.training.task import Task
-from covnet.workflows.preliminary import is_recipe
 from covnet.workflows.settings import Settings
 
 
