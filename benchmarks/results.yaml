@@ -19,6 +19,9 @@ introduction: |
   COVNET_DATA=data python -m benchmarks.results
   ```
 
+  The tables on MedSeg and with three classes come from the present code. The others were measured with
+  release 0.1.0, and can differ now, above all where a recipe uses augmentation or a U-Net.
+
   Measured on: {hardware}. Our copy of SARS-CoV-2 lacks one of the 2,482 slices.
 tables:
   - title: Do Hu, HOG or LBP help VGG16?
