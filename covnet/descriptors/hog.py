@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -60,7 +61,10 @@ def hog(
         return _normalise_blocks(_soft_cells(planes, orientations, cell), block)
 
     planes = grey_planes(x)
-    return smooth_form(planes) if smooth else with_surrogate(exact_form, smooth_form, planes)
+    pullback = partial(_pullback, orientations=orientations, cell=cell, block=block)
+    return (
+        smooth_form(planes) if smooth else with_surrogate(exact_form, smooth_form, planes, pullback)
+    )
 
 
 class HOG(nn.Module):
@@ -98,9 +102,14 @@ def _read_options(
 def _slopes(planes: Tensor, cell: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """Return central differences down and across, zero at the edge, over whole cells."""
     height, width = planes.shape[1:]
-    down, across = torch.zeros_like(planes), torch.zeros_like(planes)
-    down[:, 1:-1] = planes[:, 2:] - planes[:, :-2]
-    across[:, :, 1:-1] = planes[:, :, 2:] - planes[:, :, :-2]
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        down = pad(planes[:, 2:] - planes[:, :-2], (0, 0, 1, 1))
+        across = pad(planes[:, :, 2:] - planes[:, :, :-2], (1, 1))
+    else:
+        down, across = torch.empty_like(planes), torch.empty_like(planes)
+        for image, slope in ((planes, down), (planes.mT, across.mT)):
+            torch.sub(image[:, 2:], image[:, :-2], out=slope[:, 1:-1])
+            slope[:, :: max(image.shape[1] - 1, 1)] = 0
     rows, columns = height - height % cell[0], width - width % cell[1]
     return down[:, :rows, :columns], across[:, :rows, :columns]
 
@@ -115,7 +124,7 @@ def _hard_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Ten
     rows, columns = planes.shape[1] // cell[0], planes.shape[2] // cell[1]
     half = (orientations + 1) // 2
     edges = [math.tan(math.pi * edge / orientations) for edge in range(1, half)]
-    first_slot = torch.arange(rows * columns, dtype=torch.float64, device=planes.device) * 2 * half
+    first_slot = torch.arange(rows * columns, dtype=torch.int32, device=planes.device) * 2 * half
     first_slot = first_slot.view(rows, 1, columns, 1).expand(-1, cell[0], -1, cell[1])
     first_slot = first_slot.reshape(rows * cell[0], columns * cell[1])
 
@@ -127,13 +136,13 @@ def _hard_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Ten
         if orientations % 2 == 0:
             across.sub_(down, alpha=_TILT)
         tangent, passed = down.div_(across), across
-        slot = first_slot.add(torch.lt(tangent, 0, out=passed), alpha=half)
+        slot = torch.lt(tangent, 0, out=torch.empty_like(tangent))
         tangent.abs_()
         for edge in edges:
-            slot.add_(torch.ge(tangent, edge, out=passed))
-        return histogram(slot.int(), rows * columns * 2 * half, magnitude)
+            slot.add_(torch.ge(tangent, edge, out=passed), alpha=2)
+        return histogram(slot.int().add_(first_slot), rows * columns * 2 * half, magnitude)
 
-    acute, obtuse = in_chunks(vote, planes).view(-1, rows, columns, 2, half).unbind(3)
+    acute, obtuse = in_chunks(vote, planes).view(-1, rows, columns, half, 2).unbind(4)
     # With an odd number of bins, the two halves overlap in the one that holds 90°.
     rest = orientations - half
     return (pad(acute, (0, rest)) + pad(obtuse.flip(3), (rest, 0))) / (cell[0] * cell[1])
@@ -156,6 +165,65 @@ def _soft_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Ten
     strips = torch.unflatten(votes, 2, (-1, cell[0])).sum(3)
     cells = torch.unflatten(strips, 3, (-1, cell[1])).sum(4)
     return cells.permute(0, 2, 3, 1) / (cell[0] * cell[1])
+
+
+def _pullback(
+    planes: Tensor,
+    upstream: Tensor,
+    orientations: int,
+    cell: tuple[int, int],
+    block: tuple[int, int],
+) -> Tensor:
+    """Return the gradient of the smooth form, in a few passes over one map per bin."""
+    down, across = _slopes(planes, cell)
+    count, height, width = down.shape
+    by_cell = (count, orientations, height // cell[0], cell[0], width)
+    inverse = (down * down).addcmul_(across, across).add_(_FAINT**2).reciprocal_()
+    cosine = (across * across).addcmul_(down, down, value=-1).mul_(inverse)
+    sine = (across * down).mul_(inverse).mul_(2)
+    kappa = (orientations / math.pi) ** 2
+    centres = [(k + 0.5) * 2 * math.pi / orientations for k in range(orientations)]
+    # The softmax in base 2, whose exponential is the quicker. No closeness exceeds `ceiling`.
+    scale = kappa / math.log(2)
+    ceiling = (inverse * (scale * _FAINT**2)).sub_(scale)
+    shares = planes.new_empty(count, orientations, height, width)
+    for k, centre in enumerate(centres):
+        torch.add(ceiling, cosine, alpha=scale * math.cos(centre), out=shares[:, k])
+        shares[:, k].add_(sine, alpha=scale * math.sin(centre)).exp2_()
+    total = shares.sum(1)
+    magnitude = inverse.rsqrt()
+    votes = shares.mul_((magnitude / total)[:, None])
+    cells = votes.view(by_cell).sum(3).unflatten(3, (-1, cell[1])).sum(4) / (cell[0] * cell[1])
+    with torch.enable_grad():
+        blocks = _normalise_blocks(cells.requires_grad_().permute(0, 2, 3, 1), block)
+    wanted = torch.autograd.grad(blocks, cells, upstream)[0] / (cell[0] * cell[1])
+    wanted = wanted[..., None].expand(-1, -1, -1, -1, cell[1]).reshape(*by_cell[:3], 1, width)
+    # Gradients of the magnitude, and through the softmax those of the doubled angle.
+    of_magnitude = torch.zeros_like(down).view(count, *by_cell[2:])
+    for k in range(orientations):
+        of_magnitude.addcmul_(votes.view(by_cell)[:, k], wanted[:, k])
+    mean = of_magnitude.div_(magnitude.view_as(of_magnitude))
+    of_cosine, of_sine, term = torch.zeros_like(down), torch.zeros_like(down), total
+    for k, centre in enumerate(centres):
+        torch.sub(wanted[:, k], mean, out=term.view_as(mean))
+        of_cosine.addcmul_(term, votes[:, k], value=2 * kappa * math.cos(centre))
+        of_sine.addcmul_(term, votes[:, k], value=2 * kappa * math.sin(centre))
+    radial = magnitude.mul_(mean.view_as(down))
+    radial.addcmul_(of_cosine, cosine, value=-1).addcmul_(of_sine, sine, value=-1)
+    of_across = (radial + of_cosine).mul_(across).addcmul_(of_sine, down).mul_(inverse)
+    of_down = radial.sub_(of_cosine).mul_(down).addcmul_(of_sine, across).mul_(inverse)
+    return _spread_slopes(of_down, of_across, planes)
+
+
+def _spread_slopes(of_down: Tensor, of_across: Tensor, planes: Tensor) -> Tensor:
+    """Return the gradient of the images, given those of their `_slopes`."""
+    gradient = torch.zeros_like(planes)
+    for target, source in ((gradient, of_down), (gradient.mT, of_across.mT)):
+        inner = source[:, 1 : target.shape[1] - 1]
+        rows, columns = inner.shape[1:]
+        target[:, 2 : rows + 2, :columns] += inner
+        target[:, :rows, :columns] -= inner
+    return gradient
 
 
 def _normalise_blocks(cells: Tensor, block: tuple[int, int]) -> Tensor:

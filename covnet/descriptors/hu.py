@@ -9,6 +9,7 @@ from covnet.descriptors.checks import check_pictures
 from covnet.descriptors.chunks import split
 from covnet.descriptors.constants import constant
 from covnet.descriptors.precision import grey_planes
+from covnet.descriptors.surrogate import with_surrogate
 
 # Each invariant is a polynomial of this degree in the normalised moments. The signed log turns
 # linear where those moments fall below about 1e-4.
@@ -77,17 +78,23 @@ def _moments(planes: Tensor) -> Tensor:
         _powers(torch.arange(size, dtype=torch.float64, device=planes.device) - (size - 1) / 2)
         for size in planes.shape[1:]
     )
-    chunks = split(planes)
-    weights = down.T.contiguous().expand(chunks[0].shape[0], -1, -1)
-    # One buffer serves every chunk, and so stays in the cache. Detached, it starts each afresh
-    # for autograd, which has no need of its values.
-    buffer = torch.empty_like(chunks[0], dtype=torch.float64)
-    sums = []
-    for chunk in chunks:
-        if chunk.shape != buffer.shape:
-            weights, buffer = weights[: len(chunk)], buffer[: len(chunk)]
-        sums.append(weights.bmm(buffer.detach().copy_(chunk)))
-    return torch.cat(sums) @ across
+    weights = down.T.contiguous()
+
+    # Sums in float32 would be quicker, but leave only rounding noise of a nearly symmetric
+    # image's seventh invariant.
+    def down_columns(chunk: Tensor) -> Tensor:
+        return weights.expand(chunk.shape[0], -1, -1).bmm(chunk.double())
+
+    def in_one_buffer(planes: Tensor) -> Tensor:
+        """The buffer stays in the processor's cache."""
+        chunks = split(planes)
+        buffer = torch.empty_like(chunks[0], dtype=torch.float64)
+        return torch.cat([down_columns(buffer[: c.shape[0]].copy_(c)) for c in chunks])
+
+    def pullback(chunk: Tensor, upstream: Tensor) -> Tensor:
+        return (down @ upstream).to(chunk.dtype)
+
+    return with_surrogate(in_one_buffer, down_columns, planes, pullback) @ across
 
 
 def _normalise(moments: Tensor) -> Tensor:

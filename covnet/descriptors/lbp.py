@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ _SOFTNESS = 2 / 255
 _MAX_POINTS = 24
 # Up to here it is quicker to count every pattern than to classify every pixel.
 _MAX_POINTS_COUNTED = 12
+_MAX_POINTS_IN_FLOAT32 = 8
 
 
 def lbp(x: Tensor, points: int = 8, radius: float = 1, *, smooth: bool = False) -> Tensor:
@@ -52,7 +54,8 @@ def lbp(x: Tensor, points: int = 8, radius: float = 1, *, smooth: bool = False) 
 
     hard = partial(_hard_shares, points=points, radius=radius)
     soft = partial(_soft_shares, points=points, radius=radius)
-    return soft(grey_planes(x)) if smooth else with_surrogate(hard, soft, grey_planes(x))
+    pullback = partial(_pullback, points=points, radius=radius)
+    return soft(grey_planes(x)) if smooth else with_surrogate(hard, soft, grey_planes(x), pullback)
 
 
 class LBP(nn.Module):
@@ -81,6 +84,12 @@ def _check_options(points: int, radius: float) -> None:
         raise ValueError(f"points must be from 2 to {_MAX_POINTS}, got {points}")
 
 
+def _offsets(points: int, radius: float) -> list[tuple[float, float]]:
+    """List how far down and across each neighbour lies, rounded as scikit-image does."""
+    angles = [2 * math.pi * point / points for point in range(points)]
+    return [(round(-radius * math.sin(a), 5), round(radius * math.cos(a), 5)) for a in angles]
+
+
 def _neighbours(planes: Tensor, points: int, radius: float) -> Iterator[Tensor]:
     """Yield each neighbour of every pixel, ``(B, H, W)``, anticlockwise from the right."""
     margin = math.ceil(radius)
@@ -95,10 +104,7 @@ def _neighbours(planes: Tensor, points: int, radius: float) -> Iterator[Tensor]:
 
     # Neighbours above one another share the interpolation across.
     columns: dict[float, Tensor] = {}
-    for point in range(points):
-        angle = 2 * math.pi * point / points
-        # scikit-image rounds the offsets to five places.
-        down, across = round(-radius * math.sin(angle), 5), round(radius * math.cos(angle), 5)
+    for down, across in _offsets(points, radius):
         if across not in columns:
             columns[across] = shifted(padded, 2, across)
         yield shifted(columns[across], 1, down)
@@ -152,6 +158,76 @@ def _soft_shares(planes: Tensor, points: int, radius: float) -> Tensor:
         counts += [run.exp2().sum(1) for run in runs]
     counts.append((runs[0] + logits[-1]).exp2().sum(1))
     return _shares(torch.stack(counts, dim=1), planes)
+
+
+def _pullback(planes: Tensor, upstream: Tensor, points: int, radius: float) -> Tensor:
+    """Return the gradient of the smooth form.
+
+    A pattern's chance changes with a neighbour's logit by that chance times (bit - probability).
+    So each neighbour needs the weighted chances of the runs of ones that cover it, and those
+    differ from the previous neighbour's by the runs that start here or have just ended.
+    """
+    # Chances are products of odds, which need no exponential each. They are scaled to use the
+    # whole range of the type, and the odds are bounded so that none leaves it: beyond 1e9.
+    dtype = planes.dtype if points <= _MAX_POINTS_IN_FLOAT32 else torch.float64
+    exponent = math.frexp(torch.finfo(dtype).max)[1] - 6
+    bound = 2 * exponent / points
+    zeros, odds = torch.full_like(planes, 2.0**exponent, dtype=dtype), []
+    chance, own = torch.empty_like(zeros), torch.empty_like(zeros)
+    for near in _neighbours(planes, points, radius):
+        logit = (near - planes).to(dtype).mul_(1 / (_SOFTNESS * math.log(2)))
+        odds.append(logit.clamp_(-bound, bound).exp2_())
+        zeros.div_(torch.add(odds[-1], 1, out=chance))
+
+    lead = (upstream[:, :-1] - upstream[:, -1:]).T.to(dtype)[..., None, None]
+    peak = lead.abs().amax(0).clamp_min(torch.finfo(dtype).tiny)
+    weights = (lead / peak).unbind()
+    steps, total = [torch.zeros_like(zeros) for _ in odds], zeros * weights[0]
+    for turn in range(points):
+        start = -turn % points
+        for length in range(1, points):
+            end, weight = (start + length) % points, weights[1 + (length - 1) * points + turn]
+            if length == 1:
+                torch.mul(torch.mul(zeros, odds[start], out=chance), weight, out=own)
+            else:
+                own.addcmul_(chance.mul_(odds[end - 1]), weight)
+            if end:
+                steps[end].addcmul_(chance, weight, value=-1)
+            else:  # only the longer runs from this start cover neighbour 0
+                steps[0].sub_(own)
+        total.add_(own)
+        for point in {start, 0}:
+            steps[point].add_(own)
+    all_ones = chance.mul_(odds[0]).mul_(weights[-1])
+    total.add_(all_ones)
+    covering = all_ones
+    for step, own_odds in zip(steps, odds, strict=True):
+        covering.add_(step)
+        probability = own_odds.div_(torch.add(own_odds, 1, out=own))
+        torch.addcmul(covering, probability, total, value=-1, out=step)
+    gradient = _spread_neighbours(steps, radius) * 2.0**-exponent
+    return gradient.mul_(peak / (planes[0].numel() * _SOFTNESS)).to(planes.dtype)
+
+
+def _spread_neighbours(of_neighbours: list[Tensor], radius: float) -> Tensor:
+    """Return the gradient of the images, given that of each neighbour's lead over its centre."""
+    points, (count, height, width) = len(of_neighbours), of_neighbours[0].shape
+    margin = math.ceil(radius)
+    padded = of_neighbours[0].new_zeros(count, height + 2 * margin, width + 2 * margin)
+    centres = padded[:, margin:-margin, margin:-margin]
+    for gradient, offsets in zip(of_neighbours, _offsets(points, radius), strict=True):
+        centres.sub_(gradient)
+        down, across = (
+            [
+                (margin + at, 1 - abs(offset - at))
+                for at in sorted({math.floor(offset), math.ceil(offset)})
+            ]
+            for offset in offsets
+        )
+        for (top, vertical), (left, horizontal) in product(down, across):
+            window = padded[:, top : top + height, left : left + width]
+            window.add_(gradient, alpha=vertical * horizontal)
+    return centres
 
 
 def _shares(uniform_counts: Tensor, planes: Tensor) -> Tensor:

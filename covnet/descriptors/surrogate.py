@@ -9,31 +9,42 @@ from torch import Tensor
 from covnet.descriptors.chunks import split
 
 Form = Callable[[Tensor], Tensor]
+Pullback = Callable[[Tensor, Tensor], Tensor]
+"""Maps images and the gradient of their values to the gradient of the images."""
 
 
 class _Surrogate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, exact: Form, smooth: Form) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, exact: Form, smooth: Form, pullback: Pullback | None
+    ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.smooth = smooth
+        ctx.smooth, ctx.pullback = smooth, pullback
         return exact(x.detach())
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        def traced(chunk: Tensor, part: Tensor) -> Tensor:
+            gradient: Tensor = torch.func.vjp(ctx.smooth, chunk)[1](part)[0]
+            return gradient
+
+        # A pullback works in place, which suits neither a second derivative nor a compiler.
+        is_traced = torch.is_grad_enabled() or torch.compiler.is_compiling()
+        pullback = traced if is_traced or ctx.pullback is None else ctx.pullback
         chunks = split(ctx.saved_tensors[0])
         parts = upstream.split([chunk.shape[0] for chunk in chunks])
-        gradients = [
-            torch.func.vjp(ctx.smooth, chunk)[1](part)[0]
-            for chunk, part in zip(chunks, parts, strict=True)
-        ]
-        return torch.cat(gradients), None, None
+        gradients = [pullback(chunk, part) for chunk, part in zip(chunks, parts, strict=True)]
+        return torch.cat(gradients), None, None, None
 
 
-def with_surrogate(exact: Form, smooth: Form, x: Tensor) -> Tensor:
+def with_surrogate(
+    exact: Form, smooth: Form, x: Tensor, pullback: Pullback | None = None
+) -> Tensor:
     """Return ``exact(x)``, differentiated as if it were ``smooth(x)``.
 
-    ``smooth`` runs only during a backward pass, a few pictures at a time, so a forward pass pays
-    nothing for it and keeps nothing but ``x``.
+    ``smooth`` runs only during a backward pass, a few images at a time, so a forward pass pays
+    nothing for it and keeps nothing but ``x``. ``pullback`` is its derivative in closed form,
+    which is several times quicker than autograd.
     """
-    values: Tensor = _Surrogate.apply(x, exact, smooth)
+    values: Tensor = _Surrogate.apply(x, exact, smooth, pullback)
     return values

@@ -110,6 +110,35 @@ def test_the_gradient_is_that_of_the_smooth_form(describe):
     assert_close(values_and_gradient(describe, textures())[1], smooth[1])
 
 
+@pytest.mark.parametrize(
+    "describe",
+    [
+        partial(hog, orientations=40, pixels_per_cell=(5, 9), cells_per_block=(3, 1)),
+        partial(hog, orientations=1, pixels_per_cell=1, cells_per_block=2),
+        lbp,
+        partial(lbp, points=2),
+        partial(lbp, points=5, radius=1.5),
+        partial(lbp, points=24, radius=3),
+    ],
+)
+@pytest.mark.parametrize("contrast", [0.02, 1])
+def test_the_closed_form_gradient_equals_autograd_in_float64(describe, contrast):
+    x = contrast * torch.cat([masked(textures(1, 33, 46)), noise(1, 1, 33, 46).round()])
+    expected = values_and_gradient(partial(describe, smooth=True), x.double())[1].float()
+    assert_alike(values_and_gradient(describe, x)[1:], [expected], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("describe", [hu_moments, partial(hog, pixels_per_cell=4), lbp])
+def test_a_gradient_can_be_differentiated_again(describe):
+    def gradient(x):
+        values = describe(x)
+        weights = torch.arange(values.shape[1], dtype=x.dtype).cos().expand_as(values)
+        return torch.autograd.grad(values, x, weights, create_graph=True)[0]
+
+    x = (0.5 + 0.02 * noise(1, 1, 9, 10, dtype=torch.float64)).requires_grad_()
+    assert torch.autograd.gradcheck(gradient, x, eps=1e-8, atol=1e-6, fast_mode=True)
+
+
 @pytest.mark.parametrize("describe", [hog, lbp, sfta])
 def test_following_the_gradient_brings_exact_values_nearer(describe):
     x, target = textures(1).requires_grad_(), describe(textures(1, seed=1, blur=3) ** 2)
