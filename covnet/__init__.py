@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from covnet.workflows.comparison import compare
     from covnet.workflows.crossvalidation import crossval
     from covnet.workflows.evaluation import evaluate
+    from covnet.workflows.exporting import export
     from covnet.workflows.features import features
     from covnet.workflows.prediction import predict
     from covnet.workflows.resumption import resume
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "crossval",
     "evaluate",
+    "export",
     "features",
     "load",
     "predict",
@@ -40,6 +42,7 @@ _HOMES = {
     "compare": "workflows.comparison",
     "crossval": "workflows.crossvalidation",
     "evaluate": "workflows.evaluation",
+    "export": "workflows.exporting",
     "features": "workflows.features",
     "load": "inference.checkpoints",
     "predict": "workflows.prediction",

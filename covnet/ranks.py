@@ -1,7 +1,9 @@
 """Work shared among the processes of a distributed run. With one process, these are plain calls."""
 
+import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -12,7 +14,10 @@ from tqdm import tqdm
 
 from covnet.errors import CovnetError, EchoedError
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+_ESTIMATE_AFTER, _WORTH_AN_ESTIMATE = 10, 60  # seconds
 
 
 def _joined() -> bool:
@@ -48,6 +53,11 @@ def cores(processes: int = 1) -> int:
 def share(work: Sequence[T]) -> Sequence[T]:
     """Return this rank's share of the work."""
     return work[rank() :: world()]
+
+
+def dealt_back(shares: Sequence[Sequence[T]]) -> list[T]:
+    """Undo `share`: return all ranks' results in the order of the work."""
+    return [shares[i % len(shares)][i // len(shares)] for i in range(sum(map(len, shares)))]
 
 
 def gather(value: T) -> list[T]:
@@ -119,8 +129,27 @@ def total(values: Tensor) -> Tensor:
     return values if world() == 1 else cast("Tensor", _Sum.apply(values))
 
 
-def progress(work: Iterable[T], title: str, unit: str, length: int | None = None) -> Iterable[T]:
-    """Show a progress bar on the first rank's terminal, if the work takes over a second."""
+def duration(seconds: float) -> str:
+    """Word a length of time.
+
+    >>> duration(0.2), duration(600), duration(9000)
+    ('1 s', '10 min', '2.5 hours')
+    """
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} hours"
+
+
+def progress(
+    work: Iterable[T], title: str, unit: str, length: int | None = None, *, estimate: bool = True
+) -> Iterator[T]:
+    """Show a progress bar on the first rank's terminal, or an estimate of long work in its log."""
     hidden = True if rank() > 0 else None  # None hides it where the output is no terminal
     bar = tqdm(work, title, length, unit=unit, delay=1, mininterval=0.5, disable=hidden)
-    return cast("Iterable[T]", bar)
+    started, estimate = time.monotonic(), estimate and bar.disable and bar.total
+    for done, step in enumerate(bar):
+        if estimate and done and (spent := time.monotonic() - started) > _ESTIMATE_AFTER:
+            estimate = False
+            if (left := spent * (bar.total / done - 1)) > _WORTH_AN_ESTIMATE:
+                log.info("%s: about %s more.", title, duration(left))
+        yield step

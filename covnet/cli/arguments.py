@@ -116,8 +116,18 @@ def make_parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--folder_scans", action="store_true", help="take a folder's pictures as one scan"
     )
+    predict.add_argument(
+        "--all_slices", action="store_true", help="also score slices that do not count for a scan"
+    )
     predict.add_argument("--saliency", metavar="DIR", help="a new folder for saliency maps")
     segment.add_argument("--out", metavar="DIR", required=True, help="a new folder for the masks")
+
+    sub = command("export", "write a model for others to use, with nothing about any patient")
+    sub.add_argument("run", metavar="RUN", help="a run, a cross-validation or a checkpoint")
+    sub.add_argument(
+        "--out", metavar="DIR", required=True, help="a new folder for the model and its card"
+    )
+    sub.add_argument("--skip_onnx", action="store_true", help="leave out model.onnx")
 
     command("recipes", "list the recipes and overlays")
     sub = command("cache", "list or clear the cache of slices and features")

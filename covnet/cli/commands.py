@@ -102,6 +102,7 @@ def predict(args: Namespace, overrides: list[str]) -> int:
         out=args.out,
         folder_scans=args.folder_scans,
         saliency=args.saliency,
+        all_slices=args.all_slices,
         orientation=args.orientation,
         accelerator=args.accelerator,
         precision=args.precision,
@@ -141,6 +142,14 @@ def features(args: Namespace, overrides: list[str]) -> int:
         rows, columns = found.slices.shape
         log.info("%s has %d features of %d slices.", args.out, columns - 2, rows)
     return _per_scan(pd.DataFrame(), "", found.failures)
+
+
+def export(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet export`."""
+    folder = covnet.export(args.run, args.out, skip_onnx=args.skip_onnx)
+    names = ", ".join(sorted(path.name for path in folder.iterdir()))
+    log.info("Wrote %s to %s. Read the model card before you send them.", names, folder)
+    return 0
 
 
 def _per_scan(scans: pd.DataFrame, note: str, failures: list[str]) -> int:

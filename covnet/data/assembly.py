@@ -1,7 +1,7 @@
 """From a dataset's items to its cohort: decode, screen, label, and tell who is who."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -88,7 +88,7 @@ def assemble(
         SliceStore(items, needs, reading),
         (*found.left_out, *left_out),
         bool(odd),
-        _slice_rows(items, decoded, root, needs.classes),
+        _slice_rows(items, dict(enumerate(decoded)), root, needs.classes),
     )
     if stored is not None:
         table = ranks.on_first(lambda: _rejoin(cohort.table, stored))
@@ -96,6 +96,32 @@ def assemble(
         return replace(cohort, _table=table, patients="inferred" if inferred else cohort.patients)
     names = ranks.on_first_patiently(lambda: name_patients(cohort))
     return replace(cohort, _table=_with_patients(cohort.table, items, names))
+
+
+def outline(
+    title: str, found: Listing, root: Path, needs: Needs, reading: ReadOptions, identify: Identify
+) -> Cohort:
+    """Return a cohort with one row for each item and the patients that ids give. See `assemble`."""
+    refuse(found.faults)
+    _check_masks(found.items, needs)
+    masks = {path for item in found.items for path in (item.lungs, item.lesions)}
+    items = identify([item for item in found.items if item.source.path.absolute() not in masks])
+    unread = Decoded([""], [True], lesion=[True])
+    rows = _slice_rows(items, dict.fromkeys(range(len(items)), unread), root, needs.classes)
+    names = [
+        identifier(item.patient) if item.patient else item.source.patient or f"#{number}"
+        for number, item in enumerate(items)
+    ]
+    store, table = SliceStore(items, needs, reading), _with_patients(rows, items, names)
+    return Cohort(title, needs.classes or (), "given", store, (), False, table)
+
+
+def unlabelled_cohort(store: SliceStore, decoded: Mapping[int, Decoded], needs: Needs) -> Cohort:
+    """Return the slices that count of some of a store's items, for computing their features."""
+    usable = {n: known for n, known in decoded.items() if _exclusion(known, needs) is None}
+    rows = _slice_rows(store.items, usable, Path(), None)
+    cohort = Cohort("", (), "given", store, (), False, rows)
+    return cohort if needs.open_lungs == "all" else cohort.select(rows["open"].astype(bool))
 
 
 def _check_masks(items: Sequence[Item], needs: Needs) -> None:
@@ -121,19 +147,22 @@ def _exclusion(known: Decoded, needs: Needs) -> str | None:
 
 
 def _slice_rows(
-    items: Sequence[Item], decoded: Sequence[Decoded], root: Path, classes: Sequence[str] | None
+    items: Sequence[Item], decoded: Mapping[int, Decoded], root: Path, classes: Sequence[str] | None
 ) -> pd.DataFrame:
     names = match_classes((n for item in items for n in item.labels), classes) if classes else None
     rows = []
-    for number, (item, known) in enumerate(zip(items, decoded, strict=True)):
-        path = relative_path(item, root)
+    for number, known in decoded.items():
+        path = relative_path(item := items[number], root)
         for at, fingerprint in enumerate(known.fingerprints):
             label = (
                 item.slice_labels[known.lesion[at]] if names and item.slice_labels else item.label
             )
             if label is not None:
                 label, mark = names[label] if names else label, "".join(known.marks[at : at + 1])
-                rows.append((path, at, label, item.part, fingerprint, mark, number, known.open[at]))
+                place = known.first + at * known.stride
+                rows.append(
+                    (path, place, label, item.part, fingerprint, mark, number, known.open[at])
+                )
     return pd.DataFrame(rows, columns=_COLUMNS)
 
 

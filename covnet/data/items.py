@@ -5,9 +5,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from covnet.errors import CovnetError, listing
 from covnet.imaging import Source, find_scans, is_litter, natural_key
+
+if TYPE_CHECKING:
+    from covnet.imaging.dicom.headers import Parsed
 
 log = logging.getLogger(__name__)
 
@@ -78,10 +82,15 @@ class Finder:
     def __init__(self) -> None:
         self.faults: list[str] = []
         self.left_out: list[LeftOut] = []
+        self._parsed: Parsed = {}
+
+    def quietly(self, path: Path) -> list[Source]:
+        """Return the scans under a path, and note nothing about its other files."""
+        return find_scans(path, self._parsed).sources
 
     def __call__(self, path: Path) -> list[Source]:
         """Return the scans under a path."""
-        found = find_scans(path)
+        found = find_scans(path, self._parsed)
         self.faults += [fault(*failure) for failure in found.failed]
         self.left_out += found.left_out
         return found.sources

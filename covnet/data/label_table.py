@@ -16,7 +16,7 @@ from covnet.data.sheets import read_sheet
 from covnet.data.splits import PART_NAMES
 from covnet.data.tags import KEYS, NARROWING, Tags
 from covnet.errors import CovnetError
-from covnet.imaging import Source, find_scans, natural_key
+from covnet.imaging import Source, natural_key
 from covnet.imaging.identifiers import identifier
 
 _HEADINGS = {
@@ -49,7 +49,7 @@ class LabelTable:
     def items(self, root: Path, find: Finder) -> list[Item]:
         """Return the scans that the table describes, in file order. Its paths start at `root`."""
         table, columns, match = self._read()
-        everything = find_scans(root).sources if match == "path" else find(root)
+        everything = find.quietly(root) if match == "path" else find(root)
         tags = Tags(everything, None if match == "path" else match)
         lookup = (
             _by_path([root, self.path.parent], everything, find) if match == "path" else tags.find

@@ -1,6 +1,7 @@
 """The DataModule that every dataset extends by listing its items."""
 
 import copy
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
 from covnet import ranks
-from covnet.data.assembly import assemble, relative_path
+from covnet.data.assembly import assemble, outline, relative_path
 from covnet.data.batches import Batch, Batcher, OrderedBatches, Steps, TrainingBatches
 from covnet.data.classes import order_classes, order_grades
 from covnet.data.cohort import Cohort
@@ -23,7 +24,7 @@ from covnet.data.needs import Needs, OpenLungs
 from covnet.data.open_slices import keep_open_slices
 from covnet.data.splits import PublishedSplit, Splitter, group_values
 from covnet.errors import CovnetError
-from covnet.imaging import Canvas, ReadOptions
+from covnet.imaging import SLICE_STEP, Canvas, ReadOptions
 
 _MAX_WORKERS = 4
 
@@ -52,6 +53,8 @@ class SliceData(LightningDataModule):
         open_lungs: Which slices of a volume are used: those with enough lung area, by the
             built-in segmenter or by the fuzzy mask (`lung_area`); those that a HOG + SVM fitted
             to the latter accepts; or all.
+        slice_step: From a volume with thinner slices, take one slice in this many millimetres.
+            0 takes every slice, and so does `open_lungs: all`.
         views: How often an epoch shows each training slice. A fitted head gets the slice as it
             is, and augmented for each further view.
         batch_size: Slices per step, over all devices together.
@@ -70,6 +73,7 @@ class SliceData(LightningDataModule):
     canvas: Canvas = field(default_factory=Canvas)
     reading: ReadOptions = field(default_factory=ReadOptions)
     open_lungs: OpenLungs = "builtin"
+    slice_step: float = SLICE_STEP
     views: int = 1
     batch_size: int = 32
     num_workers: int | None = None
@@ -90,6 +94,8 @@ class SliceData(LightningDataModule):
             raise CovnetError("data.batch_size must be at least 2: scaling uses batch statistics.")
         if (self.num_workers or 0) < 0 or self.views < 1:
             raise CovnetError("data.num_workers starts at 0, and data.views at 1.")
+        if not 0 <= self.slice_step < math.inf:
+            raise CovnetError("data.slice_step is a number of millimetres, or 0 for every slice.")
         self._cohort: Cohort | None = None
         self._needs: Needs | None = None
         self._is_fixed = False
@@ -169,7 +175,24 @@ class SliceData(LightningDataModule):
 
     def needs(self, classes: Sequence[str]) -> Needs:
         """Return the needs of a classifier that takes the data as these settings give it."""
-        return Needs(tuple(classes), self.canvas, self.reading.window, self.open_lungs)
+        rules = self.reading.window, self.open_lungs
+        return Needs(tuple(classes), self.canvas, *rules, slice_step=self.slice_step)
+
+    def reading_for(self, needs: Needs) -> ReadOptions:
+        """Return how the files are read for a model, which keeps its own window."""
+        return replace(self.reading, window=needs.hu_window)
+
+    def outline(self, needs: Needs) -> Cohort:
+        """Return a row for each file, split as far as tables and headers tell, without pixels.
+
+        It has at least as many patients as the true cohort, so what it fails, that would fail too.
+        """
+        cohort = outline(self.title, self.found, self.location, needs, self.reading, self.identify)
+        if self.protocol != "patient" or any(item.slice_labels for item in cohort.items):
+            return cohort.with_parts(pd.Series("train", cohort.table.index))
+        cohort = cohort.with_parts(self.splitter.parts(cohort))
+        self.splitter.check(cohort)
+        return cohort
 
     def read(
         self, needs: Needs, stored: pd.DataFrame | None = None, *, only_stored: bool = False
@@ -185,7 +208,7 @@ class SliceData(LightningDataModule):
         if stored is not None and only_stored:
             paths = set(stored["path"])
             found = Listing([item for item in found.items if relative_path(item, root) in paths])
-        reading = replace(self.reading, window=needs.hu_window)
+        reading = self.reading_for(needs)
         return assemble(self.title, found, root, needs, reading, self.identify, stored)
 
     def split(self, needs: Needs) -> Cohort:
@@ -221,7 +244,8 @@ class SliceData(LightningDataModule):
     def _check_agrees(self, needs: Needs) -> None:
         """A model keeps its own canvas and window, so another choice here would have no effect."""
         own, usual = self.needs(()), Needs((), open_lungs="builtin")
-        for name in ("canvas", "hu_window", "open_lungs") if needs.classes else ("canvas",):
+        rules = ("hu_window", "open_lungs", "slice_step") if needs.classes else ()
+        for name in ("canvas", *rules):
             if getattr(own, name) not in (getattr(usual, name), getattr(needs, name)):
                 raise CovnetError(
                     f"The data's {name} is {getattr(own, name)}, and the model's is "

@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from covnet.imaging import LUNG_WINDOW, Canvas, ReadOptions, Scan, lung_window
+from covnet.imaging import LUNG_WINDOW, SLICE_STEP, Canvas, ReadOptions, Scan, lung_window
 from covnet.models.masks import MaskFinder
 from covnet.segmentation import OpenLungSVM, is_open, learned_lung_area, lung_area
 
@@ -27,6 +27,7 @@ class Needs:
         selector: The SVM that chooses them under `hog_svm`. Reading fits it if it is new.
         masks: Finds the masks that the model's batches carry.
         augment: Changes the training batches.
+        slice_step: The millimetres between the slices that are taken from a thin-slice volume.
     """
 
     classes: tuple[str, ...] | None
@@ -36,6 +37,12 @@ class Needs:
     selector: OpenLungSVM | None = None
     masks: MaskFinder | None = None
     augment: Augment | None = None
+    slice_step: float = SLICE_STEP
+
+    @property
+    def step(self) -> float:
+        """The step that applies, which is 0 where all slices count."""
+        return 0.0 if self.open_lungs == "all" else float(self.slice_step)
 
 
 def open_by_area(volume: Tensor, rule: OpenLungs) -> Tensor:

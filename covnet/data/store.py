@@ -3,18 +3,20 @@
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from covnet import ranks
-from covnet.data.given_masks import KINDS, is_mask, read_masks
+from covnet import ranks, workers
+from covnet.data.given_masks import KINDS, is_mask
 from covnet.data.items import Item, fault, refuse
 from covnet.data.likeness import COPY_SIDE, signature
 from covnet.data.needs import Needs, in_lung_window, open_by_area
+from covnet.data.reading import Reading, batch_for, is_long, read_item
 from covnet.errors import CovnetError
 from covnet.imaging import MaskError, ReadOptions, Scan, read_scan, resize
 from covnet.segmentation import lung_box, unsuitable
@@ -39,6 +41,8 @@ class Decoded:
         lesion: Whether each slice's lesion mask marks anything, if it was read.
         unsuitable: Why it is not a chest CT in a lung window, if it was screened.
         notes: What the reader decided or noticed.
+        first: The place of the first of these slices in the whole scan.
+        stride: The distance from one to the next there.
     """
 
     fingerprints: list[str] = field(default_factory=list)
@@ -47,6 +51,8 @@ class Decoded:
     lesion: list[bool] = field(default_factory=list)
     unsuitable: str | None = None
     notes: list[str] = field(default_factory=list)
+    first: int = 0
+    stride: int = 1
 
 
 def _levels(values: Tensor) -> bytes:
@@ -72,35 +78,45 @@ class SliceStore:
         self.canvas, self.rule, self.reading = needs.canvas, needs.open_lungs, reading
         self.for_unet = needs.classes is None
         self.with_masks = self.for_unet or bool(needs.masks and needs.masks.given)
-        self.cache = Cache()
+        self.step, self.cache = needs.step, Cache()
+        self._keys: dict[int, str] = {}
 
     def fill(self, faults: Sequence[str] = ()) -> list[Decoded]:
         """Decode what the cache lacks, shared among the ranks.
 
         Unreadable files are refused in one list, with the `faults` that were found earlier.
         """
-        shares = ranks.on_each(self._fill_share)
-        outcomes = [shares[i % len(shares)][i // len(shares)] for i in range(len(self.items))]
+        if is_long(self.items):  # the rest of the list is not worth the wait
+            ranks.on_first(lambda: refuse(faults))
+
+        def fill_share() -> list[Decoded | str]:
+            with closing(self.decoding(items := ranks.share(self.items))) as outcomes:
+                return list(ranks.progress(outcomes, "Reading", "file", len(items)))
+
+        outcomes = ranks.dealt_back(ranks.on_each(fill_share))
         ranks.on_first(lambda: refuse([*faults, *(o for o in outcomes if isinstance(o, str))]))
         return [outcome for outcome in outcomes if isinstance(outcome, Decoded)]
 
-    def _fill_share(self) -> list[Decoded | str]:
-        items = ranks.share(self.items)
-        outcomes: dict[int, Decoded | str] = {
-            index: known for index, item in enumerate(items) if (known := self._recall(item))
-        }
-        missing = [index for index in range(len(items)) if index not in outcomes]
-        files = sum(len(items[index].source.files) for index in missing)
-        self.cache.reserve(files * ranks.world() * self.canvas.size**2)
-        for index in ranks.progress(missing, "Reading", "file"):
-            try:
-                decoded, entries = self._decode(items[index])
-            except CovnetError as error:
-                outcomes[index] = fault(items[index].source.path, str(error))
-            else:
-                self._put(entries)
-                outcomes[index] = decoded
-        return [outcomes[index] for index in range(len(items))]
+    def decoding(self, items: Sequence[Item]) -> Generator[Decoded | str, None, None]:
+        """Yield what is known of each item, or its fault, while other processes decode ahead."""
+        known = [self._recall(item) for item in items]
+        missing = [item for item, decoded in zip(items, known, strict=True) if decoded is None]
+        self.cache.reserve(len(missing) * ranks.world() * self.canvas.size**2)
+        with closing(workers.mapped(self._store, missing, batch=batch_for(missing))) as outcomes:
+            for decoded in known:
+                before = self.cache.written
+                outcome, size = (decoded, 0) if decoded else next(outcomes)
+                self.cache.written = before + size  # whichever process wrote them
+                yield outcome
+
+    def _store(self, item: Item) -> tuple[Decoded | str, int]:
+        """Decode an item into the cache, and count the bytes."""
+        try:
+            decoded, entries = self._decode(item)
+        except CovnetError as error:
+            return fault(item.source.path, str(error)), 0
+        self._put(entries)
+        return decoded, sum(map(len, entries.values()))
 
     def slice(self, item: int, fingerprint: str) -> Tensor:
         """Return one slice as (1, S, S). For a U-Net, its masks follow as further channels."""
@@ -119,7 +135,9 @@ class SliceStore:
 
     def signature(self, item: int) -> np.ndarray:
         """Return the signature of an item's middle slice, for inferring patients."""
-        return self._get(item, "sources", digest(self._source_key(self.items[item]), "signature"))
+        if item not in self._keys:  # making one looks at every file of a series
+            self._keys[item] = self._source_key(self.items[item])
+        return self._get(item, "sources", digest(self._keys[item], "signature"))
 
     def read(self, item: Item) -> Scan:
         """Read an item on its own grid."""
@@ -148,7 +166,7 @@ class SliceStore:
         stats = [(str(path.absolute()), path.stat()) for path in (*item.source.files, *masks)]
         # The change time catches an edit that restores the size and the modification time.
         files = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
-        rule = None if item.source.kind == "picture" else self.rule
+        rule = None if item.source.kind == "picture" else (self.rule, self.step)
         return digest(VERSION, files, self.reading, rule, item.screened, self.for_unet)
 
     def _recall(self, item: Item) -> Decoded | None:
@@ -166,16 +184,16 @@ class SliceStore:
 
     def _decode(self, item: Item) -> tuple[Decoded, Entries]:
         try:
-            scan = self.read(item)
+            found = read_item(item, self.reading, self.step, masks=self._reads_masks(item))
         except MaskError:
             decoded, entries = Decoded(unsuitable=_A_MASK), Entries()
         else:
-            decoded, entries = self._slices(item, scan)
+            decoded, entries = self._slices(item, found)
         entries["sources", self._source_key(item)] = json.dumps(asdict(decoded)).encode()
         return decoded, entries
 
-    def _slices(self, item: Item, scan: Scan) -> tuple[Decoded, Entries]:
-        masks = read_masks(item, scan) if self._reads_masks(item) else {}
+    def _slices(self, item: Item, found: Reading) -> tuple[Decoded, Entries]:
+        scan, positions, masks, _ = found
         slices, seen = scan.slices, in_lung_window(scan, self.reading)
         reason = None
         if item.screened and not self.for_unet:
@@ -186,6 +204,8 @@ class SliceStore:
             lesion=masks["lesions"].flatten(1).any(1).tolist() if "lesions" in masks else [],
             unsuitable=reason,
             notes=list(scan.notes),
+            first=positions.start,
+            stride=positions.step,
         )
         entries = Entries()
         # `segment` shows the U-Net a scan's lungs alone, so it has to train on the same crop.

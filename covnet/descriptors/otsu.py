@@ -36,7 +36,7 @@ def otsu_thresholds(counts: Tensor, thresholds: int) -> Tensor:
         best = [_gain(size.clone(), total.clone())]
         for _ in range(thresholds - 1):
             best.append((gain + best[-1][:, None]).amax(2))
-        pictures = torch.arange(len(chunk), device=counts.device)
+        pictures = torch.arange(chunk.shape[0], device=counts.device)
         ends = [torch.full_like(pictures, len(levels) - 1)]
         for below in reversed(best):
             ends.append((gain[pictures, ends[-1]] + below).argmax(1))

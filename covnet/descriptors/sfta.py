@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from covnet.descriptors.checks import check_counts, check_pictures
 from covnet.descriptors.chunks import in_chunks
+from covnet.descriptors.constants import constant
 from covnet.descriptors.histogram import histogram
 from covnet.descriptors.otsu import otsu_thresholds
 from covnet.descriptors.precision import grey_planes
@@ -104,7 +105,8 @@ def _hard_features(planes: Tensor, thresholds: int) -> Tensor:
         packed.add_(member, alpha=1 << bit)
     everywhere = (1 << regions) - 1
     patterns = torch.arange(everywhere + 1, device=planes.device)
-    crossed = (~patterns[:, None] >> torch.arange(regions, device=planes.device) & 1).double()
+    bits = constant([1 << bit for bit in range(regions)], patterns.dtype, planes.device)
+    crossed = (patterns[:, None] & bits == 0).double()
     boxes = [
         in_chunks(lambda chunk: histogram(chunk.int(), everywhere + 1), clear).double() @ crossed
         for clear in _clear_boxes(packed, torch.bitwise_and, everywhere)

@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from covnet.imaging.dicom.headers import Parsed
 
 
-def find_scans(path: str | Path) -> Found:
+def find_scans(path: str | Path, parsed: "Parsed | None" = None) -> Found:
     """Find the scans in a file or a tree, and account for every other file but litter.
 
     An image or a volume is one scan. A DICOM study gives one, its main axial series; a single
     DICOM file stands for the series that it belongs to. Bad input is listed, never raised.
+    `parsed` keeps the DICOM headers, so that a later search need not read them again.
     """
-    return _search(Path(path), {})
+    return _search(Path(path), {} if parsed is None else parsed)
 
 
 def _search(path: Path, parsed: "Parsed") -> Found:

@@ -12,6 +12,7 @@ from covnet.imaging.pictures import read_picture, read_picture_mask
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.scan import Scan
 from covnet.imaging.source import Source
+from covnet.imaging.thinning import positions_in, thinned
 
 if TYPE_CHECKING:
     from covnet.imaging.dicom.headers import Parsed
@@ -43,6 +44,18 @@ def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Sc
     from covnet.imaging.volumes.reading import read_volume
 
     return read_volume(source, options)
+
+
+def read_thinned(source: Source, options: ReadOptions, step: float) -> tuple[Scan, range]:
+    """Read a slice every `step` millimetres. Return them, and their places in the whole scan."""
+    if source.kind == "dicom" and step:
+        from covnet.imaging.dicom.reading import read_some_files
+
+        if found := read_some_files(source, options, step):
+            return found
+    scan = read_scan(source, options)
+    positions = positions_in(scan, step)
+    return thinned(scan, positions), positions
 
 
 def read_mask(path: str | Path, like: Scan | None = None) -> Tensor:

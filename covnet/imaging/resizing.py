@@ -23,6 +23,9 @@ def resize(x: Tensor, size: tuple[int, int]) -> Tensor:
     """
     if x.shape[-2:] == tuple(size):
         return x
+    if torch.compiler.is_exporting():  # runtimes disagree about antialiasing
+        rows, columns = (_weights(*axis).to(x) for axis in zip(x.shape[-2:], size, strict=True))
+        return rows @ x @ columns.T
     return cast(Tensor, _Resize.apply(x.to(torch.promote_types(x.dtype, torch.float32)), size))
 
 

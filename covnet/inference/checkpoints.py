@@ -2,9 +2,10 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 from covnet.imaging import LUNG_WINDOW, Canvas
@@ -45,14 +46,16 @@ def load(run: str | Path, extractors: Extractors = {}) -> Model:
 def save(model: FusionNetwork | Model, path: str | Path) -> None:
     """Save a model that was built or changed in Python, as a checkpoint that `load` opens."""
     model = Predictor(model) if isinstance(model, FusionNetwork) else model
-    contents = {HEADER: header_of(model), "state_dict": model.state_dict(prefix=PREFIX)}
+    # The folds share their equal modules, whose tensors torch then stores once.
+    holder = nn.ModuleList(model.folds) if isinstance(model, FoldMean) else model
+    contents = {HEADER: header_of(model), "state_dict": holder.state_dict(prefix=PREFIX)}
     write_checkpoint(contents, Path(path))
 
 
 def header_of(model: Model) -> dict[str, Any]:
     """Return the plain data that, with the tensors, rebuilds a model."""
     if isinstance(model, FoldMean):
-        raise CovnetError("A mean of folds cannot be saved as one checkpoint. Copy its folder.")
+        return {"format": FORMAT, "task": "mean", "folds": list(map(header_of, model.folds))}
     common = {"format": FORMAT, "hu_window": tuple(model.hu_window)}
     if isinstance(model, Masker):
         unet, canvas = asdict(model.unet.spec) | _NO_FETCHING, asdict(model.canvas)
@@ -69,6 +72,7 @@ def header_of(model: Model) -> dict[str, Any]:
         "decision": model.decision.stored(),
         "open_lungs": model.open_lungs,
         "ordered": model.ordered,
+        "slice_step": model.slice_step,
         "encodings": {key: encoder.encodings for key, encoder in model.network.clinical.items()},
         "familiar": model.familiar and asdict(model.familiar),
     }
@@ -80,17 +84,31 @@ def read_model(path: Path, extractors: Extractors = {}) -> Model:
     checkpoint = read_checkpoint(path)
     try:
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-            model = _build(_migrated(checkpoint[HEADER]), extractors)
-        tensors = checkpoint["state_dict"].items()
-        model.load_state_dict(
-            {k.removeprefix(PREFIX): v for k, v in tensors if k.startswith(PREFIX)}
-        )
+            model = _filled(checkpoint[HEADER], checkpoint["state_dict"], PREFIX, extractors)
     except CovnetError as error:
         raise CovnetError(f"Cannot load {path}. {error}") from error
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         cause = " ".join(repr(error).split())[:200]
         raise CovnetError(f"{path} does not describe a whole covnet model: {cause}") from error
     return model.eval()
+
+
+def _filled(
+    header: dict[str, Any], tensors: dict[str, Tensor], prefix: str, extractors: Extractors
+) -> Model:
+    if header["task"] == "mean":
+        folds = enumerate(header["folds"])
+        models = [_filled(fold, tensors, f"{prefix}{n}.", extractors) for n, fold in folds]
+        return FoldMean(cast("list[Predictor]", models))
+    model = _build(_migrated(header), extractors)
+    model.load_state_dict(
+        {
+            key.removeprefix(prefix): value
+            for key, value in tensors.items()
+            if key.startswith(prefix)
+        }
+    )
+    return model
 
 
 def _migrated(header: dict[str, Any]) -> dict[str, Any]:
@@ -139,4 +157,5 @@ def _build(header: dict[str, Any], extractors: Extractors) -> Model:
         hu_window,
         header["familiar"] and Familiar(**header["familiar"]),
         header["ordered"],
+        header.get("slice_step", 0.0),
     )

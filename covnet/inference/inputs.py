@@ -3,22 +3,25 @@
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from covnet import ranks
+from covnet import ranks, workers
 from covnet.columns import find_column
 from covnet.data.given_masks import attach_masks, is_mask
 from covnet.data.items import Finder, Item, fault, report
 from covnet.data.label_table import LabelTable
 from covnet.data.needs import in_lung_window
+from covnet.data.reading import Reading, batch_for, read_item
 from covnet.errors import CovnetError
-from covnet.imaging import MaskError, ReadOptions, Scan, Source, read_scan
+from covnet.imaging import MaskError, ReadOptions, Source
 from covnet.segmentation import OTHER_WINDOW, unsuitable
 
 T = TypeVar("T")
+_READ_AHEAD = 4  # whole scans in memory
 _TABLES = (".csv", ".tsv", ".xlsx", ".xlsm")
 
 
@@ -87,47 +90,74 @@ def _find(inputs: Iterable[str | Path], columns: Sequence[str]) -> tuple[list[It
     return [item for item in items if item.source.path.absolute() not in masks], find.faults
 
 
+def read_chest(
+    item: Item,
+    reading: ReadOptions,
+    step: float = 0,
+    *,
+    masks: bool = False,
+    any_window: bool = False,
+) -> Reading:
+    """Read an item as `read_item` does, and refuse it unless it is an axial chest CT.
+
+    With `any_window`, it need not be in a lung window.
+    """
+    found = read_item(item, reading, step, masks=masks)
+    if is_mask(seen := in_lung_window(found.scan, reading)):
+        raise MaskError(item.source.path, "It is a mask, not CT.")
+    if (reason := unsuitable(seen)) and not (any_window and reason == OTHER_WINDOW):
+        raise CovnetError(f"{reason} covnet needs an axial chest CT in a lung window.")
+    return found
+
+
+def _attempt(item: Item, work: Callable[[], T]) -> T | str:
+    """Return the work's result, or a message on why there is none."""
+    try:
+        return work()
+    except CovnetError as error:
+        return fault(item.source.path, str(error))
+    except (MemoryError, RuntimeError, OSError, ValueError) as error:
+        return fault(
+            item.source.path, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        )
+
+
 def for_each_scan(
     inputs: Iterable[str | Path],
-    job: Callable[[Item, Scan], T],
-    reading: ReadOptions,
-    *,
-    any_window: bool = False,
+    read: Callable[[Item], Reading],
+    job: Callable[[Item, Reading], T],
     columns: Sequence[str] = (),
 ) -> Outcome[T]:
-    """Run a job on every readable axial chest CT, with one in memory at a time.
+    """Run a job on every readable scan, while other processes read the next few.
 
     Args:
         inputs: Files and folders, and at most one table that lists or describes them.
-        job: What to do with each scan.
-        reading: How files become slices.
-        any_window: Accept scans that are not in a lung window.
+        read: Reads a scan, on the CPU.
+        job: What to do with it.
         columns: Those that the table must have.
     """
     items, faults = _find(inputs, columns)
     outcome, done = Outcome[T](failures=faults), 0
 
-    def run(item: Item) -> T:
+    def attempt_reading(item: Item) -> Reading | str:
         if columns and item.row is None:
-            raise CovnetError("It has no row in the table.")
-        scan = read_scan(item.source, reading)
-        report("Read", [(item.source.path, note) for note in scan.notes])
-        if is_mask(seen := in_lung_window(scan, reading)):
-            raise MaskError(item.source.path, "It is a mask, not CT.")
-        if (reason := unsuitable(seen)) and not (any_window and reason == OTHER_WINDOW):
-            raise CovnetError(f"{reason} covnet needs an axial chest CT in a lung window.")
-        return job(item, scan)
+            return fault(item.source.path, "It has no row in the table.")
+        return _attempt(item, partial(read, item))
 
+    readings = workers.mapped(attempt_reading, items, batch=batch_for(items), ahead=_READ_AHEAD)
     try:
-        with _terminating_like_ctrl_c():
+        with _terminating_like_ctrl_c(), closing(readings):
             for item in ranks.progress(items, "Scans", "scan"):
-                try:
-                    outcome.results.append(run(item))
-                except CovnetError as error:
-                    outcome.failures.append(fault(item.source.path, str(error)))
-                except (MemoryError, RuntimeError, OSError, ValueError) as error:
-                    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-                    outcome.failures.append(fault(item.source.path, cause))
+                result: T | str
+                if isinstance(found := next(readings), str):
+                    result = found
+                else:
+                    report("Read", [(item.source.path, note) for note in found.scan.notes])
+                    result = _attempt(item, partial(job, item, found))
+                if isinstance(result, str):
+                    outcome.failures.append(result)
+                else:
+                    outcome.results.append(result)
                 done += 1
     except KeyboardInterrupt:
         outcome.unread = len(items) - done

@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from covnet.data.needs import Needs, OpenLungs, open_by_area
+from covnet.data.needs import Needs, OpenLungs
 from covnet.errors import CovnetError
-from covnet.imaging import LUNG_WINDOW, Canvas
+from covnet.imaging import LUNG_WINDOW, SLICE_STEP, Canvas
 from covnet.inference.decision import Decision, common_decision
 from covnet.inference.familiarity import Familiar
 from covnet.inference.saliency import Explanation, explain
@@ -30,6 +30,7 @@ class Predictor(nn.Module):
         hu_window: The Hounsfield units that were black and white in training.
         familiar: What the training slices looked like, if that was recorded.
         ordered: Whether the classes are grades.
+        slice_step: The millimetres between the slices that are taken from a thin-slice volume.
     """
 
     def __init__(
@@ -40,12 +41,13 @@ class Predictor(nn.Module):
         hu_window: tuple[int, int] = LUNG_WINDOW,
         familiar: Familiar | None = None,
         ordered: bool = False,
+        slice_step: float = SLICE_STEP,
     ) -> None:
         super().__init__()
         self.network = network
         self.decision = decision or Decision()
         self.open_lungs, self.hu_window, self.familiar = open_lungs, hu_window, familiar
-        self.ordered = ordered
+        self.ordered, self.slice_step = ordered, slice_step
         self.selector = OpenLungSVM() if open_lungs == "hog_svm" else None
 
     @property
@@ -128,20 +130,15 @@ class Predictor(nn.Module):
             raise CovnetError(f"The model's classes are {', '.join(self.classes)}, not {target!r}.")
         return explain(self.networks, on_canvas, target, own, columns)
 
-    def open_slices(self, volume: Tensor, in_lung_window: Tensor | None = None) -> Tensor:
-        """Say which of a volume's slices count towards its answer.
-
-        Args:
-            volume: The slices, in the model's window.
-            in_lung_window: The same slices in the lung window, if that is another.
-        """
+    def open_slices(self, volume: Tensor, by_area: Tensor) -> Tensor:
+        """Say which of a volume's slices count, given those that `open_by_area` accepts."""
         if self.open_lungs == "all":
             return torch.ones(len(volume), dtype=torch.bool)
         if self.selector is not None:
             parts = (self.canvas(part).to(self.device) for part in volume.split(32))
             if (chosen := torch.cat([self.selector(part) for part in parts]).cpu() > 0).any():
                 return chosen
-        return open_by_area(volume if in_lung_window is None else in_lung_window, self.open_lungs)
+        return by_area
 
 
 class FoldMean(Predictor):
@@ -151,10 +148,20 @@ class FoldMean(Predictor):
         first, decision = folds[0], common_decision([fold.decision for fold in folds])
         familiar = Familiar.of_all([fold.familiar for fold in folds])
         super().__init__(first.network, decision, first.open_lungs, first.hu_window, familiar)
-        self.selector, self.ordered = first.selector, first.ordered
+        self.selector, self.ordered, self.slice_step = (
+            first.selector,
+            first.ordered,
+            first.slice_step,
+        )
         self.others = nn.ModuleList(fold.network for fold in folds[1:])
         self._same_masks = _are_equal([network.unet for network in self.networks])
         self._common = [key for key in super().common_branches if self._is_common(key)]
+        self.folds = tuple(folds)
+        for network in self.networks[1:]:
+            for key in self._common:
+                network.branches[key].extractor = self.network.branches[key].extractor
+            if self._same_masks:
+                network.unet, network.masks = self.network.unet, self.network.masks
 
     @property
     def networks(self) -> list[FusionNetwork]:
@@ -224,4 +231,6 @@ def needs_of(model: Model) -> Needs:
     if isinstance(model, Masker):
         return Needs(None, model.canvas, model.hu_window)
     rules = model.hu_window, model.open_lungs, model.selector
-    return Needs(tuple(model.classes), model.canvas, *rules, model.network.masks)
+    return Needs(
+        tuple(model.classes), model.canvas, *rules, model.network.masks, slice_step=model.slice_step
+    )

@@ -1,6 +1,5 @@
 """Weights from a user's file or from an earlier run. They are all loaded, or refused."""
 
-import hashlib
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,15 +9,13 @@ from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 from covnet.storage.checkpoint import HEADER, PREFIX, read_checkpoint
+from covnet.storage.frozen import tensors_hash
 from covnet.storage.run_folder import RunFolder
 
 
 def weights_hash(module: nn.Module) -> str:
     """Return a hash of a module's tensors."""
-    sha = hashlib.sha256()
-    for name, tensor in module.state_dict().items():
-        sha.update(name.encode() + tensor.cpu().numpy().tobytes())
-    return sha.hexdigest()
+    return tensors_hash(module.state_dict())
 
 
 def is_covnets(weights: str) -> bool:
@@ -59,7 +56,8 @@ def branch_state(weights: str, key: str, name: str) -> dict[str, Tensor]:
     names = {k: (b["name"] or k).partition(".")[0] for k, b in header.get("branches", {}).items()}
     holders = [k for k in names if names[k] == name.partition(".")[0]]
     if not holders:
-        own = ", ".join(names.values()) or "a U-Net alone"
+        other = "the mean of several folds" if "folds" in header else "a U-Net alone"
+        own = ", ".join(names.values()) or other
         raise CovnetError(f"Could not load {weights} as weights for {name}: it holds {own}.")
     start = f"{key if key in holders else holders[0]}.extractor."
     return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}

@@ -55,7 +55,7 @@ def _span(profile: Tensor) -> tuple[Tensor, Tensor]:
         (1 + (stray - each.cumsum(1)) / each).clamp(0, 1).mean(1)
         for each in (profile, profile.flip(1))
     )
-    half = (_MARGIN * (1 - before - after)).clamp(_MIN_HALF_SIDE, 1)
+    half = (_MARGIN * (1 - before - after)).clamp(_MIN_HALF_SIDE, 1.0)
     return (before - after).clamp(half - 1, 1 - half), half
 
 

@@ -35,6 +35,9 @@ class Cache:
     """The folder `COVNET_CACHE`, kept under `COVNET_CACHE_GB` by dropping the least recently used.
 
     An entry is one file, so jobs can share the folder without locks, also over NFS.
+
+    Attributes:
+        written: The number of bytes that were put through this object.
     """
 
     def __init__(self) -> None:
@@ -46,7 +49,7 @@ class Cache:
             raise CovnetError(f"COVNET_CACHE_GB is {cap!r}; set it to a number.") from None
         # File times come from a coarser clock than this one.
         self._opened = time.time() - 0.05
-        self._room = 0
+        self._room = self.written = 0
 
     def _path(self, kind: str, key: str) -> Path:
         return Path(f"{self.root}/{kind}/{key[:2]}/{key}{_SUFFIX}")
@@ -76,6 +79,7 @@ class Cache:
         stored = payload + _checksum(key, payload)
         self.reserve(len(stored))
         self._room -= len(stored)
+        self.written += len(stored)
         with atomic_path(self._path(kind, key), durable=False) as scratch:
             scratch.write_bytes(stored)
 

@@ -11,6 +11,7 @@ import torch
 
 from covnet.errors import CovnetError
 from covnet.storage.atomic import atomic_path
+from covnet.storage.frozen import made_whole, set_aside
 
 FORMAT = 2
 PREFIX = "model."
@@ -29,6 +30,20 @@ def names_code(value: object) -> bool:
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
     """Write a checkpoint, leaving the previous one whole if that fails."""
+    checkpoint, shared = set_aside(checkpoint, path, _frozen_prefixes(checkpoint))
+    for file, tensors in shared.items():
+        if not file.exists():
+            _write({HEADER: {"format": FORMAT}, "state_dict": tensors}, file)
+    _write(checkpoint, path)
+
+
+def _frozen_prefixes(checkpoint: dict[str, Any]) -> list[str]:
+    branches = checkpoint.get(HEADER, {}).get("branches", {})
+    names = [f"branch_{key}.extractor" for key, branch in branches.items() if branch["frozen"]]
+    return [f"{PREFIX}network.{name}." for name in (*names, "unet")]
+
+
+def _write(checkpoint: dict[str, Any], path: Path) -> None:
     buffer = io.BytesIO()  # torch's own writer hides a full disk behind a RuntimeError
     torch.save(checkpoint, buffer)
     with atomic_path(path) as scratch:
@@ -37,6 +52,10 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Read a covnet checkpoint, refusing one that is damaged, foreign, too new or names code."""
+    return made_whole(_read(path), path, _read)
+
+
+def _read(path: Path) -> dict[str, Any]:
     outside = CovnetError(
         f"{path} names Python classes, which a covnet checkpoint never does. It was not loaded, "
         "since that could run their code. Use a checkpoint that covnet wrote."

@@ -51,7 +51,8 @@ class RunFolder:
     def checkpoint_of(cls, path: str | Path) -> Path:
         """Return a run's best checkpoint, or the path itself if it is a file."""
         path = Path(path).expanduser()
-        file = cls(path).best if path.is_dir() else path
+        run = cls(path)
+        file = (run.exported if run.exported.exists() else run.best) if path.is_dir() else path
         if not file.exists():
             raise CovnetError(f"There is no checkpoint {file}. Pass the folder of a trained run.")
         return file
@@ -77,6 +78,11 @@ class RunFolder:
         return self.path / "last.ckpt"
 
     @property
+    def exported(self) -> Path:
+        """The checkpoint in a folder that `export` wrote."""
+        return self.path / "model.ckpt"
+
+    @property
     def metrics(self) -> Path:
         """The results, which are written last."""
         return self.path / METRICS
@@ -95,6 +101,16 @@ class RunFolder:
     def fold(self, number: int) -> "RunFolder":
         """Return a fold's run."""
         return RunFolder(self.path / f"fold-{number}")
+
+    @property
+    def is_fold(self) -> bool:
+        """Whether it is one of a cross-validation's runs."""
+        parent = RunFolder(self.path.absolute().parent)
+        return parent.config.exists() and RunFolder(self.path.absolute()) in parent.folds
+
+    def frozen(self, key: str) -> Path:
+        """Return the file of a frozen backbone that this fold shares with the others."""
+        return self.path.absolute().parent / "frozen" / f"{key}.ckpt"
 
     @property
     def folds(self) -> list["RunFolder"]:

@@ -12,6 +12,7 @@ from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
 from covnet.models.backbones import PretrainedCNN
+from covnet.ranks import duration
 from covnet.storage.run_folder import RunFolder
 from covnet.training.launch import Options, listed
 from covnet.training.task import Task
@@ -117,11 +118,5 @@ class TimeEstimate(Callback):
         epoch = (time.monotonic() - self._started) * trainer.num_training_batches
         self._started = None
         left = (trainer.max_epochs or 0) - trainer.current_epoch
-        total = f", up to {_duration(epoch * left)} for {left}" if left > 1 else ""
-        log.info("On this CPU an epoch takes about %s%s.%s", _duration(epoch), total, self.advice)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(seconds, 1):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} hours"
+        total = f", up to {duration(epoch * left)} for {left}" if left > 1 else ""
+        log.info("On this CPU an epoch takes about %s%s.%s", duration(epoch), total, self.advice)

@@ -18,7 +18,7 @@ from covnet.data.cohort import Cohort
 from covnet.data.column_checks import check_inputs
 from covnet.data.needs import OpenLungs
 from covnet.errors import CovnetError
-from covnet.imaging import LUNG_WINDOW, Canvas
+from covnet.imaging import LUNG_WINDOW, SLICE_STEP, Canvas
 from covnet.inference.checkpoints import load
 from covnet.inference.decision import Decision, choose_decision
 from covnet.inference.familiarity import Familiar
@@ -58,6 +58,7 @@ class Classifier(Task):
         canvas: The size and fit of the slices.
         hu_window: The Hounsfield units that become black and white.
         open_lungs: Which slices of a volume count.
+        slice_step: The millimetres between the slices that are taken from a thin-slice volume.
         extractors: Your own extractor classes, by the name that a branch gives.
         start: A trained model to go on with, in place of a new one.
     """
@@ -82,6 +83,7 @@ class Classifier(Task):
         canvas: Canvas = Canvas(),
         hu_window: tuple[int, int] = LUNG_WINDOW,
         open_lungs: OpenLungs = "builtin",
+        slice_step: float = SLICE_STEP,
         extractors: Extractors = {},
         start: Predictor | None = None,
     ) -> None:
@@ -101,7 +103,8 @@ class Classifier(Task):
             needs_unet = any(spec.needs_unet for spec in specs.values())
             masker = _masker(segmenter) if segmenter and needs_unet else None
             spec = NetworkSpec(list(classes), specs, canvas, head, window)
-            start = Predictor(FusionNetwork(spec, extractors, masker), None, open_lungs, hu_window)
+            network = FusionNetwork(spec, extractors, masker)
+            start = Predictor(network, None, open_lungs, hu_window, slice_step=slice_step)
         super().__init__(start, optimizer, augmentation.build() if augmentation else None)
         self.balance, self.specificity = balance, specificity
         self.pretrained = {key for key, spec in specs.items() if spec.is_pretrained}

@@ -31,9 +31,9 @@ def check_size(task: "Classifier", slices: int, views: int) -> None:
         ranks.fail("data.views above 1 needs model.augmentation. Set --data.views=1.")
     if network.spec.head.kind == "svm" and slices * views > _MAX_KERNEL_SAMPLES:
         ranks.fail(
-            f"An RBF SVM takes at most {_MAX_KERNEL_SAMPLES:,} training slices, and there are "
-            f"{slices * views:,}. Use --model.head.kind=logistic or linear_svm, or fewer "
-            "--data.views."
+            f"An RBF SVM takes at most {_MAX_KERNEL_SAMPLES:,} training slices, and this data "
+            f"gives {slices * views:,} or more. Use --model.head.kind=logistic or linear_svm, or "
+            "fewer --data.views."
         )
 
 

@@ -49,7 +49,7 @@ def crossval(*configs: Source, overrides: Overrides = (), extractors: Extractors
         ranks.on_first(lay_out)
     try:
         for fold in folds if only is None else [only]:
-            run(_with_fold(common, fold), folder.fold(fold), extractors)
+            run(_with_fold(common, fold), folder.fold(fold), extractors, found=settings.data.found)
     except CovnetError:
         if only is None and ranks.rank() == 0:
             folder.discard_if_unused()

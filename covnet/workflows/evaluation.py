@@ -8,10 +8,12 @@ from typing import Any
 import pandas as pd
 
 from covnet import ranks
+from covnet.data.classes import match_classes
 from covnet.data.cohort import Cohort
 from covnet.data.column_checks import check_numbers, check_subgroups
 from covnet.data.needs import Needs
 from covnet.data.open_slices import keep_open_slices
+from covnet.data.reading import is_long
 from covnet.data.returning import returning_patients
 from covnet.errors import CovnetError
 from covnet.evaluation.results import Results, read_appendix
@@ -23,6 +25,7 @@ from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
 from covnet.training.launch import start
 from covnet.workflows.configs import Config, Overrides, Source, layers, leaves, stack
+from covnet.workflows.preparation import prepare
 from covnet.workflows.settings import Settings
 from covnet.workflows.stored import stored_config
 from covnet.workflows.tasks import check_segmenter
@@ -130,8 +133,11 @@ def _on_other_data(
     # Other data need not have the columns that the run's own subgroups came from.
     config = stack([stored, {"report.subgroups": []}, *changes, fixed])
     settings = Settings([{key: config[key] for key in ("data", "trainer", "report")}])
-    start(settings.trainer)
+    runtime = start(settings.trainer)
     check_segmenter(model, settings.data)
+    if isinstance(model, Predictor) and is_long(settings.data.found.items):
+        match_classes(settings.data.label_names, model.classes)
+        prepare(settings.data, needs, model, runtime)
     everyone = keep_open_slices(settings.data.read(needs), needs).with_parts(None)
     known = _known_patients(everyone, run, needs) if run else set()
     seen = everyone.table["patient"].isin(known)

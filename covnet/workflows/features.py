@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import torch
 
-from covnet.data.given_masks import read_masks
 from covnet.data.items import Item
+from covnet.data.reading import Reading
 from covnet.errors import CovnetError
-from covnet.imaging import ReadOptions, Scan
+from covnet.imaging import ReadOptions
 from covnet.inference.checkpoints import load
-from covnet.inference.inputs import for_each_scan
+from covnet.inference.inputs import for_each_scan, read_chest
 from covnet.inference.loop import scan_batches
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
@@ -75,9 +76,9 @@ def features(
     runtime = Runtime.choose(accelerator, precision or "32-true")
     runtime.place(model.eval())
 
-    def describe(item: Item, scan: Scan) -> pd.DataFrame:
-        given, blocks = read_masks(item, scan) if model.network.masks.given else {}, []
-        for batch in scan_batches(model, scan.slices, given, {}, runtime):
+    def describe(item: Item, read: Reading) -> pd.DataFrame:
+        scan, blocks = read.scan, []
+        for batch in scan_batches(model, scan.slices, read.masks, {}, runtime):
             with runtime.inference():
                 found = model.network.extract(batch.slices, list(branches), batch.masks)
             blocks.append(torch.cat([values.cpu() for values in found.values()], 1))
@@ -85,7 +86,10 @@ def features(
         return rows.join(pd.DataFrame(torch.cat(blocks).numpy(), columns=names))
 
     reading = ReadOptions(model.hu_window, orientation)
-    outcome = for_each_scan(inputs, describe, reading, any_window=True)
+    read = partial(
+        read_chest, reading=reading, masks=bool(model.network.masks.given), any_window=True
+    )
+    outcome = for_each_scan(inputs, read, describe)
     table = pd.concat(
         outcome.results or [pd.DataFrame(columns=["path", "slice", *names])], ignore_index=True
     )

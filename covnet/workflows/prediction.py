@@ -7,17 +7,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from covnet.data.given_masks import read_masks
 from covnet.data.items import Item
-from covnet.data.needs import in_lung_window
+from covnet.data.needs import in_lung_window, open_by_area
+from covnet.data.reading import Reading
 from covnet.errors import CovnetError
 from covnet.evaluation.summary import track_record
-from covnet.imaging import ReadOptions, Scan
+from covnet.imaging import ReadOptions
+from covnet.imaging.thinning import positions_in
 from covnet.inference import loop
 from covnet.inference.cautions import Evidence
 from covnet.inference.checkpoints import load
-from covnet.inference.inputs import for_each_scan
-from covnet.inference.predictor import Predictor
+from covnet.inference.inputs import for_each_scan, read_chest
+from covnet.inference.predictor import Predictor, needs_of
 from covnet.inference.runtime import Runtime
 from covnet.inference.table import probability_columns, with_attention
 from covnet.models.branch import Extractors
@@ -36,7 +37,8 @@ class Predictions:
 
     Attributes:
         slices: A row per slice. `pooled` says whether it counts towards its scan's answer, and
-            under a head of that kind `attention` says how much.
+            under a head of that kind `attention` says how much. A slice that does not count has
+            no probabilities, unless `all_slices` was set.
         scans: A row per scan. `caution` is empty, or says why the answer is doubtful.
         failures: A message for each input that got no answer.
         positive: The positive class of a binary model.
@@ -64,6 +66,7 @@ def predict(
     orientation: str | None = None,
     accelerator: str = "auto",
     precision: str | None = None,
+    all_slices: bool = False,
     extractors: Extractors = {},
 ) -> Predictions:
     """Classify images, volumes and DICOM series. Ctrl-C keeps the scans that are done.
@@ -78,6 +81,7 @@ def predict(
         orientation: The directions of the axes, for volumes whose header states none.
         accelerator: `auto`, `cpu` or `gpu`.
         precision: By default, chosen from the hardware.
+        all_slices: Also score the slices of a volume that do not count towards its answer.
         extractors: Your own extractor classes, by the name that a branch gives.
     """
     table_path = None if out is None else Path(out).expanduser()
@@ -92,18 +96,37 @@ def predict(
     )
     runtime.place(model)
 
-    def classify(item: Item, scan: Scan) -> tuple[pd.DataFrame, Evidence]:
-        path, is_image = item.source.path, item.source.kind == "picture"
-        counted = np.ones(len(scan.slices), bool)
-        if not is_image:
-            counted = model.open_slices(scan.slices, in_lung_window(scan, reading)).numpy()
+    step = needs_of(model).step
+    any_window = model.familiar is not None and model.familiar.odd_window
+    options = {"masks": bool(model.network.masks.given), "any_window": any_window}
+
+    def read(item: Item) -> Reading:
+        found = read_chest(item, reading, 0 if all_slices else step, **options)
+        if item.source.kind == "picture" or model.open_lungs == "all":
+            return found
+        seen = in_lung_window(found.scan, reading)[candidates(found)]
+        return found._replace(open=open_by_area(seen, model.open_lungs))
+
+    def candidates(found: Reading) -> slice:
+        taken = positions_in(found.scan, step if all_slices else 0)
+        return slice(taken.start, None, taken.step)
+
+    def classify(item: Item, found: Reading) -> tuple[pd.DataFrame, Evidence]:
+        path, slices = item.source.path, found.scan.slices
+        counted = np.full(len(slices), found.open is None)
+        if found.open is not None:
+            some = candidates(found)
+            counted[some] = model.open_slices(slices[some], found.open).numpy()
         if not counted.any():
             raise CovnetError("No slice shows open lungs.")
-        given = read_masks(item, scan) if model.network.masks.given else {}
-        batches = loop.scan_batches(model, scan.slices, given, item.columns, runtime)
+        scored = np.flatnonzero(counted | all_slices).tolist()
+        slices, counted = slices if all_slices else slices[scored], counted[scored]
+        given = {kind: mask[scored] for kind, mask in found.masks.items()}
+        batches = loop.scan_batches(model, slices, given, item.columns, runtime)
         each = loop.by_row([loop.answer(model, batches, runtime)])[1]
-        name = path.parent if is_image and folder_scans else path
-        rows = (str(path), np.arange(len(each)), str(name), counted)
+        name = path.parent if item.source.kind == "picture" and folder_scans else path
+        places = [found.positions[at] for at in scored]
+        rows = (str(path), places, str(name), counted)
         table = pd.DataFrame(dict(zip(_SLICE_COLUMNS, rows, strict=True)))
         answers = each.mean(1)
         answers[~counted, -1] = -np.inf
@@ -111,18 +134,19 @@ def predict(
         if maps is not None:
             answer = model.decision.scan_table(table[counted], model.classes)["predicted"].item()
             by = "attention" if "attention" in table else f"p_{answer}"
-            telling = sorted(table[counted].nlargest(_EXPLAINED, by)["slice"])
+            telling = sorted(table[counted].nlargest(_EXPLAINED, by).index)
             values = {name: np.array([text]) for name, text in item.columns.items()}
             own = {at: {kind: mask[at, None] for kind, mask in given.items()} for at in telling}
             maps.add(
                 item.source,
-                {at: model.explain(scan.slices[at], answer, own[at], values) for at in telling},
+                {places[at]: model.explain(slices[at], answer, own[at], values) for at in telling},
             )
-        return table, Evidence.of(model, scan.slices, each, counted)
+        return _with_unscored(table, found.positions.stop), Evidence.of(
+            model, slices, each, counted
+        )
 
-    any_window = model.familiar is not None and model.familiar.odd_window
     columns = [name for encoder in model.network.clinical.values() for name in encoder.columns]
-    outcome = for_each_scan(inputs, classify, reading, any_window=any_window, columns=columns)
+    outcome = for_each_scan(inputs, read, classify, columns)
     slices, scans = _tables(outcome.results, model)
     if maps is not None:
         maps.write_shares()
@@ -133,6 +157,13 @@ def predict(
     outcome.raise_if_stopped(outcome.results and table_path)
     positive = model.classes[1] if len(model.classes) == 2 else None
     return Predictions(slices, scans, outcome.failures, positive, _track_record(Path(run)))
+
+
+def _with_unscored(table: pd.DataFrame, length: int) -> pd.DataFrame:
+    """Give every slice of a scan a row. Those that were not scored have no probabilities."""
+    whole = table.set_index(table["slice"].to_numpy()).reindex(range(length))
+    whole = whole.assign(path=table["path"][0], slice=whole.index, scan=table["scan"][0])
+    return whole.assign(pooled=whole["pooled"].eq(True), score=whole["score"].fillna(-np.inf))
 
 
 def _tables(
@@ -165,6 +196,9 @@ def _tables(
 
 def _track_record(run: Path) -> str:
     folder = RunFolder.around(run.expanduser())
+    exported = RunFolder.checkpoint_of(run) if folder is None else run
+    if exported.name == RunFolder(run).exported.name and exported.with_name("README.md").exists():
+        return f"The model's test results are in {exported.with_name('README.md')}."
     if folder is None or not folder.results.metrics.exists():
         return "No test results came with this model."
     return track_record(json.loads(folder.results.metrics.read_text(encoding="utf-8")))

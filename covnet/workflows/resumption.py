@@ -42,10 +42,12 @@ def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = 
         )
     path = Path(run)
     folder = RunFolder.existing(path.parent if path.name == "last.ckpt" else path)
+    found = None
     for each in folder.folds or [folder]:
         config = stack([stored_config(each.config, keys), *changes])
+        config["data"].setdefault("slice_step", 0)  # the runs of format 1 take every slice
         check_allocation(config["trainer"])
-        run_to_end(config, each, extractors)
+        found = run_to_end(config, each, extractors, found=found)
     if folder.folds:
         join_folds(folder)
     return folder.path

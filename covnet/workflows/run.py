@@ -11,6 +11,7 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from covnet import ranks
 from covnet.data.cohort import SPLIT_COLUMNS, Cohort
+from covnet.data.items import Listing
 from covnet.data.splits import HELD_OUT, part_sizes
 from covnet.errors import CovnetError
 from covnet.evaluation.report.appendix import Appendix
@@ -43,7 +44,8 @@ def run(
     *,
     new: bool = False,
     split: pd.DataFrame | None = None,
-) -> None:
+    found: Listing | None = None,
+) -> Listing:
     """Take a run to its end, from wherever it stands. Bad input shows before anything is written.
 
     Args:
@@ -52,8 +54,14 @@ def run(
         extractors: Your own extractor classes, by the name that a branch gives.
         new: Refuse a folder that holds anything.
         split: Another run's split of the same files, to follow in place of drawing one.
+        found: Another fold's listing of the same files, since making one can take minutes.
+
+    Returns:
+        The listing.
     """
     settings = Settings([config])
+    if found is not None:
+        settings.data.found = found
     runtime = start(settings.trainer)
     with folder.locked(), requeuing(), torch.random.fork_rng(devices=[]):
         if new:
@@ -66,17 +74,17 @@ def run(
         if resumed:
             cohort = settings.data.read(task.needs, read_csv(folder.split))
         else:
-            cohort = new_cohort(settings, task, split)
             earlier.check()
+            cohort = new_cohort(settings, task, runtime, split, final=not earlier.stand_ins)
         if ranks.on_first(lambda: is_finished(folder, settings.config)):
             log.info("%s has already finished.", folder.path)
-            return
+            return settings.data.found
         ranks.on_first(lambda: _open(folder, settings, None if resumed else cohort))
         if earlier.stand_ins and not resumed:
             for own_config, own_folder, own_split in earlier.runs(cohort):
                 run(own_config, own_folder, extractors, split=own_split)
             task = make_task(settings, extractors, None, earlier.results)
-            cohort = new_cohort(settings, task, split)
+            cohort = new_cohort(settings, task, runtime, split, final=True)
         _announce(settings, task, cohort, runtime, folder)
         with _tracked(settings, runtime, folder) as tracker:
             # A fitted head has nothing to continue.
@@ -88,6 +96,7 @@ def run(
                 ranks.on_first(lambda: results.write(target.path))
                 if settings.config["test"]:
                     log_results(tracker, results, pictures=settings.tracking.pictures)
+    return settings.data.found
 
 
 def _trainer(settings: Settings, task: Task, runtime: Runtime, folder: RunFolder) -> Trainer:

@@ -1,16 +1,18 @@
 """`covnet segment`."""
 
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 from PIL import Image
 
 from covnet.data.items import Item
+from covnet.data.reading import Reading
 from covnet.errors import CovnetError
-from covnet.imaging import ReadOptions, Scan, free_name
+from covnet.imaging import ReadOptions, free_name
 from covnet.inference.checkpoints import load
-from covnet.inference.inputs import for_each_scan
+from covnet.inference.inputs import for_each_scan, read_chest
 from covnet.inference.runtime import Runtime
 from covnet.segmentation import Involvement, Masker, involvement, overlay
 from covnet.storage.atomic import atomic_path
@@ -58,7 +60,8 @@ def segment(
     runtime.place(model)
     taken: set[str] = set()
 
-    def mark(item: Item, scan: Scan) -> dict[str, object]:
+    def mark(item: Item, found: Reading) -> dict[str, object]:
+        scan = found.scan
         with runtime.inference():
             lungs, lesions = model.segment(scan.slices)
         shares = involvement(
@@ -71,7 +74,8 @@ def segment(
             Image.fromarray(overlay(scan.slices, lungs, lesions)).save(scratch)
         return {"path": str(item.source.path), **asdict(shares), "name": name}
 
-    outcome = for_each_scan(inputs, mark, ReadOptions(model.hu_window, orientation))
+    read = partial(read_chest, reading=ReadOptions(model.hu_window, orientation))
+    outcome = for_each_scan(inputs, read, mark)
     rows = outcome.results
     columns = ["path", *(field.name for field in fields(Involvement)), "name"]
     scans = pd.DataFrame(rows, columns=columns).round(6)

@@ -24,7 +24,15 @@ from covnet.training.tracking import Tracking
 from covnet.workflows.configs import Config, Overrides, Source, layers, leaves, parse_value, stack
 
 _TASKS: dict[str, type[Task]] = {"classification": Classifier, "segmentation": Segmenter}
-_FROM_ELSEWHERE = {"classes", "canvas", "hu_window", "open_lungs", "extractors", "start"}
+_FROM_ELSEWHERE = {
+    "classes",
+    "canvas",
+    "hu_window",
+    "open_lungs",
+    "slice_step",
+    "extractors",
+    "start",
+}
 _TRAINER = {
     "max_epochs": 100,
     "deterministic": True,

@@ -11,7 +11,9 @@ from covnet import ranks
 from covnet.data.cohort import Cohort
 from covnet.data.column_checks import check_subgroups
 from covnet.data.module import SliceData
+from covnet.data.reading import is_long
 from covnet.inference.predictor import Model, Predictor
+from covnet.inference.runtime import Runtime
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.branch import Extractors
 from covnet.models.weights import weights_hash
@@ -23,7 +25,11 @@ from covnet.training.classifier import is_recipe
 from covnet.training.head_fitting import check_size
 from covnet.training.segmenter import NEEDS_MASKS
 from covnet.training.task import Task
+from covnet.workflows.preparation import prepare
 from covnet.workflows.settings import Settings
+
+# An estimate from a few scans is refused only if it is clearly too large.
+_SURELY = 0.8
 
 
 def make_task(
@@ -43,7 +49,8 @@ def make_task(
     items = data.found.items
     if settings.task is Classifier:
         classes = getattr(start, "classes", None) or data.classes
-        options |= {"classes": classes, "open_lungs": data.open_lungs, "extractors": extractors}
+        options |= {"classes": classes, "extractors": extractors}
+        options |= {"open_lungs": data.open_lungs, "slice_step": data.slice_step}
     elif not all(item.lungs and item.lesions for item in items):
         ranks.fail(NEEDS_MASKS)
     made: list[Task] = []
@@ -52,20 +59,44 @@ def make_task(
     return made[0]
 
 
-def new_cohort(settings: Settings, task: Task, split: pd.DataFrame | None) -> Cohort:
-    """Split the data, or follow another run's split, and check that the task can use it."""
+def new_cohort(
+    settings: Settings, task: Task, runtime: Runtime, split: pd.DataFrame | None, *, final: bool
+) -> Cohort:
+    """Split the data, or follow another run's split, and check that the task can use it.
+
+    Args:
+        settings: The run's settings.
+        task: Its task.
+        runtime: The device and precision.
+        split: Another run's split of the same files.
+        final: Whether the task has its true weights, and not stand-ins for an earlier run's.
+    """
     data = settings.data
     if not is_recipe(settings.model.get("segmenter")):  # until then, the built-in one stands in
         check_segmenter(task.model, data)
+    if isinstance(task, Classifier) and is_long(data.found.items):
+        outline = ranks.on_first(lambda: data.outline(task.needs))
+        _check_columns(settings, task, outline)
+        share = len(outline.rows("train")) / len(outline) * _SURELY
+
+        def check_slices(count: float) -> None:
+            if data.protocol == "patient":
+                check_size(task, int(count * share), data.views)
+
+        prepare(data, task.needs, task.model if final else None, runtime, check_slices)
     cohort = data.split(task.needs) if split is None else data.read(task.needs).following(split)
     if isinstance(task, Classifier):
         check_size(task, len(cohort.rows("train")), data.views)
-        task.fit_columns(cohort)
-        ranks.on_first(lambda: check_subgroups(cohort, settings.reporting.subgroups))
+        _check_columns(settings, task, cohort)
         branches = [settings.model["backbone"], *(settings.model["branches"] or {}).values()]
         for weights in {branch.weights for branch in branches if branch and branch.weights}:
             _check_unseen(cohort, Path(weights).expanduser())
     return cohort
+
+
+def _check_columns(settings: Settings, task: Classifier, cohort: Cohort) -> None:
+    task.fit_columns(cohort)
+    ranks.on_first(lambda: check_subgroups(cohort, settings.reporting.subgroups))
 
 
 def check_segmenter(model: Model, data: SliceData) -> None:

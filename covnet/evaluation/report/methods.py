@@ -42,14 +42,26 @@ def _of_branch(branch: Branch) -> str:
     return text
 
 
+def slices_used(model: Predictor) -> str:
+    """Say which slices of a volume count."""
+    if model.open_lungs == "all":
+        return "all slices"
+    rule = "with at least half of the scan's largest lung area"
+    if model.open_lungs == "hog_svm":
+        rule = "that a HOG + SVM took for open lungs"
+    spacing = f", one in every {model.slice_step:g} mm where slices are thinner"
+    return f"the slices {rule}{spacing * bool(model.slice_step)}"
+
+
 def describe(model: Predictor) -> str:
-    """Return two sentences about a model."""
+    """Return a few sentences about a model."""
     network, (low, high) = model.network, model.hu_window
     canvas, branches = network.spec.canvas, list(map(_of_branch, network.branches.values()))
     features = " and ".join(filter(None, (", ".join(branches[:-1]), branches[-1])))
     fitted = "stretched" if canvas.fit == "stretch" else "padded"
     return (
         f"Hounsfield units were windowed from {low} to {high}; images kept their grey levels. "
+        f"Of a volume, the model used {slices_used(model)}. "
         f"Slices were {fitted} to {canvas.size} × {canvas.size} pixels, and classified by "
         f"{_HEADS[network.spec.head.kind]} over {features}."
     )

@@ -1,5 +1,6 @@
 """Reading a series as a scan."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,36 +12,54 @@ from covnet.imaging.dicom.frames import decode_into
 from covnet.imaging.dicom.headers import Header, Parsed, read_headers
 from covnet.imaging.dicom.privacy import DAMAGED
 from covnet.imaging.dicom.repeats import without_repeats
-from covnet.imaging.dicom.stack import stack_slices
+from covnet.imaging.dicom.stack import Stack, stack_slices
 from covnet.imaging.options import ReadOptions
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.scan import Scan, windowed
 from covnet.imaging.source import Source
+from covnet.imaging.thinning import spaced
 from covnet.imaging.units import Units, check_hu_, volume_units_
 from covnet.imaging.volumes.grid import VolumeGrid
 
 
 def read_series(source: Source, options: ReadOptions, parsed: Parsed) -> Scan:
-    """Decode a series a slice at a time, straight into its final place."""
-    headers = []
-    for file in source.files:
-        frames = [header for header in parsed.get(file) or read_headers(file) if not header.unfit]
-        if not frames:
-            raise UnreadableError(file, DAMAGED)
-        headers += frames
+    """Read a whole series."""
+    headers = [header for file in source.files for header in _slices_in(file, parsed)]
     # The search has left out repeated files, but it cannot leave out a part of a file.
     if len(headers) > len(source.files):
         headers = without_repeats(headers, source.path)
-    stack = stack_slices(headers, source.path)
+    return _decode(stack_slices(headers, source.path), source, options)
+
+
+def read_some_files(source: Source, options: ReadOptions, step: float) -> tuple[Scan, range] | None:
+    """Open only the files of the `spaced` slices; None unless there is a file for each slice."""
+    first, last = (_slices_in(source.files[at], {}) for at in (0, -1))
+    if len(source.files) < 2 or len(first) > 1 or len(last) > 1:
+        return None
+    length = math.dist(first[0].plane.origin, last[0].plane.origin)
+    positions = spaced(len(source.files), length / (len(source.files) - 1), step)
+    headers = [_slices_in(source.files[at], {})[0] for at in positions]
+    # The search has judged the gaps of the whole series.
+    return _decode(stack_slices(headers, source.path, gaps=False), source, options), positions
+
+
+def _slices_in(file: Path, parsed: Parsed) -> list[Header]:
+    frames = [header for header in parsed.get(file) or read_headers(file) if not header.unfit]
+    if not frames:
+        raise UnreadableError(file, DAMAGED)
+    return frames
+
+
+def _decode(stack: Stack, source: Source, options: ReadOptions) -> Scan:
+    """Decode a slice at a time, straight into its final place."""
+    headers = stack.slices
     rows, columns = headers[0].shape
     grid = VolumeGrid.at((columns, rows, len(headers)), stack.affine)
     values = np.empty(grid.shape, np.float32)
     decode_into(grid.as_stored(values).T[:: stack.direction], stack.slices)
     slices, hu, notes = windowed(values, series_units_(values, headers, source.path), options)
     volumes = torch.from_numpy(stack.voxel_volumes)
-    return Scan(
-        "dicom", slices, hu, grid.spacing, grid, volumes, source.notes + stack.notes + notes
-    )
+    return Scan("dicom", slices, hu, grid.spacing, grid, volumes, source.notes + notes)
 
 
 def series_units_(values: NDArray[np.float32], headers: Sequence[Header], path: Path) -> Units:

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 
-from tqdm import tqdm
-
+from covnet import ranks, workers
 from covnet.imaging.dicom.choice import Series, best_series
 from covnet.imaging.dicom.headers import Header, Parsed, read_headers
 from covnet.imaging.dicom.joining import JOINED, groups, join_lone_slices
@@ -15,6 +15,8 @@ from covnet.imaging.dicom.repeats import without_repeats
 from covnet.imaging.dicom.stack import stack_slices
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.source import Found, Source
+
+_FILES_PER_BATCH = 500
 
 
 def add_studies(files: Sequence[Path], found: Found, parsed: Parsed) -> None:
@@ -38,18 +40,29 @@ def _read_all(
     files: Sequence[Path], found: Found, parsed: Parsed
 ) -> tuple[list[Header], list[Path]]:
     """The headers of the images, and the files too damaged to tell which series they are of."""
-    headers, damaged = [], []
-    for file in tqdm(files, "Reading DICOM headers", delay=2, leave=False, disable=None):
-        try:
-            frames = parsed[file] = read_headers(file)
-        except UnreadableError as error:
-            found.failed.append((file, error.reason))
-            damaged.append(file)
-            continue
+    new, failures = [file for file in files if file not in parsed], {}
+    with closing(workers.mapped(_try_reading, new, batch=_FILES_PER_BATCH)) as outcomes:
+        work = ranks.progress(outcomes, "Reading DICOM headers", "file", len(new))
+        for file, outcome in zip(new, work, strict=True):
+            if isinstance(outcome, str):
+                failures[file] = outcome
+            else:
+                parsed[file] = outcome
+    found.failed += failures.items()
+    headers = []
+    for file in (file for file in files if file not in failures):
+        frames = parsed[file]
         if not frames:
             found.left_out.append((file, "It is a DICOM report or index, not an image."))
         headers += frames
-    return headers, damaged
+    return headers, list(failures)
+
+
+def _try_reading(file: Path) -> list[Header] | str:
+    try:
+        return read_headers(file)
+    except UnreadableError as error:
+        return error.reason
 
 
 class _Export:
@@ -97,10 +110,11 @@ class _Export:
                 )
             if cut := next((header.path for header in series if not header.whole), None):
                 raise UnreadableError(cut, DAMAGED)
-            slices = stack_slices(without_repeats(series, path), path).slices
+            stack = stack_slices(without_repeats(series, path), path)
         except UnreadableError as error:
             self.found.failed.append((error.path, error.reason))
             return
+        slices = stack.slices
         files = tuple(dict.fromkeys(header.path for header in slices))
         notes = []
         if series[0].series.startswith(JOINED):
@@ -109,7 +123,7 @@ class _Export:
             notes.append(f"Repeated slices were left out: {len(series) - len(slices)}.")
         patient = self.patients[series[0].identity]
         path = path if path == files[0].parent else files[0]
-        self.found.sources.append(Source(path, "dicom", files, patient, tuple(notes)))
+        self.found.sources.append(Source(path, "dicom", files, patient, (*notes, *stack.notes)))
         repeats = {header.path for header in series}.difference(files)
         self.found.left_out += [(file, "It repeats a slice of its series.") for file in repeats]
 

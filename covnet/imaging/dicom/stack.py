@@ -53,8 +53,8 @@ def is_even(depths: NDArray[np.float64]) -> bool:
     )
 
 
-def stack_slices(headers: Sequence[Header], path: Path) -> Stack:
-    """Order slices that have no repeats by position.
+def stack_slices(headers: Sequence[Header], path: Path, *, gaps: bool = True) -> Stack:
+    """Order slices that have no repeats by position, and judge any `gaps` between them.
 
     Raises:
         UnreadableError: If they are not one volume, or much of it is missing.
@@ -81,7 +81,7 @@ def stack_slices(headers: Sequence[Header], path: Path) -> Stack:
         step = normal * heights
     else:
         _check_in_line(origins, depths, path)
-        if not is_even(depths):
+        if gaps and not is_even(depths):
             notes = (_uneven(np.diff(depths), min(header.thickness for header in slices), path),)
         heights = np.gradient(depths)
         step = (origins[-1] - origins[0]) / (len(slices) - 1)

@@ -1,0 +1,122 @@
+"""The model card. It holds counts and metrics, and no path, id or value of a table's cell."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from jinja2 import Environment, StrictUndefined
+
+from covnet.evaluation import summary
+from covnet.evaluation.report.appendix import Appendix
+from covnet.evaluation.report.methods import describe
+from covnet.imaging.window import AIR
+from covnet.inference.predictor import Predictor
+
+_POOLING = {
+    "mean": "A scan's probabilities are the mean over its slices",
+    "top_quarter": "A scan's probability is the mean of the highest quarter of its slices'",
+    "max": "A scan's probability is the highest of its slices'",
+    "attention": "A scan's logits are the mean over its slices, weighted by their attention",
+}
+
+
+def model_card(
+    model: Predictor,
+    metrics: dict[str, Any] | None,
+    appendix: Appendix,
+    split: pd.DataFrame | None,
+    licences: Sequence[str],
+    *,
+    onnx: bool,
+) -> str:
+    """Return the card as Markdown.
+
+    Args:
+        model: The model.
+        metrics: Its run's `metrics.json`, if there is one.
+        appendix: What else its run's report shows.
+        split: The slices that the run used.
+        licences: A sentence on each set of weights in the model.
+        onnx: Whether `model.onnx` lies beside the card.
+    """
+    source = Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8")
+    environment = Environment(
+        undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
+    environment.filters |= {"plain": _plain, "table": _table}
+    metrics = metrics and _without_group_names(metrics)
+    (low, high), decision = model.hu_window, model.decision
+    threshold = f", and it is positive above {decision.threshold:g}" * (len(model.classes) == 2)
+    return environment.from_string(source).render(
+        classes=model.classes,
+        description=describe(model),
+        training=appendix.training,
+        folds=len(model.networks),
+        rule=f"{_POOLING[decision.aggregation]}{threshold}.",
+        dataset=metrics["dataset"].replace("your own", "the authors' own")
+        if metrics
+        else "these slices",
+        patients=summary.facts(metrics)["Patients"] if metrics else "counted as in the run",
+        counts=None if split is None else _counts(split),
+        record=metrics and summary.track_record(metrics),
+        results=metrics and _results(metrics),
+        audited=bool(appendix.findings),
+        flags=[finding for finding in appendix.findings if finding["flagged"]],
+        licences=licences,
+        onnx=onnx,
+        size=model.canvas.size,
+        pad=model.canvas.fit == "pad",
+        low=low,
+        high=high,
+        floor=max(low, AIR),
+    )
+
+
+def _without_group_names(metrics: dict[str, Any]) -> dict[str, Any]:
+    """A group is a value of the user's table, and can be a person's name."""
+
+    def numbered(run: dict[str, Any], number: int) -> dict[str, Any]:
+        return run | {"group": str(number)} if run.get("group") else run
+
+    folds = [numbered(fold, n) for n, fold in enumerate(metrics.get("folds", []), 1)]
+    return numbered(metrics, 1) | ({"folds": folds} if folds else {})
+
+
+def _counts(split: pd.DataFrame) -> list[list[str]]:
+    rows = [
+        [
+            str(label),
+            *(f"{n:,}" for n in (own["patient"].nunique(), own["scan"].nunique(), len(own))),
+        ]
+        for label, own in split.groupby("label")
+    ]
+    return [["class", "patients", "scans", "slices"], *rows]
+
+
+def _results(metrics: dict[str, Any]) -> list[list[str]]:
+    names = summary.headline(metrics)
+    rows = {f"by {level}": metrics[level] for level in summary.levels(metrics)}
+    for fold in metrics.get("folds", []):
+        if fold.get("group"):
+            level = summary.levels(fold)[0]
+            rows[f"group {fold['group']} left out, by {level}"] = fold[level]
+    cells = [
+        [title, *(summary.metric_text(own.get(n)) for n in names)] for title, own in rows.items()
+    ]
+    return [["", *map(summary.metric_title, names)], *cells]
+
+
+def _plain(text: str) -> str:
+    """Keep a user's words from becoming Markdown or HTML."""
+    return re.sub(r"[\\`*\[\]<>|&~#]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    lines = [
+        list(map(_plain, rows[0])),
+        ["---"] * len(rows[0]),
+        *(map(_plain, row) for row in rows[1:]),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,39 @@
+"""Taking a slice every few millimetres, since closer neighbours show almost the same."""
+
+from dataclasses import replace
+
+from covnet.imaging.scan import Scan
+
+SLICE_STEP = 5.0
+"""The default, in millimetres."""
+
+# A header's spacing can be a placeholder, so a scan never shrinks below this.
+_MIN_SLICES = 40
+_CHEST_MM = 300
+_ROUNDING = 0.01
+
+
+def spaced(count: int, spacing: float | None, step: float) -> range:
+    """Return the slices that lie at most `step` millimetres apart. The range stops at `count`.
+
+    Example:
+        >>> spaced(300, 1.25, 5), spaced(300, 3, 5), spaced(100, 1, 5)
+        (range(1, 300, 4), range(0, 300), range(0, 100, 2))
+    """
+    stride = int(step / (spacing or _CHEST_MM / count) + _ROUNDING)
+    stride = max(min(stride, count // _MIN_SLICES), 1)
+    return range((count - 1) % stride // 2, count, stride)
+
+
+def positions_in(scan: Scan, step: float) -> range:
+    """Return the `spaced` slices of a whole scan."""
+    return spaced(len(scan.slices), scan.spacing and scan.spacing[0], step)
+
+
+def thinned(scan: Scan, positions: range) -> Scan:
+    """Return some slices of a scan. It no longer has a geometry, so it serves for viewing only."""
+    if positions.step == 1:
+        return scan
+    rows = list(positions)
+    hu = None if scan.hu is None else scan.hu[rows]
+    return replace(scan, slices=scan.slices[rows], hu=hu, spacing=None, voxel_volumes=None)

@@ -1,0 +1,169 @@
+"""A classifier as one ONNX graph, which is checked against the model before it is handed out."""
+
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from covnet.data.phantom import draw_patient
+from covnet.errors import CovnetError
+from covnet.inference.predictor import Predictor
+from covnet.models import FusionNetwork
+
+TOLERANCE = 1e-3
+_OPSET = 18
+_PROBE_SIDE = 224
+_WITHOUT_ONNX = "To export the checkpoint and the model card alone, pass --skip_onnx."
+
+
+class _Graph(nn.Module):
+    """Gives the exporter a function of the slices, with the weights that it uses."""
+
+    def __init__(self, owner: nn.Module, function: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.owner, self.function = owner, function
+
+    def forward(self, slices: Tensor) -> Any:
+        return self.function(slices)
+
+
+def to_onnx(model: Predictor) -> bytes:
+    """Return the graph from `slices`, (N, 1, S, S) in [0, 1], to `probabilities`, (N, classes).
+
+    An attention head adds the output `attention`, (N,), whose softmax weighs a scan's slices.
+    """
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise CovnetError(
+            'The ONNX packages are not installed. In covnet\'s folder, run: pip install ".[onnx]". '
+            + _WITHOUT_ONNX
+        )
+    for key, branch in model.network.branches.items():
+        if cause := _plain_obstacle(model.network, key):
+            raise _refusal(f"The branch {key!r} ({branch.name})", cause)
+    names = ["probabilities", *["attention"] * (model.network.spec.head.kind == "attention")]
+
+    def answer(slices: Tensor) -> tuple[Tensor, ...]:
+        each = model.each(model.canvas(slices))
+        return (each[..., :-1].softmax(2).mean(1), each[..., -1].mean(1))[: len(names)]
+
+    phantoms = (draw_patient(n, diseased=n > 0, slices=2, size=_PROBE_SIDE).slices for n in (0, 1))
+    probes = model.canvas(torch.from_numpy(np.concatenate(list(phantoms)))[:, None] / 255)
+    try:
+        graph = _checked(_Graph(model, answer), probes, names)
+    except _Failure as failure:
+        raise _blame(model.network, probes, str(failure)) from failure
+    graph.metadata_props.add(key="classes", value=json.dumps(model.classes))
+    return bytes(graph.SerializeToString())
+
+
+def _refusal(part: str, cause: str) -> CovnetError:
+    return CovnetError(f"{part} cannot be exported to ONNX: {cause}. {_WITHOUT_ONNX}")
+
+
+def _plain_obstacle(network: FusionNetwork, key: str) -> str | None:
+    spec = network.branches[key].spec
+    sources = {name.partition("/")[0] for name in spec.masks.values()}
+    if spec.columns:
+        return "it needs the columns of a table, and the graph takes only slices"
+    if "given" in sources:
+        return "it needs masks that come with each scan, and the graph takes only slices"
+    if classical := sorted(sources - {"unet"}):
+        return f"its {classical[0]} mask is computed outside torch. Train it with `mask: unet`"
+    if "unet/field" in spec.masks.values():
+        return "the outline around the lungs is computed outside torch"
+    if sources and network.spec.unet_scout is None:
+        return "its U-Net's masks are cleaned outside torch. Train it with the built-in segmenter"
+    return None
+
+
+class _Failure(Exception):
+    """Why a module did not become a faithful graph."""
+
+
+def _blame(network: FusionNetwork, probes: Tensor, cause: str) -> CovnetError:
+    """Find the branch that fails by itself. If there is none, it is the head."""
+
+    def block(key: str, slices: Tensor) -> tuple[Tensor]:
+        branch = network.branches[key]
+        return (branch.scaler(branch.selection(network.extract(slices, [key])[key])),)
+
+    for key, branch in network.branches.items():
+        try:
+            _checked(_Graph(network, partial(block, key)), probes, ["features"])
+        except _Failure as failure:
+            return _refusal(f"The branch {key!r} ({branch.name})", str(failure))
+    return _refusal(f"The {network.spec.head.kind} head", cause)
+
+
+def _checked(module: _Graph, probes: Tensor, names: list[str]) -> Any:
+    """Export a module, and compare the results at other batch sizes than it was traced with."""
+    import onnxruntime
+
+    try:
+        with torch.no_grad(), _quiet():
+            program = torch.onnx.export(
+                module.eval(),
+                (probes[:2],),
+                input_names=["slices"],
+                output_names=names,
+                dynamic_shapes=({0: torch.export.Dim("N")},),
+                opset_version=_OPSET,
+                custom_translation_table={torch.ops.aten.asinh.default: _asinh},
+                dynamo=True,
+                verbose=False,
+            )
+            assert program is not None
+            graph = _without_notes(program.model_proto)
+            options = onnxruntime.SessionOptions()
+            options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+            session = onnxruntime.InferenceSession(
+                graph.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            )
+            runs = [session.run(None, {"slices": x.numpy()})[0] for x in probes.split([1, 3])]
+            difference = np.abs(np.concatenate(runs) - module(probes)[0].numpy()).max()
+    except Exception as error:  # torch, onnxscript and onnxruntime share no base class
+        raise _Failure("it uses an operation that ONNX or onnxruntime lacks") from error
+    if not difference <= TOLERANCE:
+        raise _Failure(f"onnxruntime's results differ from covnet's by {difference:.1g}")
+    return graph
+
+
+def _asinh(x: Any) -> Any:
+    """Onnxruntime's own `Asinh` takes no float64."""
+    from onnxscript import opset18 as op
+
+    constant: Any = op.Constant(value_float=1.0)
+    one = op.CastLike(constant, x)
+    return op.Mul(op.Sign(x), op.Log(op.Add(op.Abs(x), op.Sqrt(op.Add(op.Mul(x, x), one)))))
+
+
+def _without_notes(message: Any) -> Any:
+    """Drop the exporter's stack traces at every depth, since they hold paths of this machine."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type is not None:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                _without_notes(inner)
+    return message
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports on its own workings through warnings, logs and prints."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,67 @@
+"""Frozen backbones, which a run or a cross-validation stores only once.
+
+A run keeps them in `best.ckpt`, and a cross-validation in `frozen/`. Any other checkpoint names
+them by their hash, under the prefix of their keys.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from covnet.errors import CovnetError
+from covnet.storage.run_folder import RunFolder
+
+Checkpoint = dict[str, Any]
+_KEY = "frozen"
+
+
+def tensors_hash(tensors: Mapping[str, Tensor]) -> str:
+    """Return a key for some named tensors."""
+    sha = hashlib.sha256()
+    for name, tensor in tensors.items():
+        sha.update(name.encode() + tensor.cpu().numpy().tobytes())
+    return sha.hexdigest()
+
+
+def _under(prefix: str, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    tensors = checkpoint["state_dict"].items()
+    return {key.removeprefix(prefix): value for key, value in tensors if key.startswith(prefix)}
+
+
+def set_aside(
+    checkpoint: Checkpoint, path: Path, prefixes: Iterable[str]
+) -> tuple[Checkpoint, dict[Path, dict[str, Tensor]]]:
+    """Return a checkpoint as it is stored at a path, and the shared files that it relies on."""
+    run = RunFolder(path.parent)
+    if not (run.config.exists() and (path == run.last or (path == run.best and run.is_fold))):
+        return checkpoint, {}
+    parts = {prefix: own for prefix in prefixes if (own := _under(prefix, checkpoint))}
+    hashes = {prefix: tensors_hash(own) for prefix, own in parts.items()}
+    rest = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith(tuple(parts))}
+    files = {run.frozen(hashes[prefix]): own for prefix, own in parts.items() if run.is_fold}
+    return checkpoint | {"state_dict": rest, _KEY: hashes}, files
+
+
+def made_whole(
+    checkpoint: Checkpoint, path: Path, read: Callable[[Path], Checkpoint]
+) -> Checkpoint:
+    """Undo `set_aside`. `read` opens a file as it is stored."""
+    run = RunFolder(path.resolve().parent)
+    for prefix, wanted in checkpoint.pop(_KEY, {}).items():
+        own = {}
+        if re.fullmatch("[0-9a-f]{64}", str(wanted)) and run.frozen(wanted).exists():
+            own = _under("", read(run.frozen(wanted)))
+        elif run.best.exists():
+            own = _under(prefix, read(run.best))
+        if tensors_hash(own) != wanted:
+            raise CovnetError(
+                f"{path} needs frozen weights that lie in its run's best.ckpt, or in the folder "
+                "frozen/ of its cross-validation. Copy the whole folder, or make one complete "
+                "file from the original with `covnet export`."
+            )
+        checkpoint["state_dict"] |= {prefix + name: tensor for name, tensor in own.items()}
+    return checkpoint
