@@ -10,6 +10,7 @@ import resource
 import time
 from collections import Counter
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import pandas as pd
@@ -32,7 +33,7 @@ LABELS = ("normal", "covid")
 
 
 def write_studies(root: Path, count: int, side: int) -> Path:
-    """Write studies and their table. Each drawn slice is repeated with fresh noise, to save time."""
+    """Write studies and their table. Each drawn slice is repeated with fresh noise."""
 
     def write(number: int) -> None:
         drawn = phantom_hu(number, diseased=number % 2 == 1, slices=DRAWN, size=side)
@@ -90,14 +91,15 @@ def fill(root: Path, cores: int) -> float:
     return time.perf_counter() - started
 
 
-def cores_table(count: int = 16) -> str:
-    """Fill a cold cache from 512² studies on one core and on two."""
+def cores_table(count: int = 16, rounds: int = 3) -> str:
+    """Fill a cold cache from 512² studies on one core and on two, in turns. Take the medians."""
+    found: dict[int, list[float]] = {1: [], 2: []}
     with scratch() as folder:
         write_studies(folder, count, 512)
-        times = []
-        for cores in (1, 2):
+        for cores in [1, 2] * rounds:
             with scratch():
-                times.append(in_fresh_process(fill, folder, cores)[0])
+                found[cores].append(in_fresh_process(fill, folder, cores)[0])
+    times = list(map(median, found.values()))
     rows = [(n, f"{t / count:.2f}", f"{times[0] / t:.2f}×") for n, t in enumerate(times, 1)]
     return markdown_table(["cores", "seconds per study", "speed-up"], rows)
 
