@@ -1,6 +1,6 @@
 """What `data.slice_step` costs in accuracy, on a real thin-slice volume and on phantoms.
 
-The real volume is MedSeg's third, with 418 slices that lie about 0.7 mm apart; it needs COVNET_DATA.
+The real volume is MedSeg's third, with 418 slices that lie about 0.7 mm apart. Set COVNET_DATA.
 Its table gives the worst case over all first slices that a step could start from.
 """
 
