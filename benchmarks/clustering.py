@@ -29,7 +29,7 @@ def cluster_validity(slices: Tensor, ks: Iterable[int] = (2, 3, 4, 5)) -> pd.Dat
     if not ks or ks[0] < 2:
         raise CovnetError(f"Give numbers of clusters that are at least 2, not {ks}.")
     histograms = [histogram(pixels) for pixels in grey_levels(slices)]
-    histograms = [(greys, counts) for greys, counts in histograms if len(greys) > ks[-1]]
+    histograms = [(levels, counts) for levels, counts in histograms if len(levels) > ks[-1]]
     if not histograms:
         raise CovnetError(f"No slice has more than {ks[-1]} grey levels to cluster.")
     tables = []
@@ -46,22 +46,22 @@ def cluster_validity(slices: Tensor, ks: Iterable[int] = (2, 3, 4, 5)) -> pd.Dat
     return pd.concat(tables, ignore_index=True)
 
 
-def _validity(greys: Floats, counts: Floats, k: int, fuzzy: bool) -> dict[str, float]:
-    nearest = np.abs(greys - cluster_centres(greys, counts, k, fuzzy=fuzzy)[:, None]).argmin(0)
+def _validity(levels: Floats, counts: Floats, k: int, fuzzy: bool) -> dict[str, float]:
+    nearest = np.abs(levels - cluster_centres(levels, counts, k, fuzzy=fuzzy)[:, None]).argmin(0)
     labels = np.unique(nearest, return_inverse=True)[1]  # A centre may attract no grey.
     members = np.eye(labels.max() + 1)[:, labels] * counts
     sizes = members.sum(1)
-    means = members @ greys / sizes
-    offsets = greys - means[labels]
+    means = members @ levels / sizes
+    offsets = levels - means[labels]
 
     scatter = members @ np.abs(offsets) / sizes
     apart = np.abs(means - means[:, None])
     np.fill_diagonal(apart, np.inf)
     davies_bouldin = ((scatter + scatter[:, None]) / apart).max(1).mean()
 
-    distances = np.abs(greys - greys[:, None])
+    distances = np.abs(levels - levels[:, None])
     totals = members @ distances
-    own = totals[labels, np.arange(len(greys))] / np.maximum(sizes[labels] - 1, 1)
+    own = totals[labels, np.arange(len(levels))] / np.maximum(sizes[labels] - 1, 1)
     other = np.where(members > 0, np.inf, totals / sizes[:, None]).min(0)
     silhouettes = np.where(sizes[labels] > 1, (other - own) / np.maximum(own, other), 0)
 

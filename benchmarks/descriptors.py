@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from benchmarks.measure import CPU, hardware, markdown_table, peak_megabytes, seconds
 from covnet.descriptors import DAISY, DESCRIPTORS, HOG, LBP, SFTA, SURF, HuMoments, NHr
 from tests.descriptors import real_slices, references
-from tests.descriptors.pictures import textures
+from tests.descriptors.images import textures
 from tests.descriptors.repeatability import quarter_turn
 
 BATCH, SIZE = 32, 224
@@ -31,7 +31,7 @@ Library = Callable[[np.ndarray], object]
 
 @dataclass
 class Case:
-    """One row: our module, the reference on float pictures, and peers on 8-bit ones."""
+    """One row: our module, the reference on float images, and peers on 8-bit ones."""
 
     name: str
     label: str
@@ -41,15 +41,15 @@ class Case:
     size: int = SIZE
 
 
-def skimage_hu(picture: np.ndarray) -> np.ndarray:
+def skimage_hu(image: np.ndarray) -> np.ndarray:
     """Compute Hu moments with scikit-image."""
-    central = skimage.measure.moments_central(picture)
+    central = skimage.measure.moments_central(image)
     return skimage.measure.moments_hu(skimage.measure.moments_normalized(central))
 
 
-def mahotas_surf(picture: np.ndarray) -> np.ndarray:
+def mahotas_surf(image: np.ndarray) -> np.ndarray:
     """Run mahotas over as many octaves and layers as ours, at the same sampling step."""
-    return mahotas.features.surf.surf(references.grey_levels(picture), 3, 4, 1, max_points=24)
+    return mahotas.features.surf.surf(references.grey_levels(image), 3, 4, 1, max_points=24)
 
 
 def opencv_hog() -> dict[str, Library]:
@@ -100,24 +100,24 @@ def cases() -> list[Case]:
 
 
 def forward_and_backward(modules: list[nn.Module], x: Tensor) -> None:
-    """Take the gradient of each module's squared values with respect to the pictures."""
+    """Take the gradient of each module's squared values with respect to the images."""
     for module in modules:
         module(x.detach().requires_grad_()).square().sum().backward()
 
 
 def speed_row(case: Case, batch: Tensor, device: torch.device) -> list[str]:
-    """Time one case. Other libraries always run on the CPU, a picture at a time."""
-    pictures = np.stack([cv2.resize(picture, (case.size,) * 2) for picture in batch[:, 0].numpy()])
-    greys = references.grey_levels(pictures)
-    x = torch.from_numpy(pictures)[:, None].to(device)
+    """Time one case. Other libraries always run on the CPU, an image at a time."""
+    images = np.stack([cv2.resize(image, (case.size,) * 2) for image in batch[:, 0].numpy()])
+    levels = references.grey_levels(images)
+    x = torch.from_numpy(images)[:, None].to(device)
     forward, both = partial(case.module, x), partial(forward_and_backward, [case.module], x)
 
     def run(library: Library, inputs: np.ndarray) -> Callable[[], object]:
-        return lambda: [library(picture) for picture in inputs]
+        return lambda: [library(image) for image in inputs]
 
-    name, reference = case.reference[0], run(case.reference[1], pictures)
+    name, reference = case.reference[0], run(case.reference[1], images)
     ours, theirs = seconds(forward, device), seconds(reference)
-    peers = [(seconds(run(library, greys)), peer) for peer, library in case.peers.items()]
+    peers = [(seconds(run(library, levels)), peer) for peer, library in case.peers.items()]
     return [
         case.label,
         f"{1e3 * ours:.1f}",
@@ -150,7 +150,7 @@ def training_table(batch: Tensor, device: torch.device) -> str:
     step = seconds(train, device)
     works = {
         "Hu, HOG and LBP": lambda: [module(x) for module in modules],
-        "the same, with a gradient for the pictures": partial(forward_and_backward, modules, x),
+        "the same, with a gradient for the images": partial(forward_and_backward, modules, x),
     }
     times = {"ResNet50 training step, float32": step}
     times |= {label: seconds(work, device) for label, work in works.items()}

@@ -15,8 +15,8 @@ from tests.evaluation.simulation import BINARY, rivals, simulated
 TRIALS, SIZES = 1000, (20, 100)
 
 
-def figures(rng: np.random.Generator, patients: int) -> dict:
-    """Return every metric of one simulated test part."""
+def metrics(rng: np.random.Generator, patients: int) -> dict:
+    """Return every metric of one simulated test set."""
     table = simulated(rng, patients)
     return classification_metrics(table, BINARY) | at_cuts(table, BINARY, [(0.57,)] * len(table))
 
@@ -24,10 +24,10 @@ def figures(rng: np.random.Generator, patients: int) -> dict:
 def main() -> None:
     """Print the table."""
     rng = np.random.default_rng(2)
-    truth = {name: figure["value"] for name, figure in figures(rng, 40_000).items()}
+    truth = {name: metric["value"] for name, metric in metrics(rng, 40_000).items()}
     rows = {f"{metric_title(name)} is covered": [] for name in truth}
     for patients in SIZES:
-        trials = [figures(rng, patients) for _ in range(TRIALS)]
+        trials = [metrics(rng, patients) for _ in range(TRIALS)]
         for (name, value), row in zip(truth.items(), list(rows.values()), strict=False):
             row.append(np.mean([t[name]["low"] <= value <= t[name]["high"] for t in trials]))
         for seeds in (1, 3):

@@ -17,8 +17,8 @@ from covnet.imaging import Canvas, read_mask, read_scan
 from covnet.segmentation import fuzzy_lungs, has_lungs, threshold_lungs
 
 
-def pictures(folder: Path) -> list[Path]:
-    """The picture files under a folder."""
+def image_files(folder: Path) -> list[Path]:
+    """The image files under a folder."""
     return sorted(file for file in folder.rglob("*") if file.suffix in {".png", ".jpg"})
 
 
@@ -26,9 +26,9 @@ def main() -> None:
     """Print the masks' Dice and time, the clusters' validity, and how often lungs are found."""
     data = Path(os.environ.get("COVNET_DATA", "data"))
     test = data / "lesions" / "test"
-    images = pictures(test / "images")
+    images = image_files(test / "images")
     if not images:
-        raise SystemExit(f"No pictures in {test / 'images'}. Set COVNET_DATA.")
+        raise SystemExit(f"No images in {test / 'images'}. Set COVNET_DATA.")
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     slices = [read_scan(image).slices for image in images]
@@ -51,8 +51,8 @@ def main() -> None:
     print(cluster_validity(batch).round(3).to_string(index=False))
 
     for name in ("lesions/train/images", "lesions/test/images", "sars-cov-2", "covid-ct"):
-        found = [has_lungs(read_scan(file).slices) for file in pictures(data / name)]
-        print(f"{name}: lungs found in {sum(found)} of {len(found)} pictures")
+        found = [has_lungs(read_scan(file).slices) for file in image_files(data / name)]
+        print(f"{name}: lungs found in {sum(found)} of {len(found)} images")
 
 
 if __name__ == "__main__":

@@ -44,12 +44,12 @@ def phantoms(patients: int, slices: int) -> tuple[Signatures, list[str], Groups]
 
 
 def read(path: Path) -> NDArray[np.float32]:
-    """Read one picture at its native size."""
+    """Read one image at its native size."""
     return read_scan(path).slices[0, 0].numpy()
 
 
-def pictures(folder: Path) -> tuple[list[Path], Signatures, list[str]]:
-    """Return the paths, signatures and folders of a tree of pictures."""
+def images(folder: Path) -> tuple[list[Path], Signatures, list[str]]:
+    """Return the paths, signatures and folders of a tree of images."""
     paths = [source.path for source in find_scans(folder).sources]
     signatures = np.stack([signature(read(path)) for path in paths])
     return paths, signatures, [str(path.parent) for path in paths]
@@ -130,7 +130,7 @@ def accuracy(data: Path | None, sheets: Path | None) -> Iterable[dict[str, objec
     if data is None:
         return
 
-    paths, signatures, folders = pictures(data / "covid-ct" / "Images-processed")
+    paths, signatures, folders = images(data / "covid-ct" / "Images-processed")
     ids = patient_ids(data / "covid-ct")
     truth = np.unique([ids[identifier(path.name)] for path in paths], return_inverse=True)[1]
     groups = infer_patients(signatures, folders)
@@ -140,7 +140,7 @@ def accuracy(data: Path | None, sheets: Path | None) -> Iterable[dict[str, objec
     if sheets:
         write_sheets(sheets, "covid-ct", paths, groups)
 
-    paths, signatures, folders = pictures(data / "sars-cov-2")
+    paths, signatures, folders = images(data / "sars-cov-2")
     groups = infer_patients(signatures, folders)
     # There are no true ids, so the groups found in file order stand in for them.
     yield score("SARS-CoV-2", groups) | leak(signatures, folders, groups, groups)

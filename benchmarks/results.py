@@ -1,6 +1,6 @@
 """Measure the rows of `results.yaml` that are still missing, and write `docs/results.md`.
 
-Figures are kept in `results.json`, and runs in `runs/results/`. Stop it at any time: the next call
+Results are kept in `results.json`, and runs in `runs/results/`. Stop it at any time: the next call
 continues the run that was in progress.
 """
 
@@ -17,13 +17,13 @@ import yaml
 
 import covnet
 from benchmarks.measure import CPU, hardware
-from benchmarks.results_page import METRICS, Figures, Table, cell, comparisons, needs_gpu, page
+from benchmarks.results_page import METRICS, Measured, Table, cell, comparisons, needs_gpu, page
 from covnet import cli
 from covnet.storage.atomic import write_text
 from covnet.storage.cache import digest
 
 HERE = Path(__file__).parent
-FIGURES, PAGE = HERE / "results.json", HERE.parent / "docs" / "results.md"
+MEASURED, PAGE = HERE / "results.json", HERE.parent / "docs" / "results.md"
 RUNS = Path("runs", "results")
 
 
@@ -52,12 +52,12 @@ def run(command: str) -> Path:
     return folder
 
 
-def measure(table: Table, figures: Figures, only: str) -> Iterator[None]:
-    """Add a table's missing figures, yielding after each."""
+def measure(table: Table, measured: Measured, only: str) -> Iterator[None]:
+    """Add a table's missing results, yielding after each."""
     device = torch.device("cuda") if torch.cuda.is_available() else CPU
     for row, column in product(table["rows"], table["columns"]):
         for command in cell(table, row, column):
-            if command in figures or not re.search(only, command):
+            if command in measured or not re.search(only, command):
                 continue
             if needs_gpu(row, column) and device == CPU:
                 continue
@@ -65,26 +65,26 @@ def measure(table: Table, figures: Figures, only: str) -> Iterator[None]:
                 run(first)
             folder = run(command)
             metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
-            figures[command] = {name: metrics["slice"][name] for name in METRICS}
-            figures[command]["hardware"] = hardware(device)
+            measured[command] = {name: metrics["slice"][name] for name in METRICS}
+            measured[command]["hardware"] = hardware(device)
             for checkpoint in folder.rglob("*.ckpt"):  # those of all rows would take some 100 GB
                 checkpoint.unlink()
             yield
     for key, rows in comparisons(table).items():
         commands = [command for own in rows.values() for command in own]
-        if key not in figures and set(commands) <= set(figures) and re.search(only, commands[-1]):
+        if key not in measured and set(commands) <= set(measured) and re.search(only, commands[-1]):
             found = covnet.compare(*map(run, commands), level="slice")
             names = {str(run(own[0])): name for name, own in rows.items()}
             found = found.assign(model=found["model"].map(names)).drop(columns="baseline")
-            figures[key] = {"rows": found.round(6).to_dict("records")}
+            measured[key] = {"rows": found.round(6).to_dict("records")}
             yield
 
 
 def main() -> None:
-    """Measure, and rewrite the page after every figure."""
+    """Measure, and rewrite the page after every result."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="measure the commands that match this pattern")
-    parser.add_argument("--anew", action="store_true", help="forget their stored figures first")
+    parser.add_argument("--anew", action="store_true", help="forget their stored results first")
     args = parser.parse_args()
     if args.anew and any(RUNS.glob("*")):
         parser.error(f"move {RUNS} away first, or its finished runs would be taken as new")
@@ -96,15 +96,15 @@ def main() -> None:
             needs |= {command: [command] for command in cell(table, row, column)}
         for key, rows in comparisons(table).items():
             needs[key] = [command for own in rows.values() for command in own]
-    stored = json.loads(FIGURES.read_text(encoding="utf-8"))
+    stored = json.loads(MEASURED.read_text(encoding="utf-8"))
     current = {key for key in stored if not (args.anew and re.search(args.only, key))}
-    figures = {key: stored[key] for key in needs if {key, *needs[key]} <= current}
-    write_text(PAGE, page(plan, figures))
+    measured = {key: stored[key] for key in needs if {key, *needs[key]} <= current}
+    write_text(PAGE, page(plan, measured))
     for table in plan["tables"]:
-        for _ in measure(table, figures, args.only):
-            lines = (f"{json.dumps(key)}: {json.dumps(figures[key])}" for key in sorted(figures))
-            write_text(FIGURES, "{\n" + ",\n".join(lines) + "\n}\n")
-            write_text(PAGE, page(plan, figures))
+        for _ in measure(table, measured, args.only):
+            lines = (f"{json.dumps(key)}: {json.dumps(measured[key])}" for key in sorted(measured))
+            write_text(MEASURED, "{\n" + ",\n".join(lines) + "\n}\n")
+            write_text(PAGE, page(plan, measured))
 
 
 if __name__ == "__main__":

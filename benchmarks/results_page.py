@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.measure import markdown_table
 from covnet.evaluation.summary import metric_text, metric_title
 
-Table = Row = Figures = dict[str, Any]
+Table = Row = Measured = dict[str, Any]
 METRICS = ("accuracy", "auc")
 
 
@@ -34,31 +34,30 @@ def comparisons(table: Table) -> dict[str, dict[str, list[str]]]:
     }
 
 
-def _text(table: Table, row: Row, column: str, figures: Figures) -> str:
+def _text(table: Table, row: Row, column: str, measured: Measured) -> str:
     commands = cell(table, row, column)
-    if not all(command in figures for command in commands):
+    if not all(command in measured for command in commands):
         return "needs a GPU" if needs_gpu(row, column) else "not run"
     if len(commands) == 1:
-        return " / ".join(metric_text(figures[commands[0]][name]) for name in METRICS)
-    values = ([figures[command][name]["value"] for command in commands] for name in METRICS)
+        return " / ".join(metric_text(measured[commands[0]][name]) for name in METRICS)
+    values = ([measured[command][name]["value"] for command in commands] for name in METRICS)
     return " / ".join(f"{mean(v):.3f} [{min(v):.3f}–{max(v):.3f}]" for v in values)
 
 
-def _figures(table: Table, figures: Figures) -> str:
+def _results(table: Table, measured: Measured) -> str:
     published = ["published, %"] * any("published" in row for row in table["rows"])
     rows = [
         [
             row["name"],
-            f"`{row['settings']}`" if "settings" in row else "",
             *[row.get("published", "")] * len(published),
-            *(_text(table, row, column, figures) for column in table["columns"]),
+            *(_text(table, row, column, measured) for column in table["columns"]),
         ]
         for row in table["rows"]
     ]
-    return markdown_table(["row", "overrides", *published, *table["columns"]], rows)
+    return markdown_table(["model", *published, *table["columns"]], rows)
 
 
-def _verdicts(table: Table, figures: Figures) -> list[str]:
+def _verdicts(table: Table, measured: Measured) -> list[str]:
     rows = [
         [
             column,
@@ -68,22 +67,28 @@ def _verdicts(table: Table, figures: Figures) -> list[str]:
             found["verdict"],
         ]
         for column, key in zip(table.get("compare", []), comparisons(table), strict=True)
-        for found in figures.get(key, {}).get("rows", [])
+        for found in measured.get(key, {}).get("rows", [])
     ]
-    lead = f"`covnet compare` of a column's runs, with {table['rows'][0]['name']} first:"
-    header = ["data", "row", "metric", "difference", "verdict"]
+    lead = f"`covnet compare` gives these differences from {table['rows'][0]['name']}:"
+    header = ["data", "model", "metric", "difference", "verdict"]
     return [lead, markdown_table(header, rows)] if rows else []
 
 
-def page(plan: dict[str, Any], figures: Figures) -> str:
+def _commands(table: Table) -> str:
+    """Return a folded section with the command of each column, and the overrides of each row."""
+    shown = [f"covnet {first}" for first in table.get("first", [])]
+    for column in table["columns"]:
+        shown.append(f"covnet {cell(table, {'settings': 'OVERRIDES'}, column)[0]}")
+    rows = [(r["name"], f"`{r['settings']}`" if "settings" in r else "none") for r in table["rows"]]
+    parts = ["\n".join(["```", *shown, "```"]), markdown_table(["model", "OVERRIDES"], rows)]
+    return "\n\n".join(["<details><summary>Commands</summary>", *parts, "</details>"])
+
+
+def page(plan: dict[str, Any], measured: Measured) -> str:
     """Return the Markdown page."""
-    machines = sorted({figure["hardware"] for figure in figures.values() if "hardware" in figure})
+    machines = sorted({result["hardware"] for result in measured.values() if "hardware" in result})
     parts = [plan["introduction"].strip().format(hardware="; ".join(machines))]
     for table in plan["tables"]:
-        shown = [f"covnet {first}" for first in table.get("first", [])]
-        for column in table["columns"]:
-            command, *_ = cell(table, {"settings": "OVERRIDES"}, column)
-            shown.append(f"covnet {command}")
-        parts += [f"## {table['title']}", table["note"].strip(), "\n".join(["```", *shown, "```"])]
-        parts += [_figures(table, figures), *_verdicts(table, figures)]
+        parts += [f"## {table['title']}", table["note"].strip()]
+        parts += [_results(table, measured), *_verdicts(table, measured), _commands(table)]
     return "\n\n".join(parts) + "\n"

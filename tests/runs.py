@@ -50,7 +50,7 @@ def own_data(root, **settings):
     return {"data": {"name": "folder", "root": str(root), **settings}}
 
 
-def write_pictures(folder, seed, names, *, diseased=False, size=64):
+def write_images(folder, seed, names, *, diseased=False, size=64):
     """Write one drawn patient's slices under the given file names."""
     folder.mkdir(parents=True, exist_ok=True)
     phantom = draw_patient([1000, seed], diseased=diseased, slices=len(names), size=size)
@@ -63,21 +63,21 @@ def write_class_folders(root, classes=("normal", "covid"), patients=6, size=64):
     for number, name in enumerate(classes):
         for patient in range(number * 100, number * 100 + patients):
             folder = root / name / f"person{patient}"
-            write_pictures(folder, patient, ["0.png", "1.png"], diseased=number > 0, size=size)
+            write_images(folder, patient, ["0.png", "1.png"], diseased=number > 0, size=size)
     return root
 
 
 def write_built_in_sets(folder):
     for number in range(12):
         name = ("COVID", "non-COVID")[number // 6]
-        write_pictures(
+        write_images(
             folder / "sars-cov-2" / name, 200 + number, [f"{number}{n}.png" for n in range(8)]
         )
     root, rows = folder / "covid-ct", []
     for number, group in enumerate(["COVID", "NonCOVID"]):
         (root / "Data-split" / group).mkdir(parents=True)
         for seed, part in enumerate(["train", "val", "test"], 300 + 3 * number):
-            write_pictures(root / f"Images-processed/CT_{group}", seed, [f"{seed}.png"])
+            write_images(root / f"Images-processed/CT_{group}", seed, [f"{seed}.png"])
             (root / f"Data-split/{group}/{part}CT_{group}.txt").write_text(f"{seed}.png")
             rows.append({"File name": f"{seed}.png", "Patient ID": seed})
     pd.DataFrame(rows).to_excel(root / "COVID-CT-MetaInfo.xlsx")
@@ -86,8 +86,8 @@ def write_built_in_sets(folder):
 
 def phantom_hu(seed, *, diseased=False, slices=6, size=64):
     """A drawn patient in Hounsfield units."""
-    greys = draw_patient([2000, seed], diseased=diseased, slices=slices, size=size).slices
-    return (greys / 255 * 1500 - 1250).round().astype("int16")
+    levels = draw_patient([2000, seed], diseased=diseased, slices=slices, size=size).slices
+    return (levels / 255 * 1500 - 1250).round().astype("int16")
 
 
 def split_of(root, folder, **settings):

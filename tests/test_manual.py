@@ -20,7 +20,7 @@ from tests.runs import (
     phantom_hu,
     write_built_in_sets,
     write_class_folders,
-    write_pictures,
+    write_images,
 )
 from tests.scans import write_dicom, write_nifti
 
@@ -113,7 +113,7 @@ def test_a_descriptor_and_a_dataset_are_added_as_the_page_says(tmp_path):
         name, _, content = text.removeprefix("# ").partition("\n")
         (tmp_path / name).write_text(content)
     for number in range(12):
-        write_pictures(
+        write_images(
             tmp_path / "clinic", number, [f"p{number}_{('covid', 'normal')[number % 2]}_0.png"]
         )
     (words,) = commands("contributing")

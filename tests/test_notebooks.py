@@ -6,7 +6,7 @@ from tests.runs import ROOT
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_without_warnings_and_shows_a_picture_or_page(path, tmp_path, monkeypatch):
+def test_a_notebook_runs_without_warnings_and_shows_an_image_or_page(path, tmp_path, monkeypatch):
     monkeypatch.setenv("TQDM_DISABLE", "1")
     book = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") for cell in book.cells)

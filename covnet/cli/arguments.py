@@ -7,10 +7,10 @@ from typing import Any
 _COMMON_SETTINGS = """\
 common settings:
   --data.root=FOLDER           your own scans, with --config data/folder.yaml
-  --data.labels=TABLE          their labels and patients, if not by class folders
-  --data.positive=CLASS        the positive class, where the names do not settle it
-  --data.protocol=published    the paper's split by slice, in place of one by patient
-  --data.group=COLUMN          a fold for each value, such as each hospital
+  --data.labels=TABLE          a spreadsheet with their labels, in place of class folders
+  --data.positive=CLASS        the positive class, if the class names do not show it
+  --data.protocol=published    split by slice, as the papers do, and not by patient
+  --data.group=COLUMN          test on each value in turn, such as each hospital
   --data.fold=K                which fold to test on
   --model.backbone.name=NAME   any timm model, small_cnn or norm_vgg16
   --trainer.max_epochs=N
@@ -49,7 +49,7 @@ def make_parser() -> argparse.ArgumentParser:
         return commands.add_parser(
             name,
             help=summary,
-            description=f"{summary.capitalize()}.",
+            description=f"{summary[0].upper()}{summary[1:]}.",
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             **options,
@@ -59,15 +59,22 @@ def make_parser() -> argparse.ArgumentParser:
         sub.add_argument("-c", "--config", action="append", default=[], metavar="YAML", help=text)
 
     for name, summary in (
-        ("train", "train, test and report"),
-        ("crossval", "train a run per fold, and pool their test sets"),
+        ("train", "train a model, test it and write a report"),
+        ("crossval", "train one run for each fold, and pool their test results"),
     ):
         sub = command(name, summary, add_help=False, epilog=_COMMON_SETTINGS % {"command": name})
-        add_configs(sub, "a recipe or overlay, by name or path; later ones win")
+        add_configs(
+            sub, "a recipe or overlay, by name or path; a later file overrides an earlier one"
+        )
         sub.add_argument("--resume", metavar="RUN", help="continue a run or a cross-validation")
         sub.add_argument("--print_config", action="store_true", help="print every setting's value")
         sub.add_argument(
-            "-h", "--help", action=_Help, nargs="?", choices=["all"], help="all: every setting"
+            "-h",
+            "--help",
+            action=_Help,
+            nargs="?",
+            choices=["all"],
+            help="show this help; --help=all lists every setting",
         )
 
     sub = command("evaluate", "score a run on its test set, or on other data")
@@ -75,15 +82,17 @@ def make_parser() -> argparse.ArgumentParser:
     add_configs(sub, "other data, such as data/covid_ct.yaml; --data.KEY=VALUE works too")
     sub.add_argument("--out", metavar="DIR", help="a new folder for the tables and the report")
 
-    sub = command("compare", "compare runs with the first, paired over patients")
-    sub.epilog = "Runs that differ in their seed alone are pooled."
+    sub = command("compare", "compare runs with the first one, on the same patients")
+    sub.epilog = "Runs that differ only in their seed are pooled."
     sub.add_argument("runs", metavar="RUN", nargs="+", help="runs with the same test set")
     sub.add_argument(
         "--metric",
         action="append",
         help="accuracy, auc, balanced_accuracy, sensitivity or specificity; default: the first two",
     )
-    sub.add_argument("--level", choices=["patient", "scan", "slice"], default="patient")
+    sub.add_argument(
+        "--level", choices=["patient", "scan", "slice"], default="patient", help="default: patient"
+    )
     sub.add_argument(
         "--margin", type=float, default=0.02, help="the largest difference that counts as equal"
     )
@@ -107,14 +116,28 @@ def make_parser() -> argparse.ArgumentParser:
         sub.add_argument("run", metavar="RUN", help=own)
     for sub in (predict, segment, features):
         sub.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or a table")
-        sub.add_argument("--orientation", metavar="LPS", help="for volumes that state none")
-        sub.add_argument("--accelerator", choices=["auto", "cpu", "gpu"], default="auto")
-        sub.add_argument("--precision", choices=["32-true", "bf16-mixed", "16-mixed"])
+        sub.add_argument(
+            "--orientation", metavar="LPS", help="the direction of each axis, if a header lacks it"
+        )
+        sub.add_argument(
+            "--accelerator",
+            choices=["auto", "cpu", "gpu"],
+            default="auto",
+            help="auto takes a GPU if there is one",
+        )
+        sub.add_argument(
+            "--precision",
+            choices=["32-true", "bf16-mixed", "16-mixed"],
+            help="32-true is full precision",
+        )
     predict.add_argument(
-        "--out", metavar="CSV", default="predictions.csv", help="the slices; scans go beside it"
+        "--out",
+        metavar="CSV",
+        default="predictions.csv",
+        help="the table of slices; NAME_scans.csv goes beside it",
     )
     predict.add_argument(
-        "--folder_scans", action="store_true", help="take a folder's pictures as one scan"
+        "--folder_scans", action="store_true", help="take a folder's images as one scan"
     )
     predict.add_argument(
         "--all_slices", action="store_true", help="also score slices that do not count for a scan"

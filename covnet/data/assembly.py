@@ -169,7 +169,7 @@ def _slice_rows(
 def _with_patients(rows: pd.DataFrame, items: Sequence[Item], names: list[str]) -> pd.DataFrame:
     """Add patients and scans. A scan is a volume, or a patient's loose images of one visit."""
     owner = rows["item"].to_numpy()
-    loose = np.array([item.source.kind == "picture" for item in items])[owner]
+    loose = np.array([item.source.kind == "image" for item in items])[owner]
     visits = np.array([name + _visit(item) for item, name in zip(items, names, strict=True)])
     patient = pd.Series(np.array(names, object)[owner], rows.index, dtype=str)
     return rows.assign(patient=patient, scan=rows["path"].mask(loose, visits[owner]))

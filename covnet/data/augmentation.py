@@ -22,7 +22,7 @@ class Augmentation:
         rotation: The largest turn either way in degrees, or the least and the largest.
         shift: The largest shift, as a share of the side.
         zoom: The largest change of scale, as a share.
-        brightness: The largest shift of the greys, on a scale of 0 to 1.
+        brightness: The largest shift of the grey levels, on a scale of 0 to 1.
         contrast: The largest change of contrast, as a share.
         shear: The largest shear, in degrees.
         perspective: The largest move of a corner, as a share of half the side.
@@ -47,7 +47,7 @@ class Augmentation:
         backwards = any(np.diff([0, *np.ravel(self.rotation)]) < 0)
         if not all(0 <= s <= 1 for s in shares) or self.zoom == 1 or self.shear < 0 or backwards:
             raise CovnetError(
-                "model.augmentation needs angles from 0, and its other values between 0 and 1."
+                "model.augmentation needs angles of 0 or more, and other values between 0 and 1."
             )
 
     def build(self) -> nn.Module:

@@ -49,7 +49,7 @@ def check_inputs(cohort: Cohort, names: Sequence[str]) -> None:
     for name in names:
         if _alone(cohort.column(name)[table.index], table["label"]) >= _DISGUISE:
             raise CovnetError(
-                f"The column {name!r} is the label in disguise: by itself it gives the class of "
+                f"The column {name!r} gives the label away: by itself it gives the class of "
                 "all or nearly all training patients. Take it out of the branch's `columns`."
             )
 

@@ -148,7 +148,7 @@ def _check_not_sites(contents: dict[Path, list[Item]]) -> None:
             identifier(names[0])
             for item in items
             if (names := item.source.path.relative_to(folder).parts)
-            and (len(names) > 1 or item.source.kind != "picture")
+            and (len(names) > 1 or item.source.kind != "image")
         }
         for folder, items in contents.items()
     }

@@ -31,39 +31,39 @@ _TRAITS = 32
 _RIDGE = 1e-3  # Without it, whatever a few small groups share by chance would pass for a trait.
 
 
-def signature(picture: Floats) -> NDArray[np.uint8]:
-    """Reduce a picture to ``SIGNATURE_BYTES`` bytes: a thumbnail, a histogram and its size.
+def signature(image: Floats) -> NDArray[np.uint8]:
+    """Reduce an image to ``SIGNATURE_BYTES`` bytes: a thumbnail, a histogram and its size.
 
     Args:
-        picture: ``(H, W)`` in [0, 1], at its native size.
+        image: ``(H, W)`` in [0, 1], at its native size.
 
     Example:
         >>> signature(np.zeros((300, 400), np.float32)).shape == (SIGNATURE_BYTES,)
         True
     """
-    if picture.ndim != 2 or picture.size == 0:
-        raise ValueError(f"Expected a picture of shape (H, W), not {picture.shape}.")
-    grey = _to_bytes(picture)
+    if image.ndim != 2 or image.size == 0:
+        raise ValueError(f"Expected an image of shape (H, W), not {image.shape}.")
+    grey = _to_bytes(image)
     thumbnail = cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
     counts = np.bincount(grey.ravel(), minlength=256).reshape(_TONE_BINS, -1).sum(axis=1)
     # Square roots make the Euclidean distance of two histograms their Hellinger distance.
     tone = _to_bytes(np.sqrt(counts / grey.size, dtype=np.float32))
-    size = np.array(picture.shape, dtype="<u4").view(np.uint8)
+    size = np.array(image.shape, dtype="<u4").view(np.uint8)
     return np.concatenate([thumbnail.ravel(), tone, size], dtype=np.uint8)
 
 
 def tones(signatures: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Return the pictures' grey histograms."""
+    """Return the images' grey histograms."""
     return signatures[:, _TONE]
 
 
 def sizes(signatures: NDArray[np.uint8]) -> NDArray[np.uint32]:
-    """Return the pictures' heights and widths."""
+    """Return the images' heights and widths."""
     return np.stack([_size(row) for row in signatures])
 
 
 def is_blank(signatures: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    """Tell which pictures are too flat to show any anatomy."""
+    """Tell which images are too flat to show any anatomy."""
     return np.asarray(np.ptp(signatures[:, _THUMBNAIL], axis=1) <= 2)
 
 
@@ -74,7 +74,7 @@ class Likeness(NamedTuple):
         anatomy: Correlation of their fine structure, such as vessels and edges, once aligned.
             It survives a change of crop, scale, window or compression.
         series: Evidence that they come from one series: anatomy, and also framing, grey tones
-            and picture size. Strangers score about 3 and neighbouring slices about 10.
+            and image size. Strangers score about 3 and neighbouring slices about 10.
     """
 
     anatomy: float
@@ -105,7 +105,7 @@ def compare(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> Likeness:
 
 
 def as_copies(first: Floats, second: Floats) -> float:
-    """Return how well two pictures' fine structure agrees, once their greys and framing do.
+    """Return how well two images' fine structure agrees, once their grey levels and framing do.
 
     They are square and in [0, 1]. A signature would not do here: a copy that is cropped by a few
     pixels differs in it as much as the next slice of the scan.
@@ -225,12 +225,12 @@ def _size(row: NDArray[np.uint8]) -> NDArray[np.uint32]:
     return np.frombuffer(row[_SIZE].tobytes(), dtype="<u4")
 
 
-def _shrink(picture: Floats, side: int) -> Floats:
-    return np.asarray(cv2.resize(picture, (side, side), interpolation=cv2.INTER_AREA))
+def _shrink(image: Floats, side: int) -> Floats:
+    return np.asarray(cv2.resize(image, (side, side), interpolation=cv2.INTER_AREA))
 
 
-def _blur(picture: Floats, sigma: float) -> Floats:
-    return np.asarray(cv2.GaussianBlur(picture, (0, 0), sigma))
+def _blur(image: Floats, sigma: float) -> Floats:
+    return np.asarray(cv2.GaussianBlur(image, (0, 0), sigma))
 
 
 def _unit(values: Floats) -> Floats:
@@ -257,14 +257,14 @@ def _fine_structure(thumbnail: Floats) -> Floats:
 def _align(
     fixed: Floats, moving: Floats, start: Floats | None = None, enlarge: int = 2
 ) -> tuple[float, Floats]:
-    """Align two pictures; return their correlation, and the affine warp for enlarged ones."""
+    """Align two images; return their correlation, and the affine warp for enlarged ones."""
     warp = np.eye(2, 3, dtype=np.float32) if start is None else start.copy()
     everywhere = np.ones(fixed.shape, dtype=np.uint8)
     try:
         correlation, found = cv2.findTransformECC(
             fixed, moving, warp.copy(), cv2.MOTION_AFFINE, _ALIGNMENT_STOP, everywhere, 3
         )
-    except cv2.error:  # OpenCV's way to say that the pictures have too little in common.
+    except cv2.error:  # OpenCV's way to say that the images have too little in common.
         return _correlation(fixed, moving), warp
     warp[:] = found
     # Enlarged twice, the centre of pixel x lies at 2x + 0.5.

@@ -45,10 +45,10 @@ class SliceData(LightningDataModule):
         folds: The number of folds.
         group: A column, such as the hospital. Each of its values is then a fold.
         seed: The split's seed. `seed_everything` never changes the split.
-        positive: The positive class of a binary task, where the names do not settle it.
+        positive: The positive class of a binary task, if the class names do not show it.
         order: The classes from the lowest to the highest, if they are grades.
         published: The split of the `published` protocol.
-        canvas: The size and fit that make slices batchable.
+        canvas: The square that slices are resized to, so that they form batches.
         reading: How volumes and series become slices.
         open_lungs: Which slices of a volume are used: those with enough lung area, by the
             built-in segmenter or by the fuzzy mask (`lung_area`); those that a HOG + SVM fitted
@@ -93,7 +93,7 @@ class SliceData(LightningDataModule):
         if self.batch_size < 2:
             raise CovnetError("data.batch_size must be at least 2: scaling uses batch statistics.")
         if (self.num_workers or 0) < 0 or self.views < 1:
-            raise CovnetError("data.num_workers starts at 0, and data.views at 1.")
+            raise CovnetError("data.num_workers must be 0 or more, and data.views 1 or more.")
         if not 0 <= self.slice_step < math.inf:
             raise CovnetError("data.slice_step is a number of millimetres, or 0 for every slice.")
         self._cohort: Cohort | None = None

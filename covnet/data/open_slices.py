@@ -18,7 +18,7 @@ _MAX_SVM_SLICES = 2000
 def keep_open_slices(cohort: Cohort, needs: Needs) -> Cohort:
     """Return the cohort without the closed slices of its volumes."""
     table = cohort.table
-    volumes = [number for number, item in enumerate(cohort.items) if item.source.kind != "picture"]
+    volumes = [number for number, item in enumerate(cohort.items) if item.source.kind != "image"]
     rows = table[table["item"].isin(volumes)]
     if needs.selector is not None and not needs.selector.weight.any():
         _fit(needs.selector, cohort, rows[rows["part"] == "train"])
@@ -31,7 +31,7 @@ def keep_open_slices(cohort: Cohort, needs: Needs) -> Cohort:
         # Where the SVM accepts nothing of a volume, the lung area decides.
         is_open = chosen.where(chosen.groupby(rows["path"]).transform("any"), is_open)
     closed = rows.index[~is_open]
-    log.info("Left out %d of %d volume slices, as their lungs are closed.", len(closed), len(rows))
+    log.info("Left out %d of %d volume slices, as they show little lung.", len(closed), len(rows))
     return cohort.select(~table.index.isin(closed))
 
 

@@ -1,4 +1,4 @@
-"""Infer which slices belong to one patient, from file order and picture likeness.
+"""Infer which slices belong to one patient, from file order and image likeness.
 
 Splitting one person across groups leaks, which is worse than merging two. Thresholds are set
 against pairs of presumed strangers from the same dataset, since how alike strangers look depends
@@ -31,7 +31,7 @@ __all__ = ["SIGNATURE_BYTES", "infer_patients", "signature"]
 
 Pair = tuple[int, int]
 
-_MAX_COPIES = 5  # A picture repeated more often is a placeholder, which would chain its neighbours.
+_MAX_COPIES = 5  # An image repeated more often is a placeholder, which would chain its neighbours.
 _STRANGER_PAIRS = 1000
 _SURE_SERIES = 12.0  # Caps thresholds: with few patients, many random pairs are one person.
 
@@ -54,7 +54,7 @@ _SIZE_PENALTY = 0.6  # Per log slice: larger groups have more chances to match b
 
 # Fragments, where file order says nothing.
 _UNORDERED = 0.75  # It says nothing once this share of neighbouring files are strangers.
-_MIN_MATES = 0.2  # Per slice. With fewer, the pictures seem to be of a patient each.
+_MIN_MATES = 0.2  # Per slice. With fewer, the images seem to be of a patient each.
 _FRAGMENT_CANDIDATES = 8
 _REACH = 4.0  # In typical distances between two slices of one group.
 _FOLDS = 5  # A folder may be a class, of which every fold needs a group.
@@ -126,7 +126,7 @@ class _Groups:
 
 
 def _join_copies(groups: _Groups) -> list[list[int]]:
-    """Join identical pictures, and return the rows of each distinct one."""
+    """Join identical images, and return the rows of each distinct one."""
     copies = defaultdict(list)
     for row, content in enumerate(groups.signatures):
         copies[hashlib.sha256(content.tobytes()).digest()].append(row)

@@ -99,7 +99,7 @@ def _infer(store: SliceStore) -> list[int]:
         signatures[number] = store.signature(number)
     # File order says nothing about whole scans, so each stands in a folder of its own.
     sources = [item.source for item in store.items]
-    folders = [str(s.path.parent if s.kind == "picture" else s.path) for s in sources]
+    folders = [str(s.path.parent if s.kind == "image" else s.path) for s in sources]
     # Each fold of a cross-validation asks again.
     key = digest(VERSION, hashlib.sha256(signatures.data).hexdigest(), folders)
     if known := store.cache.get("sources", key):

@@ -43,7 +43,7 @@ def read_item(item: Item, options: ReadOptions, step: float, *, masks: bool) -> 
 
 def effort(items: Sequence[Item]) -> int:
     """Return about how many slices a model will get from some items, without reading them."""
-    return sum(1 if item.source.kind == "picture" else _IMAGES_PER_VOLUME for item in items)
+    return sum(1 if item.source.kind == "image" else _IMAGES_PER_VOLUME for item in items)
 
 
 def is_long(items: Sequence[Item]) -> bool:

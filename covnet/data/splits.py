@@ -31,8 +31,8 @@ class PublishedSplit:
     """A paper's split by slice, used under `--data.protocol=published`.
 
     Args:
-        test: The test part: a number of slices, or a share below 1.
-        val: The share of the other slices that validates.
+        test: The test set: a number of slices, or a share below 1.
+        val: The share of the other slices that form the validation set.
         balanced: Give every class the same number of test slices.
     """
 
@@ -64,7 +64,7 @@ class Splitter:
                 "two folds, and they count from 0."
             )
         if self.seed < 0:
-            raise CovnetError("data.seed starts at 0.")
+            raise CovnetError("data.seed must be 0 or more.")
         if self.group is not None and self.protocol != "patient":
             raise CovnetError("data.group keeps patients whole, so it needs data.protocol=patient.")
 
@@ -200,8 +200,8 @@ def check_parts(table: pd.DataFrame, needed: Sequence[str] = PARTS, *, by_patien
         rows = table[table["patient"] == shared.index[0]].drop_duplicates("part")
         example = " and ".join(f"{row.path} ({row.part})" for row in rows.itertuples())
         raise CovnetError(
-            f"The data's own split has {len(shared)} patient(s) in more than one part, such as the "
-            f"one in {example}. Put all of a patient's scans into one part, or pass "
+            f"The data's own split has {len(shared)} patient(s) in more than one set, such as the "
+            f"one in {example}. Put all of a patient's scans into one set, or pass "
             "--data.protocol=published to keep the split and have its results marked."
         )
     present = set(zip(table["part"], table["label"], strict=True))
@@ -209,7 +209,7 @@ def check_parts(table: pd.DataFrame, needed: Sequence[str] = PARTS, *, by_patien
         for part in needed:
             if (part, label) not in present:
                 raise CovnetError(
-                    f"The {part} part has no slice of {label!r}: there are too few patients to "
+                    f"The {part} set has no slice of {label!r}: there are too few patients to "
                     f"split ({_counted(table.groupby('label')['patient'].nunique())}). "
                     "Add patients, lower --data.folds or try another --data.seed."
                 )

@@ -166,7 +166,7 @@ class SliceStore:
         stats = [(str(path.absolute()), path.stat()) for path in (*item.source.files, *masks)]
         # The change time catches an edit that restores the size and the modification time.
         files = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
-        rule = None if item.source.kind == "picture" else (self.rule, self.step)
+        rule = None if item.source.kind == "image" else (self.rule, self.step)
         return digest(VERSION, files, self.reading, rule, item.screened, self.for_unet)
 
     def _recall(self, item: Item) -> Decoded | None:
@@ -198,7 +198,7 @@ class SliceStore:
         reason = None
         if item.screened and not self.for_unet:
             reason = _A_MASK if is_mask(seen) else unsuitable(seen)
-        whole = item.source.kind == "picture" or self.for_unet
+        whole = item.source.kind == "image" or self.for_unet
         decoded = Decoded(
             open=[True] * len(slices) if whole else open_by_area(seen, self.rule).tolist(),
             lesion=masks["lesions"].flatten(1).any(1).tolist() if "lesions" in masks else [],

@@ -1,7 +1,7 @@
 """Handcrafted image descriptors as batched, differentiable torch operations.
 
-Each is a pure function and a stateless module from grey pictures ``(B, 1, H, W)`` in [0, 1] to
-``(B, D)``. Results are float32, or float64 for float64 pictures, whatever autocast says.
+Each is a pure function and a stateless module from grey images ``(B, 1, H, W)`` in [0, 1] to
+``(B, D)``. Results are float32, or float64 for float64 images, whatever autocast says.
 """
 
 from importlib import import_module

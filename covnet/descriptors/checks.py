@@ -1,4 +1,4 @@
-"""Checks on the pictures and options that descriptors take."""
+"""Checks on the images and options that descriptors take."""
 
 import math
 from collections.abc import Sequence
@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from torch import Tensor
 
 
-def check_pictures(x: Tensor, name: str, smallest: tuple[int, int] = (1, 1)) -> None:
+def check_images(x: Tensor, name: str, smallest: tuple[int, int] = (1, 1)) -> None:
     """Raise unless ``x`` is a float ``(B, 1, H, W)`` tensor with ``(H, W) >= smallest``."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} expects a torch.Tensor, got {type(x).__name__}")
     if not x.is_floating_point():
         raise TypeError(
             f"{name} expects floating-point values in [0, 1], got {x.dtype}; "
-            "divide 8-bit pictures by 255"
+            "divide 8-bit images by 255"
         )
     if x.ndim != 4 or x.shape[1] != 1:
         raise ValueError(f"{name} expects shape (B, 1, H, W), got {tuple(x.shape)}")
     if x.shape[0] == 0:
-        raise ValueError(f"{name} expects at least one picture, got an empty batch")
+        raise ValueError(f"{name} expects at least one image, got an empty batch")
     if x.shape[2] < smallest[0] or x.shape[3] < smallest[1]:
         raise ValueError(
-            f"{name} with these options expects pictures of at least "
+            f"{name} with these options expects images of at least "
             f"{smallest[0]}x{smallest[1]} pixels, got {x.shape[2]}x{x.shape[3]}"
         )
 

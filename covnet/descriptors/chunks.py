@@ -11,7 +11,7 @@ _PIXELS_PER_THREAD = 210_000
 def split(x: Tensor, maps: int = 1) -> Sequence[Tensor]:
     """Cut ``(B, ..., H, W)`` along the batch; a GPU or a compiler does best with it whole.
 
-    ``maps`` says how many planes the work makes of each picture at once.
+    ``maps`` says how many planes the work makes of each image at once.
     """
     if x.device.type != "cpu" or torch.compiler.is_compiling():
         return (x,)
@@ -20,5 +20,5 @@ def split(x: Tensor, maps: int = 1) -> Sequence[Tensor]:
 
 
 def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor, maps: int = 1) -> Tensor:
-    """Return ``function(x)`` for a function that treats each picture on its own."""
+    """Return ``function(x)`` for a function that treats each image on its own."""
     return torch.cat([function(chunk) for chunk in split(x, maps)])

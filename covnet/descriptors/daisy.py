@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from covnet.descriptors.checks import as_pair, check_counts, check_pictures
+from covnet.descriptors.checks import as_pair, check_counts, check_images
 from covnet.descriptors.chunks import in_chunks
 from covnet.descriptors.constants import constant
 from covnet.descriptors.precision import grey_planes
@@ -36,14 +36,14 @@ def daisy(
     Only the blurs that the points read are computed. The gradient is the true one.
 
     Args:
-        x: Pictures ``(B, 1, H, W)`` in [0, 1].
+        x: Images ``(B, 1, H, W)`` in [0, 1].
         step: Pixels between points, starting ``radius`` from the top left corner.
         radius: Of the outermost ring, in pixels.
         rings: Rings around each point.
         histograms: Histograms on each ring.
         orientations: Bins of each histogram.
         normalization: ``"l1"`` or ``"l2"`` per point, ``"daisy"`` (L2 per histogram) or ``"off"``.
-        grid: In place of ``step``, cut the picture into this many rows and columns of tiles, and
+        grid: In place of ``step``, cut the image into this many rows and columns of tiles, and
             put a point at the middle of each, or as near to it as its rings allow.
 
     Returns:
@@ -54,7 +54,7 @@ def daisy(
         torch.Size([2, 400])
     """
     tiles = _read_options(step, radius, rings, histograms, orientations, normalization, grid)
-    check_pictures(x, "DAISY", (2 * radius + 1, 2 * radius + 1))
+    check_images(x, "DAISY", (2 * radius + 1, 2 * radius + 1))
     planes = grey_planes(x)
     height, width = planes.shape[1:]
     ys, xs = _centres(height, radius, step, tiles[0]), _centres(width, radius, step, tiles[1])
@@ -109,7 +109,7 @@ class DAISY(nn.Module):
         self.grid = grid
 
     def forward(self, x: Tensor) -> Tensor:
-        """Describe each picture."""
+        """Describe each image."""
         layout = self.step, self.radius, self.rings, self.histograms, self.orientations
         return daisy(x, *layout, self.normalization, self.grid)
 
@@ -159,7 +159,7 @@ def _petals(radius: int, rings: int, histograms: int) -> list[tuple[int, int, fl
 
 
 def _blur_matrix(gaussians: list[_Gaussian], size: int, device: torch.device) -> Tensor:
-    """Return ``(len(gaussians), size)`` float64 weights, mirrored at the picture's edge."""
+    """Return ``(len(gaussians), size)`` float64 weights, mirrored at the image's edge."""
     centres, sigmas = constant(gaussians, torch.float64, device).T[..., None]
     widest = int(_TRUNCATE * max(sigma for _, sigma in gaussians) + 0.5)
     taps = torch.arange(-widest, widest + 1, device=device)

@@ -26,14 +26,14 @@ def strongest_blobs(integral: Tensor, points: int, octaves: int, threshold: floa
         for octave in range(octaves)
         if min(len(axis) for axis in _grid(integral, octave)) >= 3
     ]
-    pictures, strengths, blobs = (torch.cat(column) for column in zip(*found, strict=True))
+    images, strengths, blobs = (torch.cat(column) for column in zip(*found, strict=True))
     order = strengths.argsort(descending=True, stable=True)
-    pictures, by_picture = pictures[order].sort(stable=True)
-    rank = torch.arange(len(pictures), device=integral.device)
-    rank = rank - torch.searchsorted(pictures, pictures)
+    images, by_image = images[order].sort(stable=True)
+    rank = torch.arange(len(images), device=integral.device)
+    rank = rank - torch.searchsorted(images, images)
     kept = rank < points
     table = integral.new_zeros(len(integral), points, 3)
-    return table.index_put((pictures[kept], rank[kept]), blobs[order[by_picture][kept]])
+    return table.index_put((images[kept], rank[kept]), blobs[order[by_image][kept]])
 
 
 def _lobe(octave: int, layer: int) -> int:
@@ -76,7 +76,7 @@ def _determinant(integral: Tensor, lobe: int, rows: range, columns: range) -> Te
 
 
 def _octave_peaks(integral: Tensor, octave: int, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each peak's picture ``(N,)``, strength ``(N,)`` and x, y and scale ``(N, 3)``."""
+    """Return each peak's image ``(N,)``, strength ``(N,)`` and x, y and scale ``(N, 3)``."""
     rows, columns = _grid(integral, octave)
     layers = [_determinant(integral, _lobe(octave, n), rows, columns) for n in range(_LAYERS)]
     response = torch.stack(layers, dim=1)
@@ -87,12 +87,12 @@ def _octave_peaks(integral: Tensor, octave: int, threshold: float) -> tuple[Tens
         before, at, after = (highest.narrow(dim, start, length) for start in range(3))
         highest = torch.maximum(before, at).clamp_min_(after)
     is_peak = response[:, 1:-1, 1:-1, 1:-1] >= highest.clamp_min_(threshold)
-    pictures, layer, row, column = is_peak.nonzero().unbind(1)
+    images, layer, row, column = is_peak.nonzero().unbind(1)
 
     # The 3 x 3 x 3 values around each peak, whose own is number 13.
     near = torch.arange(3, device=integral.device)
     cubes = response[
-        pictures[:, None, None, None],
+        images[:, None, None, None],
         layer[:, None, None, None] + near[:, None, None],
         row[:, None, None, None] + near[:, None],
         column[:, None, None, None] + near,
@@ -111,4 +111,4 @@ def _octave_peaks(integral: Tensor, octave: int, threshold: float) -> tuple[Tens
     spacing = constant(
         [columns.step, rows.step, _SCALE_PER_LOBE * (2 << octave)], place.dtype, place.device
     )
-    return pictures[single], strength, origin + spacing * place
+    return images[single], strength, origin + spacing * place

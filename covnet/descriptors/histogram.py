@@ -1,15 +1,15 @@
-"""A histogram per picture."""
+"""A histogram per image."""
 
 import torch
 from torch import Tensor
 
 
 def histogram(index: Tensor, bins: int, weights: Tensor | None = None) -> Tensor:
-    """Count the bin numbers of each picture, or sum their weights.
+    """Count the bin numbers of each image, or sum their weights.
 
     Args:
         index: ``(B, ...)`` int32 bin numbers in ``[0, bins)``. It is overwritten.
-        bins: Bins per picture.
+        bins: Bins per image.
         weights: Of the same shape as ``index``.
 
     Returns:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from covnet.descriptors.checks import as_pair, check_counts, check_pictures
+from covnet.descriptors.checks import as_pair, check_counts, check_images
 from covnet.descriptors.chunks import in_chunks
 from covnet.descriptors.histogram import histogram
 from covnet.descriptors.precision import grey_planes
@@ -38,7 +38,7 @@ def hog(
     The gradient is that of the smooth form, where a pixel shares its vote among nearby bins.
 
     Args:
-        x: Pictures ``(B, 1, H, W)`` in [0, 1].
+        x: Images ``(B, 1, H, W)`` in [0, 1].
         orientations: Bins over 180°.
         pixels_per_cell: A cell's rows and columns. Pixels past the last whole cell do not vote.
         cells_per_block: A block's rows and columns.
@@ -52,7 +52,7 @@ def hog(
         torch.Size([2, 8100])
     """
     cell, block = _read_options(orientations, pixels_per_cell, cells_per_block)
-    check_pictures(x, "HOG", (cell[0] * block[0], cell[1] * block[1]))
+    check_images(x, "HOG", (cell[0] * block[0], cell[1] * block[1]))
 
     def exact_form(planes: Tensor) -> Tensor:
         return _normalise_blocks(_hard_cells(planes, orientations, cell), block)
@@ -88,7 +88,7 @@ class HOG(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        """Describe each picture."""
+        """Describe each image."""
         return hog(x, self.orientations, self.pixels_per_cell, self.cells_per_block)
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from covnet.descriptors.checks import check_pictures
+from covnet.descriptors.checks import check_images
 from covnet.descriptors.chunks import split
 from covnet.descriptors.constants import constant
 from covnet.descriptors.precision import grey_planes
@@ -23,12 +23,12 @@ _BINOMIALS = tuple(
 
 
 def hu_moments(x: Tensor, log: bool = False) -> Tensor:
-    """Compute Hu's invariants, as ``cv2.HuMoments(cv2.moments(picture))`` does.
+    """Compute Hu's invariants, as ``cv2.HuMoments(cv2.moments(image))`` does.
 
-    The gradient is the true one. A black picture gives zeros, and a zero gradient.
+    The gradient is the true one. A black image gives zeros, and a zero gradient.
 
     Args:
-        x: Pictures ``(B, 1, H, W)`` in [0, 1].
+        x: Images ``(B, 1, H, W)`` in [0, 1].
         log: Return ``asinh(h / floor) / ln 10``: a signed base-10 logarithm that is smooth
             through zero. The floors are 1e-4, 1e-8, 1e-8, 1e-8, 1e-16, 1e-12 and 1e-16.
 
@@ -40,7 +40,7 @@ def hu_moments(x: Tensor, log: bool = False) -> Tensor:
         >>> hu_moments(square)[0, :2].round(decimals=3)
         tensor([0.1670, 0.0000])
     """
-    check_pictures(x, "Hu moments")
+    check_images(x, "Hu moments")
     planes = grey_planes(x)
     invariants = _invariants(_normalise(_moments(planes)))
     if log:
@@ -62,7 +62,7 @@ class HuMoments(nn.Module):
         self.log = log
 
     def forward(self, x: Tensor) -> Tensor:
-        """Describe each picture."""
+        """Describe each image."""
         return hu_moments(x, self.log)
 
 
@@ -73,7 +73,7 @@ def _powers(values: Tensor) -> Tensor:
 
 
 def _moments(planes: Tensor) -> Tensor:
-    """Return ``(B, 4, 4)`` sums of ``y^i x^j`` times the grey, about the picture's middle."""
+    """Return ``(B, 4, 4)`` sums of ``y^i x^j`` times the grey, about the image's middle."""
     down, across = (
         _powers(torch.arange(size, dtype=torch.float64, device=planes.device) - (size - 1) / 2)
         for size in planes.shape[1:]
@@ -122,7 +122,7 @@ def _invariants(eta: Tensor) -> Tensor:
     e2, f2 = e * e - f * f, 2 * e * f
     e3, f3 = e2 * e - f2 * f, e2 * f + f2 * e
     third, fourth, seventh = c * c + d * d, e * e + f * f, d * e3 - c * f3
-    # In a mirror-symmetric picture the two terms of the seventh cancel. If they are large, what
+    # In a mirror-symmetric image the two terms of the seventh cancel. If they are large, what
     # rounding leaves of them is far above the log's floor. Detached, the gradient stays true.
     noise = seventh.abs() < _CANCELLED * (third + fourth) * fourth
     seventh = seventh - (seventh * noise).detach()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
-from covnet.descriptors.checks import check_counts, check_pictures, check_positive
+from covnet.descriptors.checks import check_counts, check_images, check_positive
 from covnet.descriptors.chunks import in_chunks
 from covnet.descriptors.constants import constant
 from covnet.descriptors.histogram import histogram
@@ -17,7 +17,7 @@ from covnet.descriptors.precision import grey_planes
 from covnet.descriptors.surrogate import with_surrogate
 
 # A neighbour this close to the centre ties with it. The margin is above float32's rounding in
-# [0, 1], and below the least true gap (2e-6) between 8-bit greys at 8 points and radius 1.
+# [0, 1], and below the least true gap (2e-6) between 8-bit grey levels at 8 points and radius 1.
 _TIE = 3e-7
 # The width of the smooth comparison: two grey levels.
 _SOFTNESS = 2 / 255
@@ -35,9 +35,9 @@ def lbp(x: Tensor, points: int = 8, radius: float = 1, *, smooth: bool = False) 
     to 1. The gradient is that of the smooth form, where each comparison is a sigmoid.
 
     Args:
-        x: Pictures ``(B, 1, H, W)`` in [0, 1].
+        x: Images ``(B, 1, H, W)`` in [0, 1].
         points: Neighbours on the circle, from 2 to 24.
-        radius: The circle's radius in pixels. Neighbours outside the picture are black.
+        radius: The circle's radius in pixels. Neighbours outside the image are black.
         smooth: Return the smooth form's values too.
 
     Returns:
@@ -50,7 +50,7 @@ def lbp(x: Tensor, points: int = 8, radius: float = 1, *, smooth: bool = False) 
     """
     _check_options(points, radius)
     side = 2 * math.ceil(radius) + 1
-    check_pictures(x, "LBP", (side, side))
+    check_images(x, "LBP", (side, side))
 
     hard = partial(_hard_shares, points=points, radius=radius)
     soft = partial(_soft_shares, points=points, radius=radius)
@@ -73,7 +73,7 @@ class LBP(nn.Module):
         self.radius = radius
 
     def forward(self, x: Tensor) -> Tensor:
-        """Describe each picture."""
+        """Describe each image."""
         return lbp(x, self.points, self.radius)
 
 

@@ -1,9 +1,9 @@
-"""The noise-to-harmonics ratio of each row of a picture."""
+"""The noise-to-harmonics ratio of each row of an image."""
 
 import torch
 from torch import Tensor, nn
 
-from covnet.descriptors.checks import check_counts, check_pictures
+from covnet.descriptors.checks import check_counts, check_images
 from covnet.descriptors.chunks import in_chunks
 from covnet.descriptors.precision import grey_planes
 
@@ -16,13 +16,13 @@ _MIN_VARIANCE = 1e-10
 def nhr(x: Tensor, size: int = 128) -> Tensor:
     """Measure how far each row is from repeating itself.
 
-    The picture is resampled bilinearly to ``size`` squared. For each row, less its mean, ``r`` is
+    The image is resampled bilinearly to ``size`` squared. For each row, less its mean, ``r`` is
     the highest normalised autocorrelation after the first fall from lag 0 has ended. The value is
     ``(1 - r) / r``, at most 99, and 0 for a constant row. The gradient is the true one, which
     passes through the peak's height and not its lag.
 
     Args:
-        x: Pictures ``(B, 1, H, W)`` in [0, 1].
+        x: Images ``(B, 1, H, W)`` in [0, 1].
         size: Rows and columns after resampling, at least 3.
 
     Returns:
@@ -34,7 +34,7 @@ def nhr(x: Tensor, size: int = 128) -> Tensor:
         tensor([0.2500, 0.2500, 0.2500])
     """
     _check_options(size)
-    check_pictures(x, "NHr")
+    check_images(x, "NHr")
     planes = grey_planes(x)
     down, across = (_taps(length, size, x.device) for length in planes.shape[1:])
 
@@ -59,7 +59,7 @@ class NHr(nn.Module):
         self.size = size
 
     def forward(self, x: Tensor) -> Tensor:
-        """Describe each picture."""
+        """Describe each image."""
         return nhr(x, self.size)
 
 

@@ -36,10 +36,10 @@ def otsu_thresholds(counts: Tensor, thresholds: int) -> Tensor:
         best = [_gain(size.clone(), total.clone())]
         for _ in range(thresholds - 1):
             best.append((gain + best[-1][:, None]).amax(2))
-        pictures = torch.arange(chunk.shape[0], device=counts.device)
-        ends = [torch.full_like(pictures, len(levels) - 1)]
+        images = torch.arange(chunk.shape[0], device=counts.device)
+        ends = [torch.full_like(images, len(levels) - 1)]
         for below in reversed(best):
-            ends.append((gain[pictures, ends[-1]] + below).argmax(1))
+            ends.append((gain[images, ends[-1]] + below).argmax(1))
         return torch.stack(ends[:0:-1], dim=1)
 
     # The table of gains is levels / 2 times the size of the running sums.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from covnet.descriptors.checks import check_counts, check_pictures
+from covnet.descriptors.checks import check_counts, check_images
 from covnet.descriptors.chunks import in_chunks
 from covnet.descriptors.constants import constant
 from covnet.descriptors.histogram import histogram
@@ -25,20 +25,20 @@ _MAX_THRESHOLDS = 8
 
 
 def sfta(x: Tensor, thresholds: int = 4, *, smooth: bool = False) -> Tensor:
-    """Describe the regions that multi-level Otsu thresholds cut from a picture.
+    """Describe the regions that multi-level Otsu thresholds cut from an image.
 
-    The picture is rounded to 256 greys. Its regions are the pixels above each threshold, then the
-    pixels between each threshold and the next. The gradient is that of the smooth form, where
-    membership is a sigmoid of the grey; the thresholds themselves have none.
+    The image is rounded to 256 grey levels. Its regions are the pixels above each threshold,
+    then the pixels between each threshold and the next. The gradient is that of the smooth form,
+    where membership is a sigmoid of the grey level; the thresholds themselves have none.
 
     Args:
-        x: Pictures ``(B, 1, H, W)`` in [0, 1].
+        x: Images ``(B, 1, H, W)`` in [0, 1].
         thresholds: How many, at most 8.
         smooth: Return the smooth form's values too.
 
     Returns:
         ``(B, 3 * (2 * thresholds - 1))``: for each region, the box-counting dimension of its
-        border, its mean grey and its share of the picture. An empty region gives zeros.
+        border, its mean grey and its share of the image. An empty region gives zeros.
 
     Example:
         >>> half = torch.zeros(1, 1, 64, 64)
@@ -47,7 +47,7 @@ def sfta(x: Tensor, thresholds: int = 4, *, smooth: bool = False) -> Tensor:
         tensor([[1.0000, 0.8000, 0.5000]])
     """
     _check_options(thresholds)
-    check_pictures(x, "SFTA", (2, 2))
+    check_images(x, "SFTA", (2, 2))
 
     hard = partial(_hard_features, thresholds=thresholds)
     soft = partial(_soft_features, thresholds=thresholds)
@@ -68,7 +68,7 @@ class SFTA(nn.Module):
         self.thresholds = thresholds
 
     def forward(self, x: Tensor) -> Tensor:
-        """Describe each picture."""
+        """Describe each image."""
         return sfta(x, self.thresholds)
 
 
@@ -79,10 +79,10 @@ def _check_options(thresholds: int) -> None:
 
 
 def _threshold(planes: Tensor, thresholds: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the uint8 greys ``(B, H, W)``, their histograms and their Otsu thresholds."""
-    greys = in_chunks(lambda chunk: (chunk * _WHITE).clamp_(0, _WHITE).round_().byte(), planes)
-    counts = in_chunks(lambda chunk: histogram(chunk.int(), _WHITE + 1), greys)
-    return greys, counts, otsu_thresholds(counts, thresholds)
+    """Return the uint8 grey levels ``(B, H, W)``, their histograms and their Otsu thresholds."""
+    levels = in_chunks(lambda chunk: (chunk * _WHITE).clamp_(0, _WHITE).round_().byte(), planes)
+    counts = in_chunks(lambda chunk: histogram(chunk.int(), _WHITE + 1), levels)
+    return levels, counts, otsu_thresholds(counts, thresholds)
 
 
 def _regions(above: list[Tensor]) -> list[Tensor]:
@@ -127,7 +127,7 @@ def _clear_boxes(
 ) -> Iterator[Tensor]:
     """Yield, for boxes of 1, 2, 4... pixels, which of them hold none of a region's border.
 
-    A border pixel is a member with a non-member among its eight neighbours in the picture.
+    A border pixel is a member with a non-member among its eight neighbours in the image.
 
     Args:
         members: ``(..., H, W)`` as packed bits or as probabilities.
@@ -149,7 +149,7 @@ def _clear_boxes(
 
 
 def _features(boxes: list[Tensor], grey: Tensor, size: Tensor, planes: Tensor) -> Tensor:
-    """Turn each region's box counts, sum of greys and pixel count, all ``(B, R)``, to features."""
+    """Turn each region's box counts, grey sum and pixel count, all ``(B, R)``, into features."""
     logs = torch.stack(boxes, dim=2).clamp_min(1).log()
     # The least-squares slope of log(count) against log(1 / box size).
     fineness = -math.log(2) * torch.arange(len(boxes), dtype=logs.dtype, device=logs.device)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from covnet.descriptors.checks import check_counts, check_pictures, check_positive
+from covnet.descriptors.checks import check_counts, check_images, check_positive
 from covnet.descriptors.chunks import in_chunks
 from covnet.descriptors.constants import constant
 from covnet.descriptors.fast_hessian import SMALLEST_SIDE, integrate, strongest_blobs
@@ -28,9 +28,9 @@ def surf(x: Tensor, points: int = 24, octaves: int = 3, threshold: float = 1e-5)
     chosen, and their order, have none.
 
     Args:
-        x: Pictures ``(B, 1, H, W)`` in [0, 1], at least 29 pixels a side.
+        x: Images ``(B, 1, H, W)`` in [0, 1], at least 29 pixels a side.
         points: How many to keep.
-        octaves: Doublings of scale to search, as far as the picture has room for them.
+        octaves: Doublings of scale to search, as far as the image has room for them.
         threshold: The least determinant of the Hessian at a point.
 
     Returns:
@@ -44,7 +44,7 @@ def surf(x: Tensor, points: int = 24, octaves: int = 3, threshold: float = 1e-5)
         tensor([40., 30.])
     """
     _check_options(points, octaves, threshold)
-    check_pictures(x, "SURF", (SMALLEST_SIDE, SMALLEST_SIDE))
+    check_images(x, "SURF", (SMALLEST_SIDE, SMALLEST_SIDE))
 
     def describe(planes: Tensor) -> Tensor:
         integral = integrate(planes)
@@ -72,7 +72,7 @@ class SURF(nn.Module):
         self.threshold = threshold
 
     def forward(self, x: Tensor) -> Tensor:
-        """Describe each picture."""
+        """Describe each image."""
         return surf(x, self.points, self.octaves, self.threshold)
 
 

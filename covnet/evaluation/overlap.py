@@ -26,13 +26,13 @@ COUNTS = (
 )
 """The keys of :func:`overlap`, in the order in which :func:`overlap_scores` reads an array."""
 
-_BOUNDARY_TOLERANCE = 0.0075  # of the picture's diagonal
+_BOUNDARY_TOLERANCE = 0.0075  # of the image's diagonal
 
 
 def overlap(predicted: Tensor | Mask, truth: Tensor | Mask) -> dict[str, int]:
     """Count agreeing pixels and boundary pixels for one slice's bool masks ``(H, W)``.
 
-    A boundary pixel is matched if the other mask's boundary lies within 0.75 % of the picture's
+    A boundary pixel is matched if the other mask's boundary lies within 0.75 % of the image's
     diagonal.
     """
     marked, true = (

@@ -139,7 +139,7 @@ class Results:
 
 
 def read_appendix(folder: Path) -> Appendix:
-    """Return a run's appendix. Deleting it, for the pictures that it holds, leaves an empty one."""
+    """Return a run's appendix. Deleting it, for the images that it holds, leaves an empty one."""
     path = folder / _APPENDIX
     return Appendix(**_read_json(path)) if path.exists() else Appendix()
 

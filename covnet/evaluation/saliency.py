@@ -1,4 +1,4 @@
-"""A picture of an explanation."""
+"""An image of an explanation."""
 
 import base64
 import io
@@ -17,7 +17,7 @@ _OPACITY = 0.6
 
 def draw(explanation: Explanation) -> Image.Image:
     """Draw the slice, and beside it each branch's map under the branch's name and share."""
-    grey = _enlarged(explanation.picture.numpy())[..., None].repeat(3, 2)
+    grey = _enlarged(explanation.image.numpy())[..., None].repeat(3, 2)
     tiles = [_captioned(grey, "slice")]
     for key, values in explanation.maps.items():
         heat = _enlarged(values.numpy())

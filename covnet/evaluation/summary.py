@@ -207,7 +207,7 @@ def comparison_summary(table: pd.DataFrame, level: str, margin: float) -> str:
     lines = [
         f"Baseline: {seeded(records[0]['baseline'], records[0]['baseline_seeds'])}\n",
         text_table(rows),
-        "\nIn brackets: intervals over patients, which hold together with 95 %.",
+        "\nIn brackets: intervals over patients, which hold for all rows together with 95 %.",
     ]
     if (table[["seeds", "baseline_seeds"]] == 1).any(axis=None):
         lines.append("With one seed, a verdict holds for the trained model and not for its recipe.")

@@ -5,7 +5,7 @@ from pathlib import Path
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.source import Kind
 
-_PICTURES = (
+_IMAGES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif"),
     *(".pgm", ".ppm", ".jp2"),
 )
@@ -27,7 +27,7 @@ _NO_SCANS = (
     # A hospital's disc carries its own viewer.
     *(".exe", ".dll", ".jar", ".ini", ".inf", ".ico", ".chm", ".css", ".js", ".db"),
 )
-_PICTURE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")
+_IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")
 # DICOM without its preamble opens with a little-endian tag of group 2 or 8.
 _BARE_DICOM = (b"\x02\0", b"\x08\0")
 
@@ -41,14 +41,15 @@ def kind_of(path: Path) -> Kind | None:
     name = path.name.lower()
     if not path.is_file():
         raise UnreadableError(path, "There is no such file or folder. Check the path or link.")
-    if name.endswith(_PICTURES):
-        return "picture"
+    if name.endswith(_IMAGES):
+        return "image"
     for kind, suffixes in _VOLUMES.items():
         if name.endswith(suffixes):
             return kind
     if name.endswith(_VOXELS):
         raise UnreadableError(
-            path, "It holds bare voxels. Name the .mhd or .nhdr file that describes them."
+            path,
+            "It holds voxels without a header. Name the .mhd or .nhdr file that describes them.",
         )
     if name.endswith(_DICOM):
         return "dicom"
@@ -63,8 +64,8 @@ def kind_of(path: Path) -> Kind | None:
             head = file.read(132)
         if head[128:] == b"DICM":
             return "dicom"
-        if head.startswith(_PICTURE_MAGIC):
-            return "picture"
+        if head.startswith(_IMAGE_MAGIC):
+            return "image"
         # Nothing but zeros is what a DICOM file looks like when it is cut within its preamble.
         if head.startswith(_BARE_DICOM) or (len(head) < 132 and not any(head[:128])):
             return "dicom"

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from covnet.imaging.finding import find_scan
+from covnet.imaging.images import read_image, read_image_mask
 from covnet.imaging.options import ReadOptions
-from covnet.imaging.pictures import read_picture, read_picture_mask
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.scan import Scan
 from covnet.imaging.source import Source
@@ -35,8 +35,8 @@ def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Sc
     # Parsing DICOM headers takes as long as decoding the pixels, so it is not done twice.
     parsed: Parsed = {}
     source = path if isinstance(path, Source) else find_scan(Path(path), parsed)
-    if source.kind == "picture":
-        return read_picture(source.path, options)
+    if source.kind == "image":
+        return read_image(source.path, options)
     if source.kind == "dicom":
         from covnet.imaging.dicom.reading import read_series
 
@@ -74,8 +74,8 @@ def read_mask(path: str | Path, like: Scan | None = None) -> Tensor:
     source = find_scan(Path(path), {})
     if source.kind == "dicom":
         raise UnreadableError(source.path, "DICOM masks are not supported. Convert it to NIfTI.")
-    if source.kind == "picture":
-        labels = read_picture_mask(source.path)
+    if source.kind == "image":
+        labels = read_image_mask(source.path)
     else:
         from covnet.imaging.volumes.masks import read_volume_mask
 

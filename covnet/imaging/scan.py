@@ -57,7 +57,7 @@ class Scan:
 
         Args:
             mask: Booleans of shape (N, H, W), oriented like `slices`.
-            stem: The path to write, less `.png` for a picture or `.nii.gz` for a volume.
+            stem: The path to write, less `.png` for an image or `.nii.gz` for a volume.
 
         Returns:
             The path written.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-Kind = Literal["picture", "nifti", "metaimage", "nrrd", "dicom"]
+Kind = Literal["image", "nifti", "metaimage", "nrrd", "dicom"]
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,9 @@ def answer(model: Predictor, batches: Iterable[Batch], runtime: Runtime) -> Iter
             each = model.each(batch.slices, batch.masks, batch.features, batch.columns).cpu()
         probabilities = torch.cat([each[..., :-1].softmax(2), each[..., -1:]], 2)
         if not probabilities.isfinite().all():
-            raise CovnetError("The model's output is not finite. Try the precision 32-true.")
+            raise CovnetError(
+                "The model's output is not finite. Use full precision, which is called 32-true."
+            )
         yield batch.rows, probabilities.numpy()
 
 

@@ -107,7 +107,7 @@ class Predictor(nn.Module):
 
     def explain(
         self,
-        picture: Tensor,
+        image: Tensor,
         target: str | None = None,
         given: Mapping[str, Tensor] = {},
         columns: Mapping[str, np.ndarray] = {},
@@ -115,12 +115,12 @@ class Predictor(nn.Module):
         """Trace the evidence for a class, by default the most probable, in one (1, H, W) slice.
 
         Args:
-            picture: The slice.
+            image: The slice.
             target: The class.
             given: Its own (1, H, W) `lungs` and `lesions`, for a model that needs them.
             columns: Its one value in each column, for a model that needs them.
         """
-        on_canvas = self.canvas(picture[None]).to(self.device)
+        on_canvas = self.canvas(image[None]).to(self.device)
         own = {kind: self.canvas(mask[None].float()) for kind, mask in given.items()}
         if target is None:
             with torch.no_grad():

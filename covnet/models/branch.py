@@ -130,8 +130,8 @@ class Branch(nn.Module):
         self.kept = self.features if spec.keep is None else spec.keep
         if not 0 < self.kept <= self.features:
             raise CovnetError(
-                f"The branch {key!r} is to keep {self.kept:,} features, and has {self.features:,}. "
-                "Set its `keep` to at most that, or to null."
+                f"The branch {key!r} should keep {self.kept:,} features, but has "
+                f"{self.features:,}. Set its `keep` to at most that, or to null."
             )
         if spec.keep and not self.static:
             raise CovnetError(

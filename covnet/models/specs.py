@@ -44,7 +44,7 @@ class BranchSpec:
         scaling: `standard` standardises each feature. `block` centres each and divides all by one
             number, which keeps rarely active features small. `auto` is `block` for a CNN's last
             map, and otherwise `standard`.
-        keep: Keep only this many features, those of highest entropy over the training part.
+        keep: Keep only this many features, those of highest entropy over the training set.
         weight: A factor on the variance of the scaled features.
     """
 
@@ -121,7 +121,7 @@ class HeadSpec:
             logistic chooses it by folds of whole patients, and attention takes 1e-3.
         c: SVMs: the cost of a margin violation.
         gamma: svm: the kernel's gamma, as a multiple of scikit-learn's default. Less is smoother.
-        neighbours: knn: how many vote.
+        neighbours: knn: the number of neighbours that vote.
         trees: Tree ensembles: the number of trees.
         splits: Tree ensembles: the most splits in a tree. By default 877 for bagging, else 20.
         rate: Boosting: the learning rate.
@@ -140,7 +140,9 @@ class HeadSpec:
 
     def __post_init__(self) -> None:
         if not 0 <= self.dropout < 1 or self.l2 < 0 or min(self.hidden, default=1) < 1:
-            raise CovnetError("model.head needs widths above 0, dropout in [0, 1) and l2 from 0.")
+            raise CovnetError(
+                "model.head needs widths above 0, dropout in [0, 1) and l2 of 0 or more."
+            )
         if min(self.c, self.gamma, self.neighbours, self.trees, self.splits or 1, self.rate) <= 0:
             raise CovnetError(
                 "model.head needs c, gamma, neighbours, trees, splits and rate above 0."
@@ -153,7 +155,7 @@ class WindowSpec:
 
     Args:
         center: The grey that maps to 0.5.
-        width: The range of greys that the slope at the centre would spread from 0 to 1.
+        width: The range of grey levels that the slope at the centre would spread from 0 to 1.
     """
 
     center: float = 0.5

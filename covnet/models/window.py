@@ -9,7 +9,7 @@ from covnet.models.specs import WindowSpec
 
 
 class LearnedWindow(nn.Module):
-    """Maps greys through a sigmoid, so that those outside the window still pass a gradient."""
+    """Maps grey levels through a sigmoid, so that those outside the window keep a gradient."""
 
     def __init__(self, start: WindowSpec) -> None:
         super().__init__()
@@ -18,7 +18,7 @@ class LearnedWindow(nn.Module):
 
     @property
     def width(self) -> Tensor:
-        """The range of greys that the slope at the centre would spread from 0 to 1."""
+        """The range of grey levels that the slope at the centre would spread from 0 to 1."""
         return self.log_width.exp()
 
     def forward(self, slices: Tensor) -> Tensor:

@@ -152,8 +152,8 @@ class MaskAugmentation(nn.Module):
 
 def _air_and_tissue(slices: Tensor) -> tuple[Tensor, Tensor]:
     """Each slice's own grey levels of air and of soft tissue, ignoring black padding."""
-    greys = slices[..., ::4, ::4].flatten(1)
-    air = greys.where(greys > 0.01, torch.nan).nanquantile(0.04, dim=1).nan_to_num()
-    bright = greys > (air + 0.6 * (greys.amax(1) - air))[:, None]
-    tissue = greys.where(bright, torch.nan).nanquantile(0.5, dim=1).nan_to_num()
+    levels = slices[..., ::4, ::4].flatten(1)
+    air = levels.where(levels > 0.01, torch.nan).nanquantile(0.04, dim=1).nan_to_num()
+    bright = levels > (air + 0.6 * (levels.amax(1) - air))[:, None]
+    tissue = levels.where(bright, torch.nan).nanquantile(0.5, dim=1).nan_to_num()
     return air.view(-1, 1, 1, 1), tissue.maximum(air + 0.1).view(-1, 1, 1, 1)

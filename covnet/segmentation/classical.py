@@ -11,12 +11,12 @@ from torch import Tensor
 from covnet.segmentation.clustering import cluster_centres, grey_levels, histogram
 from covnet.segmentation.morphology import SIDE, Mask, lungs_among, surrounding_air
 
-Picture = NDArray[np.uint8]
+GreyImage = NDArray[np.uint8]
 
 _THRESHOLD = 150
 _BLANK_RANGE = 4  # grey levels
 _SOFT_TISSUE = 0.62
-_AMPLE_LUNG = 0.04  # of the picture
+_AMPLE_LUNG = 0.04  # of the image
 _FRAME = 2  # pixels
 _FIELD_MARGIN = 0.04  # of the side
 
@@ -36,7 +36,7 @@ def threshold_lungs(slices: Tensor) -> Tensor:
         >>> threshold_lungs(body)[0, 0, 32, [16, 32, 48]]
         tensor([ True, False,  True])
     """
-    return _mask_each(slices, lambda picture: lungs_among(picture < _THRESHOLD))
+    return _mask_each(slices, lambda image: lungs_among(image < _THRESHOLD))
 
 
 def fuzzy_lungs(slices: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def fuzzy_lungs(slices: Tensor) -> Tensor:
 
     Unlike :func:`threshold_lungs`, whose shapes it shares, it adapts to each slice's window.
     """
-    return _mask_each(slices, lambda picture: fuzzy_regions(picture)[1])
+    return _mask_each(slices, lambda image: fuzzy_regions(image)[1])
 
 
 CLASSICAL_MASKS = {"threshold": threshold_lungs, "fuzzy": fuzzy_lungs}
@@ -76,15 +76,15 @@ def lung_field(lungs: Tensor) -> Tensor:
 
 def outside_air(slices: Tensor) -> Tensor:
     """Mask the air around the patient, in the shapes of :func:`fuzzy_lungs`."""
-    return _mask_each(slices, lambda picture: surrounding_air(fuzzy_regions(picture)[0]))
+    return _mask_each(slices, lambda image: surrounding_air(fuzzy_regions(image)[0]))
 
 
-def fuzzy_regions(picture: Picture) -> tuple[Mask, Mask]:
-    """The pixels of a working picture that cluster apart from the body, and the lungs in them."""
-    low, middle, high = cluster_centres(*histogram(picture), k=3)
+def fuzzy_regions(image: GreyImage) -> tuple[Mask, Mask]:
+    """The pixels of a working image that cluster apart from the body, and the lungs in them."""
+    low, middle, high = cluster_centres(*histogram(image), k=3)
 
     def below(grey: float) -> tuple[Mask, Mask]:
-        dark = picture < grey
+        dark = image < grey
         return dark, lungs_among(dark)
 
     # The middle cluster is usually air or diseased lung. Where bone or contrast takes the
@@ -98,31 +98,31 @@ def fuzzy_regions(picture: Picture) -> tuple[Mask, Mask]:
     return other if other[1].mean() > max(2 * usual[1].mean(), _AMPLE_LUNG) else usual
 
 
-def working_picture(picture: Picture) -> tuple[Picture, tuple[slice, slice]]:
-    """A picture on morphology's grid without its blank margins, and the box it was cut from.
+def working_image(image: GreyImage) -> tuple[GreyImage, tuple[slice, slice]]:
+    """An image on morphology's grid without its blank margins, and the box it was cut from.
 
     Black padding would join cropped lungs to the air, and a white frame would pass for a body.
     """
-    box = _varied(picture), _varied(picture.T)
-    content = picture[box]
+    box = _varied(image), _varied(image.T)
+    content = image[box]
     method = cv2.INTER_AREA if min(content.shape) > SIDE else cv2.INTER_LINEAR
     small = np.asarray(cv2.resize(content, (SIDE, SIDE), interpolation=method), np.uint8)
     # Figures cut from papers often keep a hairline frame.
     return np.pad(small[_FRAME:-_FRAME, _FRAME:-_FRAME], _FRAME, mode="edge"), box
 
 
-def _varied(picture: Picture) -> slice:
+def _varied(image: GreyImage) -> slice:
     """The rows left once margins of pure black or white are trimmed."""
-    rows = np.flatnonzero((picture.max(1) > _BLANK_RANGE) & (picture.min(1) < 255 - _BLANK_RANGE))
+    rows = np.flatnonzero((image.max(1) > _BLANK_RANGE) & (image.min(1) < 255 - _BLANK_RANGE))
     return slice(rows[0], rows[-1] + 1) if len(rows) else slice(None)
 
 
-def _mask_each(slices: Tensor, find: Callable[[Picture], Mask]) -> Tensor:
+def _mask_each(slices: Tensor, find: Callable[[GreyImage], Mask]) -> Tensor:
     masks = np.zeros(slices.shape, np.bool_)
     # Splitting keeps a long series from being copied whole.
-    pictures = (picture for batch in slices.split(16) for picture in grey_levels(batch))
-    for mask, picture in zip(masks, pictures, strict=True):
-        small, box = working_picture(picture)
-        height, width = picture[box].shape
+    images = (image for batch in slices.split(16) for image in grey_levels(batch))
+    for mask, image in zip(masks, images, strict=True):
+        small, box = working_image(image)
+        height, width = image[box].shape
         mask[0][box] = cv2.resize(find(small) * np.uint8(255), (width, height)) > 127
     return torch.from_numpy(masks).to(slices.device)

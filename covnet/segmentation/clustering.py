@@ -1,6 +1,6 @@
 """Clustering grey levels.
 
-A slice has only 256 distinct greys, so everything here works on its histogram. The results are
+A slice has only 256 grey levels, so everything here works on its histogram. The results are
 those of clustering every pixel.
 """
 
@@ -16,7 +16,7 @@ _TOLERANCE = 1e-2  # grey levels
 
 
 def grey_levels(slices: Tensor) -> NDArray[np.uint8]:
-    """Slices ``(B, 1, H, W)`` in [0, 1], on any device, as 8-bit pictures ``(B, H, W)``."""
+    """Slices ``(B, 1, H, W)`` in [0, 1], on any device, as 8-bit images ``(B, H, W)``."""
     if slices.ndim != 4 or slices.shape[1] != 1 or not slices.is_floating_point():
         raise ValueError(
             f"Expected float slices of shape (B, 1, H, W), got {slices.dtype} {tuple(slices.shape)}"
@@ -28,33 +28,33 @@ def grey_levels(slices: Tensor) -> NDArray[np.uint8]:
 def histogram(pixels: NDArray[np.uint8]) -> tuple[Floats, Floats]:
     """The grey levels that occur, in ascending order, and how often each does."""
     counts = np.bincount(pixels.ravel())
-    greys = np.flatnonzero(counts)
-    return greys.astype(np.float64), counts[greys].astype(np.float64)
+    levels = np.flatnonzero(counts)
+    return levels.astype(np.float64), counts[levels].astype(np.float64)
 
 
-def cluster_centres(greys: Floats, counts: Floats, k: int, *, fuzzy: bool = True) -> Floats:
+def cluster_centres(levels: Floats, counts: Floats, k: int, *, fuzzy: bool = True) -> Floats:
     """The ascending centres found by fuzzy c-means (m = 2) or by k-means.
 
-    The centres start evenly spread over the range of greys, so there is no randomness.
+    The centres start evenly spread over the range of grey levels, so there is no randomness.
 
     Example:
         >>> cluster_centres(np.array([0.0, 10.0, 200.0]), np.array([3.0, 1.0, 5.0]), 2, fuzzy=False)
         array([  2.5, 200. ])
     """
-    centres = np.linspace(greys[0], greys[-1], 2 * k + 1)[1::2]
+    centres = np.linspace(levels[0], levels[-1], 2 * k + 1)[1::2]
     for _ in range(_ITERATIONS):
-        weights = _weights(greys, centres, fuzzy) * counts
+        weights = _weights(levels, centres, fuzzy) * counts
         mass = weights.sum(1)
         previous = centres
-        centres = np.divide(weights @ greys, mass, out=previous.copy(), where=mass > 0)
+        centres = np.divide(weights @ levels, mass, out=previous.copy(), where=mass > 0)
         if np.abs(centres - previous).max() < _TOLERANCE:
             break
     return np.sort(centres)
 
 
-def _weights(greys: Floats, centres: Floats, fuzzy: bool) -> Floats:
-    """The pull ``(k, greys)`` of each grey on each centre: its membership, squared."""
-    distances = (greys - centres[:, None]) ** 2
+def _weights(levels: Floats, centres: Floats, fuzzy: bool) -> Floats:
+    """The pull ``(k, grey levels)`` of each grey on each centre: its membership, squared."""
+    distances = (levels - centres[:, None]) ** 2
     if not fuzzy:
         return np.eye(len(centres))[:, distances.argmin(0)]
     closeness = 1 / np.maximum(distances, 1e-12)

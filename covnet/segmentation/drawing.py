@@ -1,4 +1,4 @@
-"""A picture of a scan's masks."""
+"""An image of a scan's masks."""
 
 import math
 
@@ -32,7 +32,7 @@ def overlay(slices: Tensor, lungs: Tensor, lesions: Tensor) -> NDArray[np.uint8]
         lesions: Bool ``(N, H, W)``.
 
     Returns:
-        An RGB picture ``(height, width, 3)``.
+        An RGB image ``(height, width, 3)``.
     """
     lung_masks, lesion_masks = lungs.cpu().numpy(), lesions.cpu().numpy()
     candidates = (
@@ -52,7 +52,7 @@ def overlay(slices: Tensor, lungs: Tensor, lesions: Tensor) -> NDArray[np.uint8]
 
 
 def contact_sheet(tiles: list[NDArray[np.uint8]]) -> NDArray[np.uint8]:
-    """Lay pictures of one size out in rows of four."""
+    """Lay images of one size out in rows of four."""
     columns = min(len(tiles), _COLUMNS)
     tiles = tiles + [np.zeros_like(tiles[0])] * (-len(tiles) % columns)
     return np.vstack([np.hstack(tiles[i : i + columns]) for i in range(0, len(tiles), columns)])

@@ -62,7 +62,7 @@ def segment(
     Args:
         unet: Run in eval mode on its own device, a few slices at a time.
         canvas: The one that it was trained on.
-        slices: ``(N, 1, H, W)`` in [0, 1]: one picture, or a volume's slices in order.
+        slices: ``(N, 1, H, W)`` in [0, 1]: one image, or a volume's slices in order.
         crop: False for a U-Net trained on slices that were not cropped to :func:`lung_box`.
 
     Returns:

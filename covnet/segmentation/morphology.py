@@ -22,7 +22,7 @@ _SHARE_OF_LARGEST = 0.06
 
 
 def boundary(mask: Mask) -> Mask:
-    """The pixels of a mask that share a side with one outside it. The picture's edge is none."""
+    """The pixels of a mask that share a side with one outside it. The image's edge is none."""
     cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
     return mask & ~np.asarray(cv2.erode(mask.astype(np.uint8), cross), np.bool_)
 

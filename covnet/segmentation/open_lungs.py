@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from covnet.descriptors import hog
 from covnet.errors import CovnetError
 from covnet.imaging import resize
-from covnet.segmentation.classical import Picture, fuzzy_lungs, fuzzy_regions, working_picture
+from covnet.segmentation.classical import GreyImage, fuzzy_lungs, fuzzy_regions, working_image
 from covnet.segmentation.clustering import grey_levels
 from covnet.segmentation.morphology import body_outline
 
@@ -17,7 +17,7 @@ _OPEN_SHARE = 0.5
 
 _PROBED_SLICES = 24
 _VOLUME_SLICES = 8
-# Shares of the body. A lone picture may show only the lungs' tips; a volume must show more
+# Shares of the body. A lone image may show only the lungs' tips; a volume must show more
 # than bowel gas would.
 _MIN_IN_IMAGE = 0.03
 _MIN_IN_VOLUME = 0.1
@@ -48,11 +48,11 @@ def is_open(areas: Tensor) -> Tensor:
 
 
 def has_lungs(slices: Tensor) -> bool:
-    """Whether one scan ``(N, 1, H, W)``, a picture or a volume, shows lungs.
+    """Whether one scan ``(N, 1, H, W)``, an image or a volume, shows lungs.
 
     It looks for a sizeable, clearly dark region within a body, in at most 24 evenly spread
     slices, from the middle outwards. This catches the wrong file or body part; it is no proof
-    that a picture is a chest CT.
+    that an image is a chest CT.
     """
     probes = sorted(spread(len(slices), _PROBED_SLICES), key=lambda i: abs(i - len(slices) / 2))
     least = _MIN_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _MIN_IN_IMAGE
@@ -67,13 +67,13 @@ def spread(count: int, most: int) -> list[int]:
     return [(2 * i + 1) * count // (2 * taken) for i in range(taken)]
 
 
-def _share_of_body(picture: Picture) -> float:
+def _share_of_body(image: GreyImage) -> float:
     """The lungs' share of the body, or 0 if they are not clearly darker than the rest of it."""
     # In noise, neighbours differ as much as any two pixels do; in anatomy, far less.
-    greys = picture.astype(np.float32)
-    if min(greys.shape) < 2 or np.diff(greys).var() >= greys.var():
+    levels = image.astype(np.float32)
+    if min(levels.shape) < 2 or np.diff(levels).var() >= levels.var():
         return 0.0
-    small = working_picture(picture)[0]
+    small = working_image(image)[0]
     dark, lungs = fuzzy_regions(small)
     if not lungs.any() or np.median(small[~dark]) - small[lungs].mean() < _MIN_CONTRAST:
         return 0.0

@@ -46,8 +46,8 @@ class Optimization:
         rates = (self.lr, self.pretrained_lr, self.window_lr, self.weight_decay, self.momentum)
         if min(rates) < 0 or not 0 < self.factor < 1 or min(self.every, self.patience or 1) < 1:
             raise CovnetError(
-                "model.optimizer needs rates from 0, a factor between 0 and 1, and `every` and "
-                "`patience` from 1."
+                "model.optimizer needs rates of 0 or more, a factor between 0 and 1, and `every` "
+                "and `patience` of 1 or more."
             )
 
     def optimizer(self, groups: list[dict[str, Any]], *, fused: bool) -> torch.optim.Optimizer:

@@ -34,7 +34,7 @@ def audit(*configs: Source, overrides: Overrides = (), out: str | Path | None = 
         cohort, refusal = cohort.with_parts(None), f"Not defined. {error}"
     if data.open_lungs != "all":
         cohort = cohort.select(cohort.table["open"])
-    found = audit_cohort(cohort, pictures=settings.reporting.errors)
+    found = audit_cohort(cohort, images=settings.reporting.errors)
     if refusal is not None:
         found.findings.insert(
             0, {"check": "Split", "text": refusal, "flagged": True, "examples": []}
@@ -43,7 +43,7 @@ def audit(*configs: Source, overrides: Overrides = (), out: str | Path | None = 
         write_csv(folder / "duplicates.csv", found.duplicates)
         facts = _facts(cohort) | {"Protocol": data.protocol, "Patients": cohort.patients}
         write_text(folder / "report.html", audit_page(cohort.title, facts, found.findings))
-        write_cases(folder, cohort.title, found.findings, found.pictures, [])
+        write_cases(folder, cohort.title, found.findings, found.images, [])
     return found
 
 

@@ -75,8 +75,8 @@ def evaluate(
     elif folder is None:
         RunFolder.checkpoint_of(run)
         raise CovnetError(
-            f"{run} has no run around it, and so no test set. Name the data to score it on, such "
-            "as --config data/folder.yaml --data.root=FOLDER."
+            f"{run} is not in a run's folder, so it has no test set. Name the data to score it "
+            "on, such as --config data/folder.yaml --data.root=FOLDER."
         )
     else:
         each = [

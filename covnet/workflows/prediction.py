@@ -102,7 +102,7 @@ def predict(
 
     def read(item: Item) -> Reading:
         found = read_chest(item, reading, 0 if all_slices else step, **options)
-        if item.source.kind == "picture" or model.open_lungs == "all":
+        if item.source.kind == "image" or model.open_lungs == "all":
             return found
         seen = in_lung_window(found.scan, reading)[candidates(found)]
         return found._replace(open=open_by_area(seen, model.open_lungs))
@@ -118,13 +118,13 @@ def predict(
             some = candidates(found)
             counted[some] = model.open_slices(slices[some], found.open).numpy()
         if not counted.any():
-            raise CovnetError("No slice shows open lungs.")
+            raise CovnetError("No slice shows enough lung.")
         scored = np.flatnonzero(counted | all_slices).tolist()
         slices, counted = slices if all_slices else slices[scored], counted[scored]
         given = {kind: mask[scored] for kind, mask in found.masks.items()}
         batches = loop.scan_batches(model, slices, given, item.columns, runtime)
         each = loop.by_row([loop.answer(model, batches, runtime)])[1]
-        name = path.parent if item.source.kind == "picture" and folder_scans else path
+        name = path.parent if item.source.kind == "image" and folder_scans else path
         places = [found.positions[at] for at in scored]
         rows = (str(path), places, str(name), counted)
         table = pd.DataFrame(dict(zip(_SLICE_COLUMNS, rows, strict=True)))

@@ -71,7 +71,7 @@ def prepare(
                 seconds = (time.monotonic() - started) * rest
                 ranks.on_each(lambda: store.cache.reserve(int(size * rest)))  # noqa: B023
                 log.info(
-                    "Preparing %s files will take about %s, and %.2g GB in %s.",
+                    "Preparing %s scans will take about %s more, and %.2g GB in %s.",
                     *(f"{len(items):,}", ranks.duration(seconds), size * rest / 1e9),
                     store.cache.root,
                 )

@@ -13,7 +13,7 @@ from covnet.storage.tables import write_csv
 
 
 class SaliencyFolder:
-    """A picture for each explained slice, and `shares.csv` with each branch's share in it."""
+    """An image for each explained slice, and `shares.csv` with each branch's share in it."""
 
     def __init__(self, path: Path) -> None:
         RunFolder(path).require_empty()
@@ -30,7 +30,7 @@ class SaliencyFolder:
                 draw(explanation).save(scratch)
             shares = {f"share_{key}": round(share, 4) for key, share in explanation.shares.items()}
             row = {"path": str(source.path), "slice": index, "explained": explanation.target}
-            self._rows.append({**row, "picture": file, **shares})
+            self._rows.append({**row, "image": file, **shares})
 
     def write_shares(self) -> None:
         """Write the table, if anything was explained."""

@@ -64,9 +64,13 @@ def make_parser(task: type[Task], dataset: type[SliceData]) -> ArgumentParser:
     parser.add_class_arguments(dataset, "data")
     add("--data.name", type=str, help="The dataset; the overlays in data/ set it.")
     add("--task", type=str, default="classification", help=" or ".join(_TASKS))
-    add("--recipe", type=str, help="The run's family name. By default the first config's.")
+    add(
+        "--recipe",
+        type=str,
+        help="The folder under runs/. By default the name of the first config.",
+    )
     add("--run_dir", type=str | None, help="By default a new folder under runs/<recipe>/.")
-    add("--test", type=bool, default=True, help="False leaves the test set untouched.")
+    add("--test", type=bool, default=True, help="With false, the test set is not scored.")
     parser.add_class_arguments(Reporting, "report")
     parser.add_class_arguments(Tracking, "wandb")
     return parser

@@ -16,7 +16,7 @@ from covnet.data.sets import CCCCII, covid_ct
 from covnet.data.sets.covid_ct import CovidCT
 from covnet.data.sets.mosmed import MosMed
 from covnet.data.sets.sars_cov_2 import SarsCov2
-from tests.runs import phantom_hu, write_pictures
+from tests.runs import phantom_hu, write_images
 from tests.scans import write_nifti
 
 
@@ -30,15 +30,15 @@ def zipped(folder, names):
 
 def published_files(folder):
     """What Kaggle and the COVID-CT repository serve, by the end of the address."""
-    write_pictures(folder / "COVID", 0, ["Covid (1).png", "Covid (2).png"])
-    write_pictures(folder / "non-COVID", 1, ["Non-Covid (1).png"])
+    write_images(folder / "COVID", 0, ["Covid (1).png", "Covid (2).png"])
+    write_images(folder / "non-COVID", 1, ["Non-Covid (1).png"])
     files = {
         "GetDataset": json.dumps({"currentVersionNumber": 1}).encode(),
         "DownloadDataset": zipped(folder, ["COVID", "non-COVID"]),
     }
     parts = ["train", "val", "test"]
     for seed, group in enumerate(["COVID", "NonCOVID"]):
-        write_pictures(folder / f"CT_{group}", seed, [f"{group}%{part}.png" for part in parts])
+        write_images(folder / f"CT_{group}", seed, [f"{group}%{part}.png" for part in parts])
         files[f"CT_{group}.zip"] = zipped(folder, [f"CT_{group}"])
         files |= {f"{part}CT_{group}.txt": f"{group}%{part}.png\n".encode() for part in parts}
     rows = [f"{number},NonCOVID%{part}.png,n{part}" for number, part in enumerate(parts)]
@@ -204,7 +204,7 @@ def test_a_dataset_that_a_notebook_has_mounted_is_taken_from_there(tmp_path, mon
 
 def test_cc_ccii_reads_under_its_authors_folder_names(tmp_path):
     for seed, name in enumerate(["NCP", "CP", "Normal"]):
-        write_pictures(tmp_path / name / "1" / "3140", seed, ["0000.png"])
+        write_images(tmp_path / name / "1" / "3140", seed, ["0000.png"])
     assert {(item.label, item.patient) for item in CCCCII(root=str(tmp_path)).found.items} == {
         ("covid", "NCP_1"),
         ("pneumonia", "CP_1"),

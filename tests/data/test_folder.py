@@ -8,7 +8,7 @@ from PIL import Image
 from covnet import CovnetError
 from covnet.data.sets.folder import Folder
 from covnet.imaging import Canvas
-from tests.runs import phantom_hu, write_class_folders, write_pictures
+from tests.runs import phantom_hu, write_class_folders, write_images
 from tests.scans import write_dicom, write_nifti
 
 
@@ -43,10 +43,10 @@ def test_litter_and_a_level_from_unzipping_change_nothing(root, tmp_path):
     assert messy.drop(columns="path").equals(clean.drop(columns="path"))
 
 
-def test_loose_pictures_get_inferred_patients(tmp_path):
+def test_loose_images_get_inferred_patients(tmp_path):
     for person in range(12):
         names = [f"slice ({person * 8 + index}).png" for index in range(8)]
-        write_pictures(tmp_path / ("covid" if person < 6 else "normal"), person, names)
+        write_images(tmp_path / ("covid" if person < 6 else "normal"), person, names)
     data = loaded(tmp_path)
     person = data.table["path"].str.extract(r"(\d+)")[0].astype(int) // 8
     assert data.patients == "inferred"
@@ -54,7 +54,7 @@ def test_loose_pictures_get_inferred_patients(tmp_path):
     assert data.table["patient"].groupby(person).nunique().max() == 1
 
 
-def test_a_copied_picture_joins_two_ids(root):
+def test_a_copied_image_joins_two_ids(root):
     shutil.copy(root / "covid/person100/0.png", root / "covid/person101/copy.png")
     patients = loaded(root).table.set_index("path")["patient"]
     assert patients["covid/person101/1.png"] == patients["covid/person100/1.png"]
@@ -77,7 +77,7 @@ def test_an_empty_class_and_a_missing_folder(root):
         loaded(root / "nowhere")
 
 
-def test_an_edited_picture_is_decoded_again(root):
+def test_an_edited_image_is_decoded_again(root):
     path = root / "covid/person100/0.png"
     Image.open(path).save(path, compress_level=0)
     before, stat = loaded(root).table["fingerprint"], path.stat()
@@ -111,10 +111,10 @@ def test_own_parts_are_kept_unless_they_share_a_patient(tmp_path):
     for part, first in (("train", 0), ("test", 10)):
         for person in range(first, first + 10):
             folder = tmp_path / part / ("covid" if person % 2 else "normal") / f"p{person}"
-            write_pictures(folder, person, ["0.png"])
+            write_images(folder, person, ["0.png"])
     data = Folder(root=str(tmp_path)).cohort
     assert ((data.table["part"] == "test") == data.table["path"].str.startswith("test")).all()
-    write_pictures(tmp_path / "test/covid/p1", 99, ["0.png"])
+    write_images(tmp_path / "test/covid/p1", 99, ["0.png"])
     with pytest.raises(CovnetError, match="more than one part"):
         Folder(root=str(tmp_path)).setup("fit")
 

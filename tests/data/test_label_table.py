@@ -5,7 +5,7 @@ import pytest
 
 from covnet import CovnetError
 from covnet.data.sets.folder import Folder
-from tests.runs import write_pictures
+from tests.runs import write_images
 
 ROWS = [
     ["path", "label", "patient", "split"],
@@ -37,7 +37,7 @@ EXPECTED = sorted(tuple(row) for row in ROWS[1:])
 
 @pytest.fixture
 def root(tmp_path):
-    write_pictures(tmp_path / "Ward", 0, ["a.png", "Zoë.png", "c.png"])
+    write_images(tmp_path / "Ward", 0, ["a.png", "Zoë.png", "c.png"])
     return tmp_path
 
 

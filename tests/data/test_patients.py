@@ -32,9 +32,9 @@ def loose():
     return crops, order // 16
 
 
-def infer(pictures, folders=None):
-    signatures = np.stack([signature(grey.astype(np.float32) / 255) for grey in pictures])
-    return infer_patients(signatures, folders or ["scans"] * len(pictures))
+def infer(images, folders=None):
+    signatures = np.stack([signature(grey.astype(np.float32) / 255) for grey in images])
+    return infer_patients(signatures, folders or ["scans"] * len(images))
 
 
 def infer_tree(folder):
@@ -77,17 +77,17 @@ def test_shuffled_files_are_grouped_by_likeness_and_repeatably(slices):
 
 
 def test_fragments_are_joined_where_file_order_is_lost(loose):
-    pictures, truth = loose
-    assert min(precision_and_recall(truth, infer(pictures))) > 0.85
+    images, truth = loose
+    assert min(precision_and_recall(truth, infer(images))) > 0.85
     # Files in a folder each have no order to lose, so look-alikes are all that is joined.
-    alone = infer(pictures, [str(row) for row in range(len(truth))])
+    alone = infer(images, [str(row) for row in range(len(truth))])
     assert precision_and_recall(truth, alone)[1] < 0.78
 
 
 def test_joining_fragments_leaves_a_small_class_a_group_for_each_fold(loose):
-    pictures, truth = loose
+    images, truth = loose
     rare = np.isin(truth, [9, 10, 11])
-    groups = infer(pictures, np.where(rare, "rare", "common").tolist())
+    groups = infer(images, np.where(rare, "rare", "common").tolist())
     assert len(set(groups[rare])) >= 5
 
 
@@ -129,7 +129,7 @@ def test_noise_is_not_mistaken_for_a_series():
 
 
 @pytest.mark.parametrize("contrast", [0, 200], ids=["blank", "placeholder"])
-def test_a_picture_in_every_scan_does_not_chain_them(slices, contrast):
+def test_an_image_in_every_scan_does_not_chain_them(slices, contrast):
     filler = contrast * np.tri(128, dtype=np.uint8)
     places = np.arange(4, len(slices), SLICES)
     groups = infer(np.insert(slices, places, filler, axis=0))
@@ -137,7 +137,7 @@ def test_a_picture_in_every_scan_does_not_chain_them(slices, contrast):
     assert precision_and_recall(TRUTH, groups) == (1, 1)
 
 
-def test_blank_pictures_join_only_their_copies():
+def test_blank_images_join_only_their_copies():
     assert infer([np.full((20, 20), grey) for grey in (0, 90, 0, 255)]).tolist() == [0, 1, 0, 2]
 
 

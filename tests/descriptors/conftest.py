@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from tests.descriptors.pictures import masked, textures
+from tests.descriptors.images import masked, textures
 
 
 @pytest.fixture(params=["whole", "masked", "oblong"])
-def pictures(request):
+def images(request):
     x = textures(2, *((61, 83) if request.param == "oblong" else (64, 64)))
     return masked(x) if request.param == "masked" else x
 

@@ -8,7 +8,7 @@ import torch
 
 from covnet.descriptors import HuMoments, daisy, hog, lbp, nhr, sfta
 from tests.descriptors import references
-from tests.descriptors.pictures import each
+from tests.descriptors.images import each
 
 KINDS = ("whole", "masked", "not square", "any float")
 # Ours, the reference, whether the difference is relative, and the most it may be.
@@ -28,15 +28,15 @@ def read(root, kind, count):
     paths = sorted(path for path in (root / folder).rglob("*") if path.suffix in (".png", ".jpg"))
     slices = []
     for path in paths[:: max(1, len(paths) // count)][:count]:
-        picture = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
+        image = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
         if kind == "masked":
             lungs = next((path.parents[1] / "lungs").glob(f"{path.stem}.*"))
-            picture = picture * (cv2.imread(str(lungs), cv2.IMREAD_GRAYSCALE) > 0)
+            image = image * (cv2.imread(str(lungs), cv2.IMREAD_GRAYSCALE) > 0)
         if kind == "any float":
-            picture = picture.astype(np.float32)
+            image = image.astype(np.float32)
         if kind != "not square":
-            picture = cv2.resize(picture, (224, 224))
-        slices.append(torch.from_numpy(picture)[None, None] / 255)
+            image = cv2.resize(image, (224, 224))
+        slices.append(torch.from_numpy(image)[None, None] / 255)
     return slices
 
 

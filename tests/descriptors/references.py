@@ -8,38 +8,38 @@ import numpy as np
 from skimage import feature
 
 
-def hu(picture):
-    return cv2.HuMoments(cv2.moments(picture)).ravel()
+def hu(image):
+    return cv2.HuMoments(cv2.moments(image)).ravel()
 
 
-def log_hu(picture):
+def log_hu(image):
     floors = np.array([1e-4, 1e-8, 1e-8, 1e-8, 1e-16, 1e-12, 1e-16])
-    return np.arcsinh(hu(picture) / floors) / np.log(10)
+    return np.arcsinh(hu(image) / floors) / np.log(10)
 
 
-def hog(picture, orientations=9, pixels_per_cell=(14, 14), cells_per_block=(2, 2)):
-    return feature.hog(picture, orientations, pixels_per_cell, cells_per_block)
+def hog(image, orientations=9, pixels_per_cell=(14, 14), cells_per_block=(2, 2)):
+    return feature.hog(image, orientations, pixels_per_cell, cells_per_block)
 
 
-def grey_levels(picture):
-    return np.rint(picture * 255).clip(0, 255).astype(np.uint8)
+def grey_levels(image):
+    return np.rint(image * 255).clip(0, 255).astype(np.uint8)
 
 
-def lbp(picture, points=8, radius=1, white=255):
-    levels = np.rint(picture * white).astype(np.int32)
+def lbp(image, points=8, radius=1, white=255):
+    levels = np.rint(image * white).astype(np.int32)
     codes = feature.local_binary_pattern(levels, points, radius, "nri_uniform").astype(int)
     return np.bincount(codes.ravel(), minlength=points * (points - 1) + 3) / codes.size
 
 
-def daisy(picture, **options):
-    return feature.daisy(picture, **options).ravel()
+def daisy(image, **options):
+    return feature.daisy(image, **options).ravel()
 
 
-def daisy_pair(picture):
-    """DAISY at the middles of the picture's left and right halves."""
-    height, width = picture.shape
+def daisy_pair(image):
+    """DAISY at the middles of the image's left and right halves."""
+    height, width = image.shape
     radius = 15
-    dense = feature.daisy(picture, step=1, radius=radius)
+    dense = feature.daisy(image, step=1, radius=radius)
     return dense[height // 2 - radius, [width // 4 - radius, 3 * width // 4 - radius]].ravel()
 
 
@@ -77,27 +77,27 @@ def box_dimension(pixels):
     return np.polyfit(np.log(1 / sizes), np.log(counts), 1)[0]
 
 
-def sfta(picture, thresholds=4):
-    greys = grey_levels(picture)
-    cuts = otsu(np.bincount(greys.ravel(), minlength=256), thresholds)
-    regions = [greys > cut for cut in cuts]
-    regions += [(greys > cuts[i]) & (greys <= cuts[i + 1]) for i in range(thresholds - 1)]
+def sfta(image, thresholds=4):
+    levels = grey_levels(image)
+    cuts = otsu(np.bincount(levels.ravel(), minlength=256), thresholds)
+    regions = [levels > cut for cut in cuts]
+    regions += [(levels > cuts[i]) & (levels <= cuts[i + 1]) for i in range(thresholds - 1)]
     features = []
     for region in regions:
-        mean = greys[region].mean() / 255 if region.any() else 0.0
+        mean = levels[region].mean() / 255 if region.any() else 0.0
         features += [box_dimension(border(region)), mean, region.mean()]
     return np.array(features)
 
 
-def resample_rows(picture, size):
-    length = picture.shape[1]
+def resample_rows(image, size):
+    length = image.shape[1]
     positions = (np.arange(size) + 0.5) * length / size - 0.5
-    return np.array([np.interp(positions, np.arange(length), row) for row in picture])
+    return np.array([np.interp(positions, np.arange(length), row) for row in image])
 
 
-def nhr(picture, size=128):
+def nhr(image, size=128):
     ratios = np.zeros(size)
-    for i, row in enumerate(resample_rows(resample_rows(picture, size).T, size).T):
+    for i, row in enumerate(resample_rows(resample_rows(image, size).T, size).T):
         if row.var() <= 1e-10:
             continue
         centred = row - row.mean()

@@ -8,7 +8,7 @@ from covnet.descriptors import surf
 
 
 def quarter_turn(x):
-    """Each picture's share of points found again: within 2 pixels, 20 % in scale and 15°."""
+    """Each image's share of points found again: within 2 pixels, 20 % in scale and 15°."""
     before = surf(x).view(len(x), -1, 1, 4)
     after = surf(x.rot90(1, (2, 3))).view(len(x), 1, -1, 4)
     across, down = after[..., 0] - before[..., 1], after[..., 1] + before[..., 0] - (x.shape[3] - 1)

@@ -15,7 +15,7 @@ from covnet.descriptors import DESCRIPTORS
         (torch.zeros(1, 1, 64, 64).numpy(), TypeError, "torch.Tensor, got ndarray"),
     ],
 )
-def test_wrong_pictures(name, x, error, message):
+def test_wrong_images(name, x, error, message):
     with pytest.raises(error, match=message):
         DESCRIPTORS[name]()(x)
 
@@ -24,7 +24,7 @@ def test_wrong_pictures(name, x, error, message):
     ("name", "side"),
     {"hu": 1, "hog": 28, "lbp": 3, "daisy": 31, "sfta": 2, "surf": 29, "nhr": 1}.items(),
 )
-def test_the_smallest_picture_works_and_a_smaller_one_is_refused(name, side):
+def test_the_smallest_image_works_and_a_smaller_one_is_refused(name, side):
     module = DESCRIPTORS[name]()
     assert module(torch.ones(1, 1, side, side)).isfinite().all()
     with pytest.raises(ValueError, match=f"at least {side}x{side} pixels, got 64x{side - 1}"):

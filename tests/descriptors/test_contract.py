@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from covnet.descriptors import DESCRIPTORS, chunks, daisy, hog, hu_moments, lbp, nhr, sfta, surf
-from tests.descriptors.pictures import masked, noise, textures
+from tests.descriptors.images import masked, noise, textures
 
 LENGTHS = {"hu": 7, "hog": 8100, "lbp": 59, "daisy": 9800, "sfta": 21, "surf": 96, "nhr": 128}
 
@@ -62,7 +62,7 @@ def test_repeatable_and_the_same_under_autocast(module, deterministic):
         assert_alike(values_and_gradient(module, textures()), expected, tolerance=0)
 
 
-def test_a_picture_does_not_depend_on_its_batch_or_chunk(module, monkeypatch):
+def test_an_image_does_not_depend_on_its_batch_or_chunk(module, monkeypatch):
     x = torch.cat([textures(3), torch.zeros(1, 1, 64, 64), masked(noise(1, 1, 64, 64))])
     monkeypatch.setattr(chunks, "_PIXELS_PER_THREAD", 2 * 64 * 64 // torch.get_num_threads())
     together = values_and_gradient(module, x)
@@ -75,7 +75,7 @@ def test_memory_layout_does_not_matter(module):
     assert torch.equal(module(x), module(x.contiguous()))
 
 
-def test_finite_on_black_constant_and_masked_pictures(module):
+def test_finite_on_black_constant_and_masked_images(module):
     x = torch.zeros(7, 1, 64, 64)
     x[1], x[2], x[3], x[4, 0, 30, 20] = 1, 0.3, masked(textures(1)), 1
     x[5], x[6] = 1e-12 * textures(1), 1e-30 * textures(1)
@@ -180,7 +180,7 @@ def test_uses_nothing_that_tf32_changes_or_deterministic_cuda_refuses(module):
         assert dtype == torch.float64 or not name.endswith(("mm", "mv", "dot"))
 
 
-def test_makes_its_tensors_on_the_device_of_the_pictures(module):
+def test_makes_its_tensors_on_the_device_of_the_images(module):
     x = textures()
     expected = values_and_gradient(module, x)
     with torch.device("meta"):

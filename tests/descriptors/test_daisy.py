@@ -3,7 +3,7 @@ from numpy.testing import assert_allclose
 
 from covnet.descriptors import DAISY, daisy
 from tests.descriptors import references
-from tests.descriptors.pictures import each, textures
+from tests.descriptors.images import each, textures
 
 
 @pytest.mark.parametrize(
@@ -17,10 +17,8 @@ from tests.descriptors.pictures import each, textures
     ],
     ids=str,
 )
-def test_equals_scikit_image(pictures, options):
-    assert_allclose(
-        daisy(pictures, **options), each(references.daisy, pictures, **options), atol=1e-6
-    )
+def test_equals_scikit_image(images, options):
+    assert_allclose(daisy(images, **options), each(references.daisy, images, **options), atol=1e-6)
 
 
 @pytest.mark.parametrize("size", [(64, 64), (120, 230)])

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from covnet.descriptors import HOG, hog
 from tests.descriptors import references
-from tests.descriptors.pictures import each, masked, noise, textures
+from tests.descriptors.images import each, masked, noise, textures
 
 
 @pytest.mark.parametrize(
@@ -22,8 +22,8 @@ from tests.descriptors.pictures import each, masked, noise, textures
     ],
     ids=str,
 )
-def test_equals_scikit_image(pictures, options):
-    assert_allclose(HOG(**options)(pictures), each(references.hog, pictures, **options), atol=1e-6)
+def test_equals_scikit_image(images, options):
+    assert_allclose(HOG(**options)(images), each(references.hog, images, **options), atol=1e-6)
 
 
 def test_slopes_within_float32_rounding_of_an_edge_fall_as_in_scikit_image():

@@ -7,16 +7,16 @@ from torch.testing import assert_close
 
 from covnet.descriptors import HuMoments, hu_moments
 from tests.descriptors import references
-from tests.descriptors.pictures import each, noise, textures
+from tests.descriptors.images import each, noise, textures
 
 
-def test_raw_values_equal_opencv(pictures):
-    assert_allclose(hu_moments(pictures), each(references.hu, pictures), rtol=1e-6)
+def test_raw_values_equal_opencv(images):
+    assert_allclose(hu_moments(images), each(references.hu, images), rtol=1e-6)
 
 
-def test_the_module_takes_a_signed_log_unless_told_not_to(pictures):
-    assert_allclose(HuMoments()(pictures), each(references.log_hu, pictures), atol=1e-5)
-    assert torch.equal(HuMoments(log=False)(pictures), hu_moments(pictures))
+def test_the_module_takes_a_signed_log_unless_told_not_to(images):
+    assert_allclose(HuMoments()(images), each(references.log_hu, images), atol=1e-5)
+    assert torch.equal(HuMoments(log=False)(images), hu_moments(images))
 
 
 def test_a_speck_far_from_the_middle_survives_cancellation():
@@ -52,7 +52,7 @@ def test_black_gives_zeros():
 
 @pytest.mark.parametrize("brightness", [1, 0.01])
 @pytest.mark.parametrize("mirror", [lambda x: x.mT, lambda x: x.flip(2), lambda x: x.flip(3)])
-def test_a_sparse_symmetric_picture_has_no_seventh(mirror, brightness):
+def test_a_sparse_symmetric_image_has_no_seventh(mirror, brightness):
     spots = pad(noise(16, 1, 6, 5), (3, 192, 20, 174)) + pad(noise(16, 1, 2, 2), (60, 138, 90, 108))
     x = ((spots + mirror(spots)) * brightness / 2).requires_grad_()
     assert not HuMoments()(x)[:, 6].any()

@@ -6,11 +6,11 @@ from torch.testing import assert_close
 
 from covnet.descriptors import LBP, lbp
 from tests.descriptors import references
-from tests.descriptors.pictures import each, noise, textures
+from tests.descriptors.images import each, noise, textures
 
 
-def test_equals_scikit_image_ties_included(pictures):
-    assert_allclose(lbp(pictures), each(references.lbp, pictures), atol=1e-3)
+def test_equals_scikit_image_ties_included(images):
+    assert_allclose(lbp(images), each(references.lbp, images), atol=1e-3)
 
 
 @pytest.mark.parametrize(("points", "radius"), [(8, 1), (4, 1), (5, 1.5), (16, 2), (24, 3), (2, 1)])

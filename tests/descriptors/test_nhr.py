@@ -4,12 +4,12 @@ from numpy.testing import assert_allclose
 
 from covnet.descriptors import NHr, nhr
 from tests.descriptors import references
-from tests.descriptors.pictures import each, noise
+from tests.descriptors.images import each, noise
 
 
 @pytest.mark.parametrize("size", [128, 25])
-def test_equals_numpy(pictures, size):
-    assert_allclose(NHr(size)(pictures), each(references.nhr, pictures, size=size), rtol=1e-6)
+def test_equals_numpy(images, size):
+    assert_allclose(NHr(size)(images), each(references.nhr, images, size=size), rtol=1e-6)
 
 
 def test_a_wave_scores_by_its_overlap_and_noise_scores_higher():

@@ -7,7 +7,7 @@ from skimage.filters import threshold_multiotsu
 
 from covnet.descriptors.otsu import otsu_thresholds
 from tests.descriptors import references
-from tests.descriptors.pictures import textures
+from tests.descriptors.images import textures
 
 
 @pytest.mark.parametrize("thresholds", [1, 2, 4])
@@ -24,8 +24,8 @@ def test_equals_a_search_of_every_choice(thresholds):
 
 
 def test_equals_scikit_image():
-    greys = references.grey_levels(textures(1).numpy())
-    counts = torch.from_numpy(np.bincount(greys.ravel(), minlength=256))
+    levels = references.grey_levels(textures(1).numpy())
+    counts = torch.from_numpy(np.bincount(levels.ravel(), minlength=256))
     assert (
-        otsu_thresholds(counts[None], 2)[0].tolist() == threshold_multiotsu(greys.ravel()).tolist()
+        otsu_thresholds(counts[None], 2)[0].tolist() == threshold_multiotsu(levels.ravel()).tolist()
     )

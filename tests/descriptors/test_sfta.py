@@ -7,18 +7,18 @@ from torch.testing import assert_close
 
 from covnet.descriptors import SFTA, sfta
 from tests.descriptors import references
-from tests.descriptors.pictures import each, textures
+from tests.descriptors.images import each, textures
 
 
 @pytest.mark.parametrize("thresholds", [1, 4, 5, 8])
-def test_equals_numpy(pictures, thresholds):
-    expected = each(references.sfta, pictures, thresholds=thresholds)
-    assert_allclose(SFTA(thresholds)(pictures), expected, rtol=1e-6)
+def test_equals_numpy(images, thresholds):
+    expected = each(references.sfta, images, thresholds=thresholds)
+    assert_allclose(SFTA(thresholds)(images), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("greys", [1, 2, 3])
-def test_equals_numpy_with_fewer_greys_than_classes(greys):
-    x = 0.2 + (textures() * (greys - 1)).round() * 0.2
+def test_equals_numpy_with_fewer_greys_than_classes(levels):
+    x = 0.2 + (textures() * (levels - 1)).round() * 0.2
     assert_allclose(sfta(x), each(references.sfta, x), rtol=1e-6, atol=1e-12)
 
 

@@ -40,7 +40,7 @@ def test_the_errors_are_the_most_confident_of_all_folds(run):
     assert len(results.appendix.histories) == 3
 
 
-def test_a_report_can_be_made_without_pictures(run, tmp_path):
+def test_a_report_can_be_made_without_images(run, tmp_path):
     covnet.evaluate(run, overrides={"report.errors": 0}, out=tmp_path)
     assert "base64" not in (tmp_path / "cases.html").read_text(encoding="utf-8")
     assert "Audit of the data" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -13,10 +13,10 @@ from covnet.inference.predictor import FoldMean
 from covnet.inference.saliency import explain
 from covnet.inference.saliency.shares import shapley_values
 from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec
-from tests.runs import TINY, phantom_hu, write_pictures
+from tests.runs import TINY, phantom_hu, write_images
 from tests.scans import write_dicom
 
-PICTURE = torch.from_numpy(draw_patient(1, diseased=True, slices=1, size=96).slices / 255).float()
+IMAGE = torch.from_numpy(draw_patient(1, diseased=True, slices=1, size=96).slices / 255).float()
 
 
 def network_of(**branches):
@@ -26,11 +26,11 @@ def network_of(**branches):
 
 def test_grad_cam_depends_on_the_weights():
     network = network_of(net=BranchSpec("test_resnet", pretrained=False, pooling="stages"))
-    before = explain([network], PICTURE[None], "b").maps["net"]
+    before = explain([network], IMAGE[None], "b").maps["net"]
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d):
             layer.reset_parameters()
-    assert (explain([network], PICTURE[None], "b").maps["net"] - before).abs().mean() > 0.1
+    assert (explain([network], IMAGE[None], "b").maps["net"] - before).abs().mean() > 0.1
 
 
 def test_lesion_guided_maps_peak_in_real_lesions(real_data):
@@ -52,12 +52,12 @@ def test_the_map_equals_grad_cam_by_hand():
     kept = []
     layer = network.branches["net"].extractor.model.layer4
     hook = layer.register_forward_hook(lambda *call: kept.append(call[2]))
-    (logits,) = network(PICTURE[None].requires_grad_())
+    (logits,) = network(IMAGE[None].requires_grad_())
     hook.remove()
     (gradient,) = torch.autograd.grad(logits[1] - logits[0], kept)
     cam = (gradient.mean((2, 3), keepdim=True) * kept[0]).sum(1, keepdim=True).relu().detach()
     cam = nn.functional.interpolate(cam - cam.min(), (96, 96), mode="bilinear")[0, 0]
-    found = explain([network], PICTURE[None], "b").maps["net"]
+    found = explain([network], IMAGE[None], "b").maps["net"]
     torch.testing.assert_close(found, cam / cam.max(), atol=2e-3, rtol=0)
 
 
@@ -78,7 +78,7 @@ def test_the_map_equals_grad_cam_by_hand():
 def test_every_kind_of_branch_has_a_map_and_keeps_no_gradient(settings):
     network = network_of(one=BranchSpec(pretrained=False, **settings))
     with torch.inference_mode():
-        maps = [explain([network], PICTURE[None].clone(), name).maps["one"] for name in "ab"]
+        maps = [explain([network], IMAGE[None].clone(), name).maps["one"] for name in "ab"]
     heat = max(maps, key=torch.std)
     assert heat.shape == (96, 96)
     assert (heat.min() >= 0, heat.max(), heat.std() > 0.01) == (True, 1, True)
@@ -88,8 +88,8 @@ def test_every_kind_of_branch_has_a_map_and_keeps_no_gradient(settings):
 def test_a_linear_head_gives_each_branch_its_own_term():
     network = network_of(hu=BranchSpec(), lbp=BranchSpec())
     weight = network.head[0].weight
-    terms = (network.fuse(PICTURE[None])[0] * (weight[1] - weight[0])).split([7, 59])
-    found = explain([network], PICTURE[None], "b")
+    terms = (network.fuse(IMAGE[None])[0] * (weight[1] - weight[0])).split([7, 59])
+    found = explain([network], IMAGE[None], "b")
     assert list(found.log_odds.values()) == pytest.approx([t.sum().item() for t in terms], abs=1e-4)
     assert sum(map(abs, found.shares.values())) == pytest.approx(1)
 
@@ -106,13 +106,13 @@ def test_shapley_values_split_an_interaction_and_add_up(count):
 def test_fitted_heads_are_explained_as_far_as_they_have_a_gradient(kind, maps, tmp_path):
     head = {"model": {"backbone": None, "head": {"kind": kind}}, "run_dir": str(tmp_path)}
     model = covnet.load(covnet.train(TINY, head))
-    found = FoldMean([model, model]).explain(PICTURE)
+    found = FoldMean([model, model]).explain(IMAGE)
     assert (len(found.maps), abs(found.shares["hu"])) == (maps, 1)
     assert draw(found).width == 224 * (1 + maps)
 
 
 def test_predict_writes_maps_and_shares(trained, tmp_path):
-    write_pictures(tmp_path / "in", 0, ["a.png"])
+    write_images(tmp_path / "in", 0, ["a.png"])
     write_dicom(tmp_path / "in/series", phantom_hu(0, slices=12))
     found = covnet.predict(trained, tmp_path / "in", saliency=tmp_path / "maps")
     shares = pd.read_csv(tmp_path / "maps/shares.csv")
@@ -121,6 +121,6 @@ def test_predict_writes_maps_and_shares(trained, tmp_path):
     assert shares[["share_backbone", "share_hu"]].abs().sum(axis=1).tolist() == pytest.approx(
         [1] * 5, abs=1e-3
     )
-    assert {Image.open(tmp_path / "maps" / name).width for name in shares["picture"]} == {3 * 224}
+    assert {Image.open(tmp_path / "maps" / name).width for name in shares["image"]} == {3 * 224}
     with pytest.raises(covnet.CovnetError, match="not empty"):
         covnet.predict(trained, tmp_path / "in", saliency=tmp_path / "maps")

@@ -130,7 +130,7 @@ def test_rounded_positions_are_no_gaps(tmp_path):
         (LOCALISER, "only a localiser"),
         (CORONAL, "not axial"),
         ({"Modality": "MR"}, "MRI"),
-        ({"PhotometricInterpretation": "PALETTE COLOR"}, "a colour picture"),
+        ({"PhotometricInterpretation": "PALETTE COLOR"}, "a colour image"),
         ({"ImagePositionPatient": [0, 0, 0]}, "duplicate slices"),
         ({"edit": lambda d, i: d.update({"PixelSpacing": [1 + i, 1]})}, "differ in size"),
     ],

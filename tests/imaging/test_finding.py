@@ -17,19 +17,19 @@ def fill(root, names, content=b"\x01\x02"):
 
 
 def test_a_mixed_tree_is_accounted_for_in_natural_order(tmp_path):
-    pictures = ["a/Covid (2).png", "a/covid (3).JPG", "a/Covid (10).png", "a 2/1.tif"]
+    images = ["a/Covid (2).png", "a/covid (3).JPG", "a/Covid (10).png", "a 2/1.tif"]
     litter = [".DS_Store", "a/._1.png", "a/Thumbs.db", "__MACOSX/1.png", ".ipynb_checkpoints/1.png"]
     harmless, unreadable = ["a.zip", "labels.csv"], ["b.zip", "c.heic", "d.nrrd", "e.unknown"]
-    fill(tmp_path, pictures + litter + harmless + unreadable)
+    fill(tmp_path, images + litter + harmless + unreadable)
     fill(tmp_path, ["LICENSE"], b"Some text.\n")
     write_dicom(tmp_path / "b9", chest_hu(), name="IM{}")
     write_nifti(tmp_path / "b10.nii.gz", chest_hu())
 
     found = find_scans(tmp_path)
     assert [one.path for one in found.sources] == [
-        tmp_path / name for name in [*pictures, "b9", "b10.nii.gz"]
+        tmp_path / name for name in [*images, "b9", "b10.nii.gz"]
     ]
-    assert [one.kind for one in found.sources] == ["picture"] * 4 + ["dicom", "nifti"]
+    assert [one.kind for one in found.sources] == ["image"] * 4 + ["dicom", "nifti"]
     assert [path.name for path, _ in found.left_out] == [*harmless, "LICENSE"]
     assert [path.name for path, _ in found.failed] == unreadable
     assert pickle.loads(pickle.dumps(found.sources)) == found.sources
@@ -62,7 +62,7 @@ def test_reading_needs_exactly_one_scan(tmp_path, names, cause):
         read_scan(tmp_path)
 
 
-def test_pictures_need_neither_pydicom_nor_nibabel(tmp_path):
+def test_images_need_neither_pydicom_nor_nibabel(tmp_path):
     Image.new("L", (4, 4)).save(tmp_path / "a.png")
     script = (
         "import sys; from covnet.imaging import read_scan; read_scan(sys.argv[1]);"

@@ -121,7 +121,7 @@ def test_each_slice_gets_its_own_augmentation():
 
 
 def banded(count, band, size=32):
-    """Blocks of random greys, and a faint bar within the band that lies or stands by the label."""
+    """Random blocks, and a faint bar within the band that lies or stands by the label."""
     labels = torch.arange(count) % 2
     coarse = torch.rand(count, 1, size // 4, size // 4) * 0.8
     coarse += 0.2 * (coarse > band - 0.1)  # distractors take every grey but those near the band

@@ -42,8 +42,8 @@ def chest(ellipse):
     def draw(opening=1.0):
         lungs = ellipse(0.45, 0.32, 0.2 * opening, 0.12 * opening)
         lungs |= ellipse(0.45, 0.68, 0.2 * opening, 0.12 * opening)
-        picture = torch.where(ellipse(0.45, 0.5, 0.3, 0.42) & ~lungs, 0.88, 0.22)
-        return (picture + 0.01 * torch.randn(160, 160))[None, None], lungs
+        image = torch.where(ellipse(0.45, 0.5, 0.3, 0.42) & ~lungs, 0.88, 0.22)
+        return (image + 0.01 * torch.randn(160, 160))[None, None], lungs
 
     return draw
 
@@ -70,6 +70,6 @@ def grey_reader():
 def scan(ellipse):
     lungs = ellipse(0.4, 0.35, 0.15, 0.09) | ellipse(0.4, 0.62, 0.13, 0.09)
     lesions = ellipse(0.45, 0.35, 0.06, 0.05)
-    picture = 0.05 + 0.85 * ellipse(0.42, 0.5, 0.3, 0.4) - 0.6 * lungs + 0.2 * lesions
-    slices = picture[:130].repeat(6, 1, 1, 1)
+    image = 0.05 + 0.85 * ellipse(0.42, 0.5, 0.3, 0.4) - 0.6 * lungs + 0.2 * lesions
+    slices = image[:130].repeat(6, 1, 1, 1)
     return slices, lungs[:130].repeat(6, 1, 1), lesions[:130].repeat(6, 1, 1)

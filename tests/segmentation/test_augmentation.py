@@ -8,10 +8,10 @@ from covnet.segmentation import MaskAugmentation
 def test_masks_move_with_their_slices(ellipse, dice):
     lungs = ellipse(0.4, 0.35, 0.25, 0.15)
     lesions = ellipse(0.3, 0.35, 0.1, 0.08)
-    picture = 0.9 - 0.8 * lungs + 0.4 * lesions
+    image = 0.9 - 0.8 * lungs + 0.4 * lesions
     masks = torch.stack([lungs, lesions]).float().expand(8, -1, -1, -1)
     augment = MaskAugmentation(zoom=(1.0, 1.2), dome=0, paint=0, window=0, noise=0, blur=0)
-    slices, moved = augment(picture.expand(8, 1, -1, -1), masks)
+    slices, moved = augment(image.expand(8, 1, -1, -1), masks)
 
     torch.testing.assert_close(
         (0.9 - 0.8 * moved[:, 0] + 0.4 * moved[:, 1])[:, 30:-30, 30:-30],
@@ -21,9 +21,9 @@ def test_masks_move_with_their_slices(ellipse, dice):
 
 
 def test_room_left_by_a_zoom_is_chest_wall_and_air_without_masks(chest):
-    picture = chest()[0][..., 35:110, 28:103].expand(4, -1, -1, -1)
+    image = chest()[0][..., 35:110, 28:103].expand(4, -1, -1, -1)
     augment = MaskAugmentation(zoom=(0.4, 0.4), dome=0, paint=0, window=0, noise=0, blur=0)
-    slices, masks = augment(picture, torch.ones(4, 2, 75, 75))
+    slices, masks = augment(image, torch.ones(4, 2, 75, 75))
     assert 0.1 < masks.mean() < 0.2
     outside = slices[masks[:, :1] == 0]
     assert (outside > 0.75).float().mean() > 0.05
@@ -31,14 +31,14 @@ def test_room_left_by_a_zoom_is_chest_wall_and_air_without_masks(chest):
 
 
 def test_a_dome_is_tissue_and_takes_the_masks_away():
-    picture = torch.full((8, 1, 64, 64), 0.2)
-    picture[..., :16, :] = 0.9
-    masks = (picture < 0.5).float().expand(-1, 2, -1, -1)
+    image = torch.full((8, 1, 64, 64), 0.2)
+    image[..., :16, :] = 0.9
+    masks = (image < 0.5).float().expand(-1, 2, -1, -1)
     results = []
     for dome in (0, 1):
         torch.manual_seed(0)
         results.append(
-            MaskAugmentation(dome=dome, paint=0, window=0, noise=0, blur=0)(picture, masks)
+            MaskAugmentation(dome=dome, paint=0, window=0, noise=0, blur=0)(image, masks)
         )
     (_, before), (slices, after) = results
     covered = (before == 1) & (after == 0)
@@ -65,8 +65,8 @@ def test_does_nothing_in_eval_mode():
 
 
 def test_a_close_up_is_filled_by_its_lungs_at_the_size_asked_for(chest):
-    picture, lungs = chest()
-    batch = picture.expand(8, -1, -1, -1), lungs.float().expand(8, 2, -1, -1)
+    image, lungs = chest()
+    batch = image.expand(8, -1, -1, -1), lungs.float().expand(8, 2, -1, -1)
     shares = []
     for close_up in (0, 1):
         augment = MaskAugmentation(size=48, close_up=close_up, zoom=(1, 1), dome=0)

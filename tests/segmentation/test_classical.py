@@ -24,43 +24,43 @@ def test_a_slice_does_not_depend_on_its_batch(find, phantom):
 
 @pytest.mark.parametrize(("margin", "grey"), [(0, 0), (20, 0.0), (20, 1.0)])
 def test_lungs_that_touch_the_border_survive(find, chest, dice, margin, grey):
-    picture, lungs = chest()
+    image, lungs = chest()
     rows, columns = lung_box(lungs, margin=0)
     padding = (margin,) * 4
-    cropped = F.pad(picture[..., rows, columns], padding, value=grey)
+    cropped = F.pad(image[..., rows, columns], padding, value=grey)
     assert dice(find(cropped)[0, 0], F.pad(lungs[rows, columns], padding)) > 0.96
 
 
 def test_air_within_a_table_is_not_lung(find, chest, dice):
-    picture, lungs = chest()
-    picture[..., 128:150, 30:130] = 0.9
-    picture[..., 133:145, 35:125] = 0.22
-    mask = find(picture)[0, 0]
+    image, lungs = chest()
+    image[..., 128:150, 30:130] = 0.9
+    image[..., 133:145, 35:125] = 0.22
+    mask = find(image)[0, 0]
     assert not mask[120:].any()
     assert dice(mask, lungs) > 0.96
 
 
 def test_air_within_a_frame_is_not_lung(find, chest, dice):
-    picture, lungs = chest()
-    framed = F.pad(picture[..., 3:-3, 3:-3], (3,) * 4, value=0.9)
+    image, lungs = chest()
+    framed = F.pad(image[..., 3:-3, 3:-3], (3,) * 4, value=0.9)
     assert dice(find(framed)[0, 0], lungs) > 0.96
 
 
 def test_vessels_are_filled_and_the_mediastinum_is_not(find, chest, ellipse):
-    picture, _ = chest()
+    image, _ = chest()
     vessel = ellipse(0.45, 0.32, 0.03, 0.03)
-    picture[0, 0, vessel] = 0.88
-    mask = find(picture)[0, 0]
+    image[0, 0, vessel] = 0.88
+    mask = find(image)[0, 0]
     assert mask[vessel].all()
     assert not mask[:, 76:84].any()
 
 
 @pytest.mark.parametrize("tissue", [0.4, 0.8])
 def test_fuzzy_mask_holds_where_bone_takes_the_brightest_cluster(chest, ellipse, dice, tissue):
-    picture, lungs = chest()
-    picture = ((picture - 0.2) * tissue / 0.68).clamp(0, 1)
-    picture[0, 0, ellipse(0.64, 0.5, 0.08, 0.07)] = 1.0
-    assert dice(fuzzy_lungs(picture)[0, 0], lungs) > 0.95
+    image, lungs = chest()
+    image = ((image - 0.2) * tissue / 0.68).clamp(0, 1)
+    image[0, 0, ellipse(0.64, 0.5, 0.08, 0.07)] = 1.0
+    assert dice(fuzzy_lungs(image)[0, 0], lungs) > 0.95
 
 
 @pytest.mark.parametrize("grey", [0.0, 0.3, 1.0])

@@ -8,14 +8,14 @@ def masks(count, height, width):
     return torch.zeros(2, count, height, width, dtype=torch.bool)
 
 
-def test_a_picture_is_outlined_and_tinted():
+def test_an_image_is_outlined_and_tinted():
     lungs, lesions = masks(1, 300, 200)
     lungs[:, 50:250, 50:150] = lesions[:, 100:120, 100:120] = True
-    picture = overlay(torch.full((1, 1, 300, 200), 100 / 255), lungs, lesions)
-    assert (picture.shape, picture.dtype) == ((300, 200, 3), np.uint8)
-    assert picture[10, 10].tolist() == picture[70, 70].tolist() == [100] * 3
-    assert picture[50, 100].argmax() == 2
-    assert picture[110, 110, 0] > 100 > picture[110, 110, 2]
+    image = overlay(torch.full((1, 1, 300, 200), 100 / 255), lungs, lesions)
+    assert (image.shape, image.dtype) == ((300, 200, 3), np.uint8)
+    assert image[10, 10].tolist() == image[70, 70].tolist() == [100] * 3
+    assert image[50, 100].argmax() == 2
+    assert image[110, 110, 0] > 100 > image[110, 110, 2]
 
 
 def test_a_sheet_shows_a_lesion_on_any_single_slice():

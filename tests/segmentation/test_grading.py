@@ -7,7 +7,7 @@ from covnet.segmentation import Involvement, involvement
 
 @pytest.fixture
 def lungs():
-    """1,000 voxels of right lung and 500 of left, both left of the picture's centre."""
+    """1,000 voxels of right lung and 500 of left, both left of the image's centre."""
     lungs = torch.zeros(2, 50, 100, dtype=torch.bool)
     lungs[..., 5:15] = lungs[..., 20:25] = True
     return lungs

@@ -21,7 +21,7 @@ def test_nothing_is_open_without_lungs():
     assert is_open(torch.zeros(0)).shape == (0,)
 
 
-def test_lungs_are_found_in_a_picture_and_at_the_end_of_a_volume(phantom, chest):
+def test_lungs_are_found_in_an_image_and_at_the_end_of_a_volume(phantom, chest):
     assert has_lungs(phantom.slices[2:3])
     assert has_lungs(torch.cat([chest(0.01)[0]] * 26 + [chest()[0]] * 4))
 
@@ -50,7 +50,7 @@ def test_an_abdomen_and_a_head_have_no_lungs(chest, ellipse):
 
 
 @pytest.mark.parametrize("name", ["sars-cov-2", "covid-ct", "lesions/train/images"])
-def test_real_chest_pictures_have_lungs(real_data, name):
+def test_real_chest_images_have_lungs(real_data, name):
     files = sorted(f for f in (real_data / name).rglob("*") if f.suffix in {".png", ".jpg"})
     sample = files[:: len(files) // 50]
     assert sum(has_lungs(read_scan(file).slices) for file in sample) >= 0.98 * len(sample)

@@ -28,7 +28,7 @@ from tests.runs import (
     metrics_of,
     phantom_hu,
     write_built_in_sets,
-    write_pictures,
+    write_images,
 )
 from tests.scans import write_nifti
 
@@ -120,7 +120,7 @@ trainer.strategy.barrier()
 def test_a_cohort_cannot_be_changed_and_its_batches_carry_the_users_columns(tmp_path):
     rows = ["path,label,patient,Age"]
     for person in range(10):
-        write_pictures(tmp_path / "in", person, [f"{person}.png"])
+        write_images(tmp_path / "in", person, [f"{person}.png"])
         rows.append(f"{person}.png,{'covid' if person % 2 else 'normal'},P{person},0{person}Y")
     (tmp_path / "in/labels.csv").write_text("\n".join(rows))
     data = Folder(root=str(tmp_path / "in"), canvas=CANVAS)

@@ -77,7 +77,7 @@ def test_wandb_gets_curves_and_settings_but_no_name(tmp_path):
         assert private.encode() not in uploaded
 
 
-def test_patients_pictures_go_to_wandb_only_when_asked(trained, tmp_path):
+def test_patients_images_go_to_wandb_only_when_asked(trained, tmp_path):
     results = Results.read(trained)
     assert results.appendix.mistakes
     with tracked(Tracking("offline"), RunFolder(tmp_path), "run", {}) as run:

@@ -25,11 +25,11 @@ def test_copies_are_found_however_they_were_saved(tmp_path):
     root = write_class_folders(tmp_path / "scans", size=128)
     target = root / "covid/person100"
     changes = {
-        "same.png": lambda picture: picture.convert("RGB"),
-        "larger.png": lambda picture: picture.resize((150, 140), Image.Resampling.BICUBIC),
-        "brighter.png": lambda picture: ImageEnhance.Brightness(picture).enhance(1.12),
-        "cropped.png": lambda picture: picture.crop((3, 1, 126, 125)),
-        "=packed.jpg": lambda picture: picture,
+        "same.png": lambda image: image.convert("RGB"),
+        "larger.png": lambda image: image.resize((150, 140), Image.Resampling.BICUBIC),
+        "brighter.png": lambda image: ImageEnhance.Brightness(image).enhance(1.12),
+        "cropped.png": lambda image: image.crop((3, 1, 126, 125)),
+        "=packed.jpg": lambda image: image,
     }
     for number, (name, change) in enumerate(changes.items()):
         change(Image.open(root / f"normal/person{number}/0.png")).save(target / name)
@@ -45,9 +45,9 @@ def test_copies_are_found_however_they_were_saved(tmp_path):
 @pytest.mark.parametrize(
     ("shortcut", "change"),
     [
-        ("picture size", lambda picture: picture.resize((70, 70))),
-        ("file format", lambda picture: picture.convert("RGB")),
-        ("grey histogram", lambda picture: picture.point(lambda grey: grey // 2)),
+        ("image size", lambda image: image.resize((70, 70))),
+        ("file format", lambda image: image.convert("RGB")),
+        ("grey histogram", lambda image: image.point(lambda grey: grey // 2)),
         ("the slice with its lungs blanked", lambda p: p.paste(255, (0, 0, 6, 6)) or p),
     ],
 )
@@ -67,8 +67,8 @@ def test_a_split_that_training_refuses_is_audited(tmp_path, capsys):
     settings = ["-c", "data/folder.yaml", f"--data.root={tmp_path}/scans", f"--out={tmp_path}/out"]
     assert main(["audit", *settings]) == 0
     shown = capsys.readouterr().out
-    assert "! Patients in two parts: 4 of 12" in shown
-    assert "! Copies in two parts: 8 pair(s)" in shown
+    assert "! Patients in two sets: 4 of 12" in shown
+    assert "! Copies in two sets: 8 pair(s)" in shown
 
 
 @pytest.mark.parametrize(("classes", "reason"), [(["a"], "one class"), (["a", "b"], "fewer than")])
@@ -80,7 +80,7 @@ def test_too_little_data_says_why(classes, reason, tmp_path):
     assert "Too few patients" in found.findings[0]["text"]
 
 
-def test_covid_cts_pictures_under_both_labels(real_data):
+def test_covid_cts_images_under_both_labels(real_data):
     pairs = covnet.audit("data/covid_ct.yaml").duplicates
     pairs = pairs[pairs["label"] != pairs["other_label"]]
     names = {
@@ -92,5 +92,5 @@ def test_covid_cts_pictures_under_both_labels(real_data):
 
 def test_sars_cov_2s_published_split_shares_patients(real_data):
     published = covnet.audit("vgg16_hu.yaml", overrides={"data.protocol": "published"})
-    assert "Patients in two parts" in flagged(published)
-    assert "Patients in two parts" not in flagged(covnet.audit("vgg16_hu.yaml"))
+    assert "Patients in two sets" in flagged(published)
+    assert "Patients in two sets" not in flagged(covnet.audit("vgg16_hu.yaml"))

@@ -20,7 +20,7 @@ from covnet.data.phantom import draw_patient
 from covnet.imaging import Canvas
 from covnet.inference import onnx_graph
 from covnet.models import BranchSpec, FusionNetwork, NetworkSpec
-from tests.runs import ROOT, TINY, contents, own_data, write_pictures
+from tests.runs import ROOT, TINY, contents, own_data, write_images
 
 PLANTED = "Winterbottom"
 ALONE = """
@@ -40,7 +40,7 @@ def study(tmp_path_factory):
     rows = []
     for number in range(16):
         name = f"{PLANTED}_{number}"
-        write_pictures(folder / "scans" / name, number, [f"{name}.png"], diseased=number % 2 == 1)
+        write_images(folder / "scans" / name, number, [f"{name}.png"], diseased=number % 2 == 1)
         label, site = ("normal", "covid <b>*")[number % 2], f"{PLANTED} {'AB'[number // 8]}"
         rows.append({"path": name, "patient": name, "label": label, "hospital": site, "by": site})
     pd.DataFrame(rows).to_excel(folder / "scans" / f"{PLANTED}.xlsx", index=False)

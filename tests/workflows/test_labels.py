@@ -18,7 +18,7 @@ from tests.runs import (
     phantom_hu,
     split_of,
     write_class_folders,
-    write_pictures,
+    write_images,
 )
 from tests.scans import write_dicom, write_nifti
 
@@ -26,7 +26,7 @@ from tests.scans import write_dicom, write_nifti
 @pytest.fixture
 def root(tmp_path):
     for person in range(10):
-        write_pictures(tmp_path / "in", person, [f"{person}.png"])
+        write_images(tmp_path / "in", person, [f"{person}.png"])
     return tmp_path / "in"
 
 
@@ -90,7 +90,7 @@ def test_a_missing_label_is_no_class(missing, root, tmp_path):
 
 
 def test_a_workbook_with_a_stray_cell_and_merged_cells(root, tmp_path):
-    write_pictures(root, 99, ["10.png"])
+    write_images(root, 99, ["10.png"])
     book = openpyxl.Workbook()
     for row in [*rows_of(), ["10.png"]]:
         book.active.append(row)

@@ -108,8 +108,8 @@ def test_what_cannot_work_is_refused_before_training(settings, remedy, tmp_path)
 def test_datasets_merge_under_a_mapping_of_labels(tmp_path):
     first = write_class_folders(tmp_path / "a", ("Normal", "covid"))
     second = write_class_folders(tmp_path / "b", ("normal", "cap", "other"), patients=7)
-    for picture in second.rglob("*.png"):
-        Image.open(picture).rotate(180).save(picture)
+    for image in second.rglob("*.png"):
+        Image.open(image).rotate(180).save(image)
     labels = {"normal": "normal", "CAP": "pneumonia", "other": None}
     sets = {
         "a": {"name": "folder", "root": str(first)},

@@ -11,7 +11,7 @@ from PIL import Image
 import covnet
 from covnet import CovnetError
 from covnet.data.phantom import draw_patient
-from tests.runs import QUICKEST, metrics_of, own_data, split_of, write_class_folders, write_pictures
+from tests.runs import QUICKEST, metrics_of, own_data, split_of, write_class_folders, write_images
 from tests.scans import write_dicom, write_nifti
 
 CLASSES = ("normal", "covid")
@@ -20,9 +20,9 @@ CLASSES = ("normal", "covid")
 def write_scan(folder, seed, kind, **tags):
     """Write a scan of an anatomy of its own, so that only the filing says whose it is."""
     if kind == "png":
-        return write_pictures(folder, seed, [f"{seed}.png"])
-    greys = draw_patient([5000, seed], diseased=False, slices=2, size=64).slices
-    hu = (greys / 255 * 1500 - 1250).round().astype("int16")
+        return write_images(folder, seed, [f"{seed}.png"])
+    levels = draw_patient([5000, seed], diseased=False, slices=2, size=64).slices
+    hu = (levels / 255 * 1500 - 1250).round().astype("int16")
     if kind == "nifti":
         return write_nifti(folder / f"{seed}.nii.gz", hu)
     return write_dicom(folder / f"study{seed}", hu, **tags)
@@ -133,13 +133,13 @@ def test_the_near_copy_in_cc_ccii_joins_its_patients(real_data, tmp_path):
 def write_visit(root, names, *, anatomy=0, later=False, dicom=False):
     """File a scan for each name. A later one shows the same anatomy at other levels."""
     for person, name in enumerate(names):
-        greys = draw_patient([anatomy, person], diseased=False, slices=4 + later, size=64).slices
+        levels = draw_patient([anatomy, person], diseased=False, slices=4 + later, size=64).slices
         folder = root / CLASSES[person % 2] / ("" if dicom else name)
         if dicom:
-            write_dicom(folder / f"{person}", greys / 255 * 1500 - 1250, PatientID=name)
+            write_dicom(folder / f"{person}", levels / 255 * 1500 - 1250, PatientID=name)
             continue
         folder.mkdir(parents=True)
-        for index, pixels in enumerate(greys):
+        for index, pixels in enumerate(levels):
             Image.fromarray(pixels).save(folder / f"{index}.png")
     return root
 
@@ -176,7 +176,7 @@ def write_hospitals(root, **columns):
     """Three hospitals of eight patients, and a table with some further columns."""
     rows = []
     for person in range(24):
-        write_pictures(root, person, [f"{person}.png"], diseased=person % 2 == 1)
+        write_images(root, person, [f"{person}.png"], diseased=person % 2 == 1)
         row = {"path": f"{person}.png", "label": CLASSES[person % 2], "patient": f"P{person}"}
         rows.append(row | {name: values[person // 8] for name, values in columns.items()})
     pd.DataFrame(rows).to_csv(root / "labels.csv", index=False)
@@ -244,7 +244,7 @@ def test_a_patients_several_visits_are_not_ambiguous(visit, tmp_path):
 def test_the_builtin_segmenter_is_not_tested_on_its_training_data(tmp_path, monkeypatch):
     monkeypatch.setenv("COVNET_DATA", str(tmp_path))
     for label in ("images", "lungs", "lesions"):
-        write_pictures(tmp_path / "lesions" / label, 0, ["0.png"])
+        write_images(tmp_path / "lesions" / label, 0, ["0.png"])
     guided = {"model.branches.lesion_map": {}, "run_dir": str(tmp_path / "run")}
     with pytest.raises(CovnetError, match="segmenter was trained on"):
         covnet.train(QUICKEST, "data/lesions.yaml", guided)

@@ -15,14 +15,14 @@ import covnet
 from covnet import CovnetError
 from covnet.cli import main
 from tests.imaging.compression import recompress
-from tests.runs import TINY, contents, metrics_of, own_data, phantom_hu, write_pictures
+from tests.runs import TINY, contents, metrics_of, own_data, phantom_hu, write_images
 from tests.scans import write_dicom
 
 
 def test_a_one_image_scan_gets_one_answer_from_both_commands(trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     for person, label in enumerate(["covid", "non-covid"] * 2):
-        write_pictures(tmp_path / "in" / label / f"Doe{person}", person, ["0.png"])
+        write_images(tmp_path / "in" / label / f"Doe{person}", person, ["0.png"])
     for threshold, answer in ((1e-5, "covid"), (1 - 1e-5, "non-covid")):
         checkpoint = torch.load(run / "best.ckpt", weights_only=True)
         checkpoint["covnet"]["decision"]["threshold"] = threshold
@@ -62,7 +62,7 @@ def test_a_lone_checkpoint_is_evaluated_on_named_data(trained, tmp_path):
 
 @pytest.mark.parametrize("typo", ["im", "in/notes.txt"])
 def test_a_mistyped_input_keeps_earlier_predictions(typo, trained, tmp_path):
-    write_pictures(tmp_path / "in", 0, ["a.png"])
+    write_images(tmp_path / "in", 0, ["a.png"])
     (tmp_path / "in/notes.txt").write_text("no scan")
     out = f"--out={tmp_path}/out/p.csv"
     assert main(["predict", str(trained), str(tmp_path / "in"), out]) == 0
@@ -73,7 +73,7 @@ def test_a_mistyped_input_keeps_earlier_predictions(typo, trained, tmp_path):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_keeps_what_is_done(stop, trained, tmp_path, monkeypatch):
-    write_pictures(tmp_path / "in", 0, [f"{number}.png" for number in range(6)])
+    write_images(tmp_path / "in", 0, [f"{number}.png" for number in range(6)])
 
     def opening(file, *args, original=Image.open, **options):
         if str(getattr(file, "name", "")).endswith("4.png"):
@@ -92,7 +92,7 @@ def test_a_signal_keeps_what_is_done(stop, trained, tmp_path, monkeypatch):
 
 
 def test_a_damaged_jpeg_ls_header_costs_one_input(trained, tmp_path):
-    write_pictures(tmp_path / "in", 0, ["z.png"])
+    write_images(tmp_path / "in", 0, ["z.png"])
     (file,) = write_dicom(tmp_path / "in/series", phantom_hu(0, slices=1))
     recompress(file, "JPEGLSLossless")
     content = bytearray(file.read_bytes())
@@ -106,7 +106,7 @@ def test_a_damaged_jpeg_ls_header_costs_one_input(trained, tmp_path):
 def test_the_report_is_safe_to_send(tmp_path):
     for person in range(12):
         folder = tmp_path / "in" / ("covid" if person % 2 else "normal") / f"Winterbottom{person}"
-        write_pictures(folder, person, ["secret.png", "b.png"])
+        write_images(folder, person, ["secret.png", "b.png"])
     shutil.copy(folder / "b.png", folder / "copy.png")
     data = own_data(tmp_path / "in", protocol="published")
     full = {"report": {"audit": True, "errors": 3}, "run_dir": str(tmp_path / "run")}

@@ -119,7 +119,7 @@ def test_workers_and_the_first_pass_change_no_result(hospital, tmp_path, monkeyp
     monkeypatch.setattr(series, "_FILES_PER_BATCH", 20)
     with caplog.at_level(logging.INFO, "covnet"):
         shared = train(hospital, tmp_path / "shared")
-    assert "Preparing 10 files will take about" in caplog.messages[0]
+    assert "Preparing 10 scans will take about" in caplog.messages[0]
     predicted = covnet.predict(shared, hospital / "labels.csv").slices
     monkeypatch.setenv("COVNET_WORKERS", "1")
     monkeypatch.setenv("COVNET_CACHE", str(tmp_path / "other"))

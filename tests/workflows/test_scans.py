@@ -10,7 +10,7 @@ import covnet
 from covnet import CovnetError
 from covnet.cli import main
 from covnet.data.phantom import draw_patient
-from tests.runs import TINY, as_file, contents, metrics_of, own_data, phantom_hu, write_pictures
+from tests.runs import TINY, as_file, contents, metrics_of, own_data, phantom_hu, write_images
 from tests.scans import write_dicom, write_nifti
 
 IDENTITY = {
@@ -26,7 +26,7 @@ def inputs(tmp_path):
     """Three good inputs, then five bad ones named after what their message must say."""
     folder, hu = tmp_path / "in", phantom_hu(0, diseased=True, slices=8)
     tags = IDENTITY | {"PatientID": "MRN77"}
-    write_pictures(folder, 0, ["picture.png"])
+    write_images(folder, 0, ["image.png"])
     write_nifti(folder / "volume.nii.gz", hu, axes="SPR")
     write_dicom(folder / "series", hu, **tags)
     for file in write_dicom(folder / "missing", hu, spacing=(20, 1, 1), **tags)[2:6]:
@@ -56,7 +56,7 @@ def test_predict_goes_on_past_bad_inputs(trained, inputs, tmp_path, capsys):
     assert_reports_the_bad_inputs(capsys.readouterr(), inputs)
     slices, scans = (pd.read_csv(tmp_path / name) for name in ("p.csv", "p_scans.csv"))
     assert scans["scan"].tolist() == [
-        str(inputs / n) for n in ("picture.png", "series", "volume.nii.gz")
+        str(inputs / n) for n in ("image.png", "series", "volume.nii.gz")
     ]
     assert scans["p_covid"][1] == scans["p_covid"][2]
     live = (
@@ -76,7 +76,7 @@ def test_predict_uses_the_rule_in_the_checkpoint(trained, inputs, tmp_path):
 
 
 def test_predict_replaces_only_its_own_files(trained, inputs, tmp_path):
-    write_pictures(tmp_path / "one", 5, ["a.png", "b.png"])
+    write_images(tmp_path / "one", 5, ["a.png", "b.png"])
     for folder_scans, scans in ((False, 2), (True, 1)):
         covnet.predict(trained, tmp_path / "one", out=tmp_path / "p.csv", folder_scans=folder_scans)
         assert len(pd.read_csv(tmp_path / "p_scans.csv")) == scans
@@ -89,8 +89,8 @@ def test_segment_writes_masks_on_each_inputs_grid(trained_unet, inputs, tmp_path
     assert main(["segment", str(trained_unet), str(inputs), "--out", str(out)]) == 1
     assert_reports_the_bad_inputs(capsys.readouterr(), inputs)
     scans = pd.read_csv(out / "scans.csv")
-    assert scans["name"].tolist() == ["picture", "series", "volume"]
-    assert Image.open(out / "picture_lesions.png").size == (64, 64)
+    assert scans["name"].tolist() == ["image", "series", "volume"]
+    assert Image.open(out / "image_lesions.png").size == (64, 64)
     assert Image.open(out / "series_overlay.png").mode == "RGB"
 
     truth = draw_patient([2000, 0], diseased=True, slices=8, size=64).lungs

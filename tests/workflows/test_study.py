@@ -17,7 +17,7 @@ from covnet.evaluation.levels import patient_table
 from covnet.evaluation.report.curves import charts, decision_curve
 from covnet.imaging import Canvas
 from covnet.models.fitted.logistic import Logistic
-from tests.runs import QUICKEST, TINY, contents, metrics_of, own_data, write_pictures
+from tests.runs import QUICKEST, TINY, contents, metrics_of, own_data, write_images
 
 PEOPLE = 40
 CLINICAL = {"model.branches.clinical.columns": ["age", "sex"], "model.head.kind": "logistic"}
@@ -46,7 +46,7 @@ def table_of():
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("study")
     for person in range(PEOPLE):
-        write_pictures(
+        write_images(
             root / f"Winterbottom{person}", person, ["0.png", "1.png"], diseased=person % 2
         )
     return root
@@ -230,7 +230,7 @@ def test_features_are_named_with_or_without_a_run(root, trained, tmp_path):
 def test_the_penalty_is_chosen_across_hospitals(hospitals, groups, tmp_path, monkeypatch):
     rows, seen = [], []
     for person in range(16):
-        write_pictures(tmp_path / f"in/p{person}", person, ["0.png"])
+        write_images(tmp_path / f"in/p{person}", person, ["0.png"])
         rows.append((f"p{person}", ("covid", "normal")[person % 2], person // 2 % hospitals))
     pd.DataFrame(rows, columns=["path", "label", "site"]).to_csv(tmp_path / "in/labels.csv")
     monkeypatch.setattr(Logistic, "_choose", lambda *call: seen.append(set(call[-1])) or 0.1)

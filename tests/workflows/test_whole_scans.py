@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 import covnet
 from covnet.models import HeadSpec
 from covnet.models.fitted import FeatureFile, ScanAttention
-from tests.runs import QUICKEST, TINY, metrics_of, own_data, phantom_hu, split_of, write_pictures
+from tests.runs import QUICKEST, TINY, metrics_of, own_data, phantom_hu, split_of, write_images
 from tests.scans import write_nifti
 
 ATTENTION = {"model.head.kind": "attention"}
@@ -65,7 +65,7 @@ def test_a_backbone_that_trains_is_trained_first(tmp_path):
 def test_scans_are_not_formed_from_their_labels(tmp_path):
     rows = ["path,label,patient"]
     for person in range(6):
-        write_pictures(tmp_path / "in", person, [f"{person}a.png", f"{person}b.png"])
+        write_images(tmp_path / "in", person, [f"{person}a.png", f"{person}b.png"])
         rows += [f"{person}a.png,covid,P{person}", f"{person}b.png,normal,P{person}"]
     (tmp_path / "in/labels.csv").write_text("\n".join(rows))
     split = split_of(tmp_path / "in", tmp_path / "run")

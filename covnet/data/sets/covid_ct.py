@@ -16,7 +16,7 @@ URL = "https://raw.githubusercontent.com/UCSD-AI4H/COVID-CT/master/"
 _LABELS = {"COVID": "covid", "NonCOVID": "non-covid"}
 _SUFFIXES = (".png", ".jpg")
 _TABLES = ("COVID-CT-MetaInfo.xlsx", "NonCOVID-CT-MetaInfo.csv")
-_PICTURES = {group: f"Images-processed/CT_{group}" for group in _LABELS}
+_IMAGES = {group: f"Images-processed/CT_{group}" for group in _LABELS}
 _LISTS = {(g, part): f"Data-split/{g}/{part}CT_{g}.txt" for g in _LABELS for part in PARTS}
 
 
@@ -61,7 +61,7 @@ class CovidCT(SliceData):
 
         def fill(folder: Path) -> None:
             pooch.get_logger().setLevel("WARNING")
-            for name in (*_TABLES, *_LISTS.values(), *(f"{p}.zip" for p in _PICTURES.values())):
+            for name in (*_TABLES, *_LISTS.values(), *(f"{p}.zip" for p in _IMAGES.values())):
                 path, zipped = folder / name, name.endswith(".zip")
                 # The authors publish no checksums. A short body fails on its stated length, and
                 # a damaged archive on its own checksums.
@@ -79,15 +79,15 @@ class CovidCT(SliceData):
         download(self.title, root, fill, _by_hand(root))
 
     def list_items(self, root: Path, find: Finder) -> Iterator[Item]:
-        """List the pictures with their patients and official parts."""
+        """List the images with their patients and official parts."""
         base = unwrap(root, "Data-split") or root
-        for name in (*_TABLES, *_LISTS.values(), *_PICTURES.values()):
+        for name in (*_TABLES, *_LISTS.values(), *_IMAGES.values()):
             if not (base / name).exists():
                 raise CovnetError(f"{base / name} is missing. {_by_hand(root)}")
         patients = patient_ids(base)
         for group, label in _LABELS.items():
             parts = _official_parts(base, group)
-            for source in find(base / _PICTURES[group]):
+            for source in find(base / _IMAGES[group]):
                 name = identifier(source.path.name)
                 if (part := parts.pop(name, None)) is None:
                     find.faults.append(f"{source.path}: in none of the lists in Data-split/")

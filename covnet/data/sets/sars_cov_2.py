@@ -15,7 +15,7 @@ _LABELS = {"COVID": "covid", "non-COVID": "non-covid"}
 
 def _by_hand(root: Path) -> str:
     return (
-        f"Download https://www.kaggle.com/datasets/{_HANDLE} and unpack it so that the pictures "
+        f"Download https://www.kaggle.com/datasets/{_HANDLE} and unpack it so that the images "
         f"lie in {root / 'COVID'} and {root / 'non-COVID'}."
     )
 

@@ -18,7 +18,7 @@ from covnet.evaluation.summary import metric_text
 from covnet.storage.cache import digest
 
 # Raise this when the shortcuts change their results.
-_VERSION = 3
+_VERSION = 4
 _EXAMPLES = 5
 # The interval leaves out the luck of training, and there are four shortcuts to be lucky with.
 _ABOVE_CHANCE = 0.55
@@ -42,17 +42,17 @@ class Audit:
         findings: The outcome of each check.
         duplicates: A row per pair of copies: `kind`, `likeness`, and both slices.
         shortcuts: The AUC that each shortcut reaches.
-        pictures: Some pairs of copies side by side, as base64 JPEGs by their captions.
+        images: Some pairs of copies side by side, as base64 JPEGs by their captions.
     """
 
     findings: list[Finding]
     duplicates: pd.DataFrame
     shortcuts: dict[str, Metric]
-    pictures: dict[str, str]
+    images: dict[str, str]
 
 
-def audit_cohort(cohort: Cohort, pictures: int = 0) -> Audit:
-    """Audit a cohort, and its split if it has one. Draw that many of its `pictures` of copies."""
+def audit_cohort(cohort: Cohort, images: int = 0) -> Audit:
+    """Audit a cohort, and its split if it has one. Draw that many of its `images` of copies."""
     table, pairs, shortcuts = cohort.table, find_copies(cohort), _shortcuts(cohort)
     found = pd.DataFrame(pairs, columns=["first", "second", "exact", "likeness"])
     first, second = (
@@ -68,14 +68,14 @@ def audit_cohort(cohort: Cohort, pictures: int = 0) -> Audit:
     ]
     if table["part"].notna().all():
         findings += [
-            _of_copies("Copies in two parts", copies[first["part"] != second["part"]], "part"),
+            _of_copies("Copies in two sets", copies[first["part"] != second["part"]], "part"),
             _shared_patients(table, cohort.patients),
         ]
     findings += [_of_shortcut(name, auc) for name, auc in shortcuts.items()]
     # Copies in different patients or classes matter most.
     alike = (first[["patient", "label"]] == second[["patient", "label"]]).all(axis=1)
     drawn = {}
-    for at in alike.sort_values(kind="stable").index[:pictures]:
+    for at in alike.sort_values(kind="stable").index[:images]:
         levels = (
             (np.hstack(list(cohort.layers(pairs[at][:2])[:, 0])) * 255).round().astype(np.uint8)
         )
@@ -117,7 +117,7 @@ def _of_copies(check: str, copies: pd.DataFrame, differing: str, flag: bool = Tr
 
 
 def _shared_patients(table: pd.DataFrame, origin: str) -> Finding:
-    check, parts = "Patients in two parts", table.groupby("patient")["part"].unique()
+    check, parts = "Patients in two sets", table.groupby("patient")["part"].unique()
     shared = parts[parts.map(len) > 1]
     if shared.empty:
         return _finding(check, f"None of {len(parts):,} {origin} patients.", False)

@@ -12,11 +12,11 @@ from covnet.data.likeness import sizes, tones
 from covnet.evaluation.intervals import Metric, undefined
 from covnet.evaluation.metrics import estimates
 from covnet.imaging import Source, resize
-from covnet.imaging.pictures import picture_format
+from covnet.imaging.images import image_format
 from covnet.inference.table import slice_table
 from covnet.segmentation import fuzzy_lungs, lung_field
 
-SHORTCUTS = ("picture size", "file format", "grey histogram", "the slice with its lungs blanked")
+SHORTCUTS = ("image size", "file format", "grey histogram", "the slice with its lungs blanked")
 _MAX_SLICES = 1200
 _FOLDS = 5
 _TREES = 50
@@ -70,7 +70,7 @@ def _confounders(cohort: Cohort, people: pd.DataFrame) -> dict[str, pd.Series]:
 
 
 def _format(source: Source) -> str:
-    kind = picture_format(source.path) if source.kind == "picture" else source.kind
+    kind = image_format(source.path) if source.kind == "image" else source.kind
     return f"{kind} {source.path.suffix.lower() if source.kind != 'dicom' else ''}"
 
 
@@ -80,8 +80,8 @@ def _clues(cohort: Cohort, sample: pd.DataFrame) -> list[np.ndarray]:
     formats = pd.get_dummies(sample["item"].map(lambda item: _format(cohort.items[item].source)))
     outside = []
     for row in sample.index:
-        picture = cohort.layers([row])
-        outside.append(resize(picture * ~lung_field(fuzzy_lungs(picture)), _THUMBNAIL).flatten())
+        image = cohort.layers([row])
+        outside.append(resize(image * ~lung_field(fuzzy_lungs(image)), _THUMBNAIL).flatten())
     return [
         np.column_stack([height, width, height / width]),
         formats.to_numpy(float),

@@ -26,7 +26,7 @@ class Reporting:
     Args:
         audit: Audit the data for copies, shared patients and shortcuts.
         errors: How many of the most confident errors, and of the copies, `cases.html` shows.
-        subgroups: Columns for each of whose values the results are given. Numbers are binned.
+        subgroups: Give the results for each value of these columns. Numbers are binned.
     """
 
     audit: bool = True
@@ -35,7 +35,7 @@ class Reporting:
 
     def __post_init__(self) -> None:
         if self.errors < 0:
-            raise CovnetError("report.errors starts at 0.")
+            raise CovnetError("report.errors must be 0 or more.")
 
     def completed(self, results: Results, model: Model, cohort: Cohort) -> Results:
         """Return the results with the model's description, the audit and the errors."""
@@ -51,8 +51,8 @@ class Reporting:
                 )
             if not self.audit:
                 return appendix if self.errors else replace(appendix, copies={})
-            audit = audit_cohort(cohort, pictures=self.errors)
-            return replace(appendix, findings=audit.findings, copies=audit.pictures)
+            audit = audit_cohort(cohort, images=self.errors)
+            return replace(appendix, findings=audit.findings, copies=audit.images)
 
         return replace(self.by_subgroup(results), appendix=ranks.on_first_patiently(gather))
 

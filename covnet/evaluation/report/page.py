@@ -68,7 +68,7 @@ def write_cases(
     folder: Path,
     title: str,
     findings: Sequence[Finding],
-    pictures: Mapping[str, str],
+    images: Mapping[str, str],
     mistakes: Sequence[Mistake],
 ) -> None:
     """Write `cases.html`, if there is any error, copy or shared patient to show."""
@@ -76,7 +76,7 @@ def write_cases(
     if not (examples or mistakes):
         path.unlink(missing_ok=True)
         return
-    shown = {"examples": examples, "pictures": pictures, "mistakes": mistakes}
+    shown = {"examples": examples, "images": images, "mistakes": mistakes}
     write_text(path, _render("cases", dataset=title, facts={}, findings=[], **shown))
 
 

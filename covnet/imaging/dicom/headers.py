@@ -250,11 +250,11 @@ def _unfit(
     if image_type & _MAPS or _OTHER_UNITS.search(unit):
         return "a map that is not in HU, such as an iodine map"
     if not encoding.layout["photometric_interpretation"].startswith("MONOCHROME"):
-        return "a colour picture"
+        return "a colour image"
     if plane is _NOWHERE and encoding.layout["number_of_frames"] > 1:
         return "a multi-frame file without positions"
     if plane is _NOWHERE:
-        return "a picture without a position, direction or pixel size, such as a dose report"
+        return "an image without a position, direction or pixel size, such as a dose report"
     if abs(plane.normal[2]) < math.cos(_MAX_TILT):
         return "a view that is not axial"
     return None

@@ -129,7 +129,7 @@ class _Export:
 
     def _pass_over(self, series: Series, chosen: int) -> None:
         kind = series[0].unfit or "another axial series"
-        reason = f"It is {kind}. Slices: {len(series)}, against {chosen} in the series read."
+        reason = f"It is {kind}. It has {len(series)} slice(s), and the series in use has {chosen}."
         self.found.left_out.append((_name(series, self.series_in), reason))
         self.found.failed += {(header.path, DAMAGED) for header in series if not header.whole}
 

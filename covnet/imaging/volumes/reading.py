@@ -78,7 +78,7 @@ def _choose(
     if header_fits and len(possible) == 1:
         return None, ()
     if stated:
-        note = f"It has no true orientation, and was read as {stated}, as set."
+        note = f"Its header has no real orientation, so it was read as {stated}, as you set."
         doubt = f"Its anatomy does not fit {stated}. Check the orientation."
         return stated, (note,) if stated in possible else (note, doubt)
     if header_fits:

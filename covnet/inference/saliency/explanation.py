@@ -20,7 +20,7 @@ class Explanation:
     """The evidence for one class in one slice.
 
     Attributes:
-        picture: (S, S), the slice on the canvas.
+        image: (S, S), the slice on the canvas.
         target: The class that is explained.
         maps: (S, S) in [0, 1] for each branch: Grad-CAM for a CNN, the size of the gradient for
             a descriptor, and the lesion map for a branch that it guides. Empty under
@@ -28,7 +28,7 @@ class Explanation:
         log_odds: What each branch adds to the class's log-odds, beyond an average training slice.
     """
 
-    picture: Tensor
+    image: Tensor
     target: str
     maps: dict[str, Tensor]
     log_odds: dict[str, float]
@@ -42,7 +42,7 @@ class Explanation:
 
 def explain(
     networks: Sequence[FusionNetwork],
-    picture: Tensor,
+    image: Tensor,
     target: str,
     given: Mapping[str, Tensor] = {},
     columns: Mapping[str, np.ndarray] = {},
@@ -50,15 +50,15 @@ def explain(
     """Explain a class in a (1, 1, S, S) slice on the canvas, averaging over some networks."""
     number = networks[0].classes.index(target)
     with _with_gradients():
-        picture = picture.detach().clone()
+        image = image.detach().clone()
         traces = [
-            _trace(net.eval(), picture, net.masks(picture, given), net.encode(columns), number)
+            _trace(net.eval(), image, net.masks(image, given), net.encode(columns), number)
             for net in networks
         ]
     maps, values = zip(*traces, strict=True)
     summed = {key: torch.stack([each[key] for each in maps]).sum(0)[0, 0].cpu() for key in maps[0]}
     return Explanation(
-        picture[0, 0].cpu(),
+        image[0, 0].cpu(),
         target,
         {key: heat / heat.max().clamp_min(1e-30) for key, heat in summed.items()},
         dict(zip(networks[0].branches, np.mean(values, 0).tolist(), strict=True)),
@@ -80,7 +80,7 @@ def _with_gradients() -> Iterator[None]:
 
 def _trace(
     network: FusionNetwork,
-    picture: Tensor,
+    image: Tensor,
     masks: Mapping[str, Tensor],
     known: Mapping[str, Tensor],
     target: int,
@@ -92,11 +92,11 @@ def _trace(
         ).logsumexp(0)
         return odds
 
-    windowed = (network.window(picture) if network.window else picture).detach().requires_grad_()
+    windowed = (network.window(image) if network.window else image).detach().requires_grad_()
     seen = {key: regions.view(windowed, masks, b.spec) for key, b in network.branches.items()}
     views = {key: view for key, (view, _) in seen.items()}
     features = {
-        key: known[key].to(picture.device) if key in known else branch(*seen[key])
+        key: known[key].to(image.device) if key in known else branch(*seen[key])
         for key, branch in network.branches.items()
     }
     leaves = {key: values.detach().requires_grad_() for key, values in features.items()}

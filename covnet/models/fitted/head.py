@@ -86,7 +86,7 @@ class FittedHead(nn.Module):
     def calibrate(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         """Set the temperature that fits the validation set's logits best, and return them anew.
 
-        The targets are softened as Platt's are, so that a part without errors gives a finite one.
+        The targets are softened as Platt's are, so that a set without errors gives a finite one.
         """
         from scipy.optimize import minimize_scalar
 

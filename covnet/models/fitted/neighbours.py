@@ -17,7 +17,7 @@ class NearestNeighbours(FittedHead):
     labels: Tensor
 
     def fit(self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, seed: int) -> Any:
-        """Remember the training part, which is all that this estimator does."""
+        """Remember the training set, which is all that this estimator does."""
         self._store(examples=features.read(), labels=labels)
 
     def scores(self, features: Tensor) -> Tensor:

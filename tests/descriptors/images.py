@@ -1,4 +1,4 @@
-"""Seeded pictures for the descriptors' tests."""
+"""Seeded images for the descriptors' tests."""
 
 import numpy as np
 import torch
@@ -24,5 +24,5 @@ def masked(x):
 
 
 def each(reference, x, **options):
-    """Apply a reference to each picture of ``(B, 1, H, W)``."""
-    return np.stack([reference(picture, **options) for picture in x[:, 0].numpy()])
+    """Apply a reference to each image of ``(B, 1, H, W)``."""
+    return np.stack([reference(image, **options) for image in x[:, 0].numpy()])

@@ -19,7 +19,7 @@ from covnet.imaging.units import Units, image_units_
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
 _DEEP_MODES = ("I", "F")
-# What takes an upright picture back to its stored layout, by EXIF orientation.
+# What takes an upright image back to its stored layout, by EXIF orientation.
 _TO_STORED = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -32,14 +32,14 @@ _TO_STORED = {
 
 
 @dataclass(frozen=True)
-class PictureGrid:
-    """The layout of a picture with an EXIF orientation."""
+class ImageGrid:
+    """The layout of an image with an EXIF orientation."""
 
     orientation: int
     suffix: str = ".png"
 
     def save(self, mask: NDArray[np.uint8], path: Path) -> None:
-        """Store the mask as its picture is, so both agree whether or not a viewer heeds EXIF."""
+        """Store the mask as its image is, so both agree whether or not a viewer heeds EXIF."""
         image = Image.fromarray(mask[0] * 255)
         if self.orientation in _TO_STORED:
             exif = Image.Exif()
@@ -49,14 +49,14 @@ class PictureGrid:
             image.save(path)
 
 
-def picture_format(path: Path) -> str:
-    """Name how a readable picture is stored, such as `PNG RGBA`, whatever its suffix says."""
+def image_format(path: Path) -> str:
+    """Name how a readable image is stored, such as `PNG RGBA`, whatever its suffix says."""
     with Image.open(path, formats=_FORMATS) as image:
         return f"{image.format} {image.mode}"
 
 
-def read_picture(path: Path, options: ReadOptions) -> Scan:
-    """Read a picture of any mode and depth as one grey slice."""
+def read_image(path: Path, options: ReadOptions) -> Scan:
+    """Read an image of any mode and depth as one grey slice."""
     with _decoded(path) as (image, grid):
         deep = image.mode.startswith(_DEEP_MODES)
         values = np.array(image if deep else _grey(image), dtype=np.float32)[None]
@@ -64,19 +64,19 @@ def read_picture(path: Path, options: ReadOptions) -> Scan:
         values /= 255
     units = image_units_(values, path) if deep else Units(hu=False)
     slices, hu, notes = windowed(values, units, options)
-    return Scan("picture", slices, hu, None, grid, notes=notes)
+    return Scan("image", slices, hu, None, grid, notes=notes)
 
 
-def read_picture_mask(path: Path) -> Tensor:
-    """Read (1, H, W) labels: a palette picture's indices, or any other picture's grey levels."""
+def read_image_mask(path: Path) -> Tensor:
+    """Read (1, H, W) labels: a palette image's indices, or any other image's grey levels."""
     with _decoded(path) as (image, _):
         as_stored = image.mode.startswith((*_DEEP_MODES, "P"))
         return torch.from_numpy(np.array(image if as_stored else _grey(image), np.int32))[None]
 
 
 @contextmanager
-def _decoded(path: Path) -> Iterator[tuple[Image.Image, PictureGrid]]:
-    """Decode a picture by its content, whatever its name, and turn it upright."""
+def _decoded(path: Path) -> Iterator[tuple[Image.Image, ImageGrid]]:
+    """Decode an image by its content, whatever its name, and turn it upright."""
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory and scrambles a turned one.
         with path.open("rb") as file:
@@ -87,11 +87,11 @@ def _decoded(path: Path) -> Iterator[tuple[Image.Image, PictureGrid]]:
             # The further frames of a camera's JPEG (MPO) are previews.
             if image.format != "MPO" and getattr(image, "is_animated", False):
                 raise UnreadableError(
-                    path, "It has several pages. Save one picture per slice, or a NIfTI volume."
+                    path, "It has several pages. Save one image per slice, or a NIfTI volume."
                 )
             deep_colour = image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[:1])
             image.load()
-            grid = PictureGrid(image.getexif().get(ExifTags.Base.Orientation, 1))
+            grid = ImageGrid(image.getexif().get(ExifTags.Base.Orientation, 1))
             yield _deep_grey(path) if deep_colour else ImageOps.exif_transpose(image), grid
     except Image.DecompressionBombError:
         raise UnreadableError(
@@ -99,10 +99,10 @@ def _decoded(path: Path) -> Iterator[tuple[Image.Image, PictureGrid]]:
         ) from None
     except UnidentifiedImageError:
         raise UnreadableError(
-            path, "It is empty, damaged or not a picture. Export it again as PNG."
+            path, "It is empty, damaged or not an image. Export it again as PNG."
         ) from None
     except (OSError, SyntaxError, TypeError, ValueError, EOFError) as error:
-        cause = getattr(error, "strerror", None) or "The picture is truncated or damaged"
+        cause = getattr(error, "strerror", None) or "The image is truncated or damaged"
         raise UnreadableError(path, f"{cause}. Copy or export it again.") from error
 
 

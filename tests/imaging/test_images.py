@@ -64,7 +64,7 @@ def test_the_content_decides_the_format(tmp_path, name):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_deep_pictures_come_out_in_the_lung_window(tmp_path, name, values, has_hu):
+def test_deep_images_come_out_in_the_lung_window(tmp_path, name, values, has_hu):
     cv2.imwrite(tmp_path / name, values)
     scan = read_scan(tmp_path / name)
     np.testing.assert_allclose(scan.slices[0, 0], WINDOWED, atol=1 / 255)
@@ -73,7 +73,7 @@ def test_deep_pictures_come_out_in_the_lung_window(tmp_path, name, values, has_h
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
-def test_exif_turns_the_picture_and_its_mask_alike(tmp_path, orientation, name):
+def test_exif_turns_the_image_and_its_mask_alike(tmp_path, orientation, name):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     Image.fromarray(GREY).save(tmp_path / name, exif=exif)
@@ -106,7 +106,7 @@ def test_several_pages_are_refused(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.bmp", "a.webp"])
 @pytest.mark.parametrize("share", [0, 0.02, 0.7])
-def test_a_truncated_picture_is_named(tmp_path, name, share):
+def test_a_truncated_image_is_named(tmp_path, name, share):
     path = tmp_path / name
     Image.fromarray(GREY).save(path)
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
@@ -117,7 +117,7 @@ def test_a_truncated_picture_is_named(tmp_path, name, share):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("side", [9_000, 10_000, 100_000])
-def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     path = tmp_path / "a.png"
     Image.fromarray(GREY).save(path)
     data = path.read_bytes()
