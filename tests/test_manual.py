@@ -12,6 +12,7 @@ import covnet
 from covnet.cli import main
 from covnet.workflows.configs import read_config, stack
 from covnet.workflows.recipes import BUNDLED
+from covnet.workflows.settings import Settings
 from tests.runs import (
     COVNET,
     ROOT,
@@ -121,6 +122,14 @@ def test_a_descriptor_and_a_dataset_are_added_as_the_page_says(tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True)
     metrics = metrics_of(tmp_path / "run")
     assert (metrics["features"]["bands"], metrics["dataset"]) == (4, "the clinic's images")
+
+
+def test_every_setting_that_the_manual_names_exists():
+    text = "".join(path.read_text("utf-8") for path in (*PAGES.values(), ROOT / "CHANGELOG.md"))
+    named = set(re.findall(r"--(data|model|report|trainer|wandb)\.(\w+)", text))
+    config = Settings(["data/folder.yaml"]).config
+    assert ("wandb", "mode") in named
+    assert [f"{section}.{key}" for section, key in named if key not in config[section]] == []
 
 
 @pytest.mark.parametrize("page", PAGES)
