@@ -30,7 +30,7 @@ def names_code(value: object) -> bool:
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
     """Write a checkpoint, leaving the previous one whole if that fails."""
-    checkpoint, shared = set_aside(checkpoint, path, _frozen_prefixes(checkpoint))
+    checkpoint, shared = set_aside(checkpoint, path, _frozen_prefixes(checkpoint), _read)
     for file, tensors in shared.items():
         if not file.exists():
             _write({HEADER: {"format": FORMAT}, "state_dict": tensors}, file)

@@ -16,6 +16,8 @@ from covnet.errors import CovnetError
 from covnet.storage.run_folder import RunFolder
 
 Checkpoint = dict[str, Any]
+Reader = Callable[[Path], Checkpoint]
+"""Opens a file as it is stored."""
 _KEY = "frozen"
 
 
@@ -28,12 +30,12 @@ def tensors_hash(tensors: Mapping[str, Tensor]) -> str:
 
 
 def _under(prefix: str, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    tensors = checkpoint["state_dict"].items()
+    tensors = sorted(checkpoint["state_dict"].items())
     return {key.removeprefix(prefix): value for key, value in tensors if key.startswith(prefix)}
 
 
 def set_aside(
-    checkpoint: Checkpoint, path: Path, prefixes: Iterable[str]
+    checkpoint: Checkpoint, path: Path, prefixes: Iterable[str], read: Reader
 ) -> tuple[Checkpoint, dict[Path, dict[str, Tensor]]]:
     """Return a checkpoint as it is stored at a path, and the shared files that it relies on."""
     run = RunFolder(path.parent)
@@ -41,15 +43,16 @@ def set_aside(
         return checkpoint, {}
     parts = {prefix: own for prefix in prefixes if (own := _under(prefix, checkpoint))}
     hashes = {prefix: tensors_hash(own) for prefix, own in parts.items()}
-    rest = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith(tuple(parts))}
+    if hashes and not run.is_fold:  # a callback can change even frozen weights
+        best = read(run.best) if run.best.exists() else {"state_dict": {}}
+        hashes = {p: key for p, key in hashes.items() if tensors_hash(_under(p, best)) == key}
+    rest = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith(tuple(hashes))}
     files = {run.frozen(hashes[prefix]): own for prefix, own in parts.items() if run.is_fold}
     return checkpoint | {"state_dict": rest, _KEY: hashes}, files
 
 
-def made_whole(
-    checkpoint: Checkpoint, path: Path, read: Callable[[Path], Checkpoint]
-) -> Checkpoint:
-    """Undo `set_aside`. `read` opens a file as it is stored."""
+def made_whole(checkpoint: Checkpoint, path: Path, read: Reader) -> Checkpoint:
+    """Undo `set_aside`."""
     run = RunFolder(path.resolve().parent)
     for prefix, wanted in checkpoint.pop(_KEY, {}).items():
         own = {}

@@ -3,9 +3,10 @@
 import logging
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
+from pathlib import Path
 
 from covnet import ranks, workers
 from covnet.data.assembly import unlabelled_cohort
@@ -29,6 +30,7 @@ def prepare(
     model: Predictor | None,
     runtime: Runtime,
     check_slices: Callable[[float], None] = lambda _: None,
+    unused: Collection[Path] = (),
 ) -> None:
     """Fill the cache, so that the device computes features while the cores decode further scans.
 
@@ -40,6 +42,7 @@ def prepare(
         model: The model whose masks and fixed features are computed, if any.
         runtime: The device and precision.
         check_slices: Is told the expected number of slices that count, and may refuse it.
+        unused: The scans that are read only to tell patients apart.
     """
     ranks.on_first(lambda: refuse(data.found.faults))
     items = random.Random(0).sample(data.found.items, len(data.found.items))
@@ -58,7 +61,11 @@ def prepare(
                 ranks.on_first(lambda: refuse(faults))  # noqa: B023
             for fault in faults:
                 log.info("Repair this file, or the run will stop once all are read. %s", fault)
-            decoded = {n: d for n, d in zip(numbers, found, strict=True) if isinstance(d, Decoded)}
+            decoded = {
+                number: known
+                for number, known in zip(numbers, found, strict=True)
+                if isinstance(known, Decoded) and items[number].source.path not in unused
+            }
             cohort = unlabelled_cohort(store, decoded, needs)
             chunk = effort(items[numbers.start : numbers.stop])
             done, counted = done + chunk, counted + len(cohort)

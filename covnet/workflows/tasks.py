@@ -12,6 +12,7 @@ from covnet.data.cohort import Cohort
 from covnet.data.column_checks import check_subgroups
 from covnet.data.module import SliceData
 from covnet.data.reading import is_long
+from covnet.data.splits import HELD_OUT
 from covnet.inference.predictor import Model, Predictor
 from covnet.inference.runtime import Runtime
 from covnet.models.backbones import PretrainedCNN
@@ -77,13 +78,16 @@ def new_cohort(
     if isinstance(task, Classifier) and is_long(data.found.items):
         outline = ranks.on_first(lambda: data.outline(task.needs))
         _check_columns(settings, task, outline)
-        share = len(outline.rows("train")) / len(outline) * _SURELY
+        unused = {
+            outline.items[n].source.path for n in outline.table["item"][outline.rows(HELD_OUT)]
+        }
+        share = len(outline.rows("train")) / (len(outline) - len(unused)) * _SURELY
 
         def check_slices(count: float) -> None:
             if data.protocol == "patient":
                 check_size(task, int(count * share), data.views)
 
-        prepare(data, task.needs, task.model if final else None, runtime, check_slices)
+        prepare(data, task.needs, task.model if final else None, runtime, check_slices, unused)
     cohort = data.split(task.needs) if split is None else data.read(task.needs).following(split)
     if isinstance(task, Classifier):
         check_size(task, len(cohort.rows("train")), data.views)

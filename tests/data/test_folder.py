@@ -115,7 +115,7 @@ def test_own_parts_are_kept_unless_they_share_a_patient(tmp_path):
     data = Folder(root=str(tmp_path)).cohort
     assert ((data.table["part"] == "test") == data.table["path"].str.startswith("test")).all()
     write_images(tmp_path / "test/covid/p1", 99, ["0.png"])
-    with pytest.raises(CovnetError, match="more than one part"):
+    with pytest.raises(CovnetError, match="more than one set"):
         Folder(root=str(tmp_path)).setup("fit")
 
 

@@ -42,7 +42,7 @@ def test_too_little_data_is_refused():
 def test_a_shared_patient_is_refused():
     table = manifest(30)
     table["part"] = split_by_slice(table, PublishedSplit(), None, 5, 0)
-    with pytest.raises(CovnetError, match="more than one part"):
+    with pytest.raises(CovnetError, match="more than one set"):
         check_parts(table, by_patient=True)
 
 

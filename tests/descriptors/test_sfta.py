@@ -16,8 +16,8 @@ def test_equals_numpy(images, thresholds):
     assert_allclose(SFTA(thresholds)(images), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("greys", [1, 2, 3])
-def test_equals_numpy_with_fewer_greys_than_classes(levels):
+@pytest.mark.parametrize("levels", [1, 2, 3])
+def test_equals_numpy_with_fewer_levels_than_classes(levels):
     x = 0.2 + (textures() * (levels - 1)).round() * 0.2
     assert_allclose(sfta(x), each(references.sfta, x), rtol=1e-6, atol=1e-12)
 

@@ -139,6 +139,8 @@ def test_a_single_run_keeps_it_in_a_complete_best_checkpoint(tmp_path):
     torch.save(other, run / "best.ckpt")
     with pytest.raises(CovnetError, match="frozen weights"):
         covnet.load(run / "last.ckpt")
+    covnet.save(last, run / "last.ckpt")  # weights that best.ckpt lacks are never dropped
+    assert backbones_in(run / "last.ckpt") == 1
 
 
 def test_the_flagships_kind_of_model_has_its_segmenter_in_the_graph(tmp_path):

@@ -91,7 +91,7 @@ def test_stages_share_one_split_and_are_not_repeated(tmp_path, monkeypatch):
     [
         ({"model.head.kind": "svm"}, "frozen.yaml"),
         (FROZEN | {"model.head.kind": "knn", "model.window": {}}, "drop any window"),
-        ({"model.pretrain": {}, "model.branches.hu.keep": 8}, "keep 8 features, and has 7"),
+        ({"model.pretrain": {}, "model.branches.hu.keep": 8}, "keep 8 features, but has 7"),
         ({"model.backbone.keep": 8}, "Freeze it"),
         ({"model.branches.hu.region": "lesions", "model.segmenter": "demo.yaml"}, "U-Net's recipe"),
         (FROZEN | {"model.pretrain": {}}, "--model.pretrain=null"),

@@ -20,7 +20,8 @@ from covnet.imaging.thinning import spaced
 from covnet.models import FusionNetwork
 from covnet.training import head_fitting
 from covnet.workflows import preparation
-from tests.runs import TINY, contents, own_data, phantom_hu
+from covnet.workflows.configs import read_config
+from tests.runs import ROOT, TINY, contents, own_data, phantom_hu
 from tests.scans import chest_hu, write_dicom, write_nifti
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -104,6 +105,15 @@ def test_a_step_of_zero_takes_every_slice_and_stays_with_the_model(hospital, tmp
     run = train(hospital, tmp_path, **{"data.slice_step": 0, "data.open_lungs": "lung_area"})
     assert len(used := slices_of_thin(run)) > 50
     assert covnet.predict(run, hospital / "thin").slices.query("pooled")["slice"].tolist() == used
+
+
+def test_a_run_of_format_1_keeps_taking_every_slice(tmp_path):
+    stored = ROOT / "tests/fixtures/format-1"
+    assert covnet.load(stored / "run").slice_step == 0
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    covnet.resume(run, {"data.root": stored / "scans", "trainer.max_epochs": 4})
+    assert covnet.load(run / "last.ckpt").slice_step == 0
+    assert read_config(run / "config.yaml")["data"]["slice_step"] == 0
 
 
 @pytest.fixture

@@ -139,7 +139,7 @@ def test_predict_takes_a_table_and_refuses_a_missing_column(run, root, tmp_path)
     ("settings", "message"),
     [
         ({"model.branches.clinical.columns": ["Grad"]}, "Did you mean Grade"),
-        ({"model.branches.clinical.columns": ["PCR"]}, "label in disguise"),
+        ({"model.branches.clinical.columns": ["PCR"]}, "gives the label away"),
         ({"model.branches.clinical.columns": ["Notes"]}, "different values"),
         ({"report.subgroups": ["Notes"]}, "40 different values"),
         (
