@@ -19,7 +19,7 @@ from covnet.errors import CovnetError
 from covnet.inference.predictor import Predictor
 from covnet.models import FusionNetwork
 
-TOLERANCE = 1e-3
+_TOLERANCE, _FEATURE_TOLERANCE = 1e-3, 0.05
 _OPSET = 18
 _PROBE_SIDE = 224
 _WITHOUT_ONNX = "To export the checkpoint and the model card alone, pass --skip_onnx."
@@ -58,7 +58,7 @@ def to_onnx(model: Predictor) -> bytes:
     phantoms = (draw_patient(n, diseased=n > 0, slices=2, size=_PROBE_SIDE).slices for n in (0, 1))
     probes = model.canvas(torch.from_numpy(np.concatenate(list(phantoms)))[:, None] / 255)
     try:
-        graph = _checked(_Graph(model, answer), probes, names)
+        graph = _checked(_Graph(model, answer), probes, names, _TOLERANCE)
     except _Failure as failure:
         raise _blame(model.network, probes, str(failure)) from failure
     graph.metadata_props.add(key="classes", value=json.dumps(model.classes))
@@ -98,13 +98,13 @@ def _blame(network: FusionNetwork, probes: Tensor, cause: str) -> CovnetError:
 
     for key, branch in network.branches.items():
         try:
-            _checked(_Graph(network, partial(block, key)), probes, ["features"])
+            _checked(_Graph(network, partial(block, key)), probes, ["features"], _FEATURE_TOLERANCE)
         except _Failure as failure:
             return _refusal(f"The branch {key!r} ({branch.name})", str(failure))
     return _refusal(f"The {network.spec.head.kind} head", cause)
 
 
-def _checked(module: _Graph, probes: Tensor, names: list[str]) -> Any:
+def _checked(module: _Graph, probes: Tensor, names: list[str], tolerance: float) -> Any:
     """Export a module, and compare the results at other batch sizes than it was traced with."""
     import onnxruntime
 
@@ -132,7 +132,7 @@ def _checked(module: _Graph, probes: Tensor, names: list[str]) -> Any:
             difference = np.abs(np.concatenate(runs) - module(probes)[0].numpy()).max()
     except Exception as error:  # torch, onnxscript and onnxruntime share no base class
         raise _Failure("it uses an operation that ONNX or onnxruntime lacks") from error
-    if not difference <= TOLERANCE:
+    if not difference <= tolerance:
         raise _Failure(f"onnxruntime's results differ from covnet's by {difference:.1g}")
     return graph
 

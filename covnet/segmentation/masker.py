@@ -18,6 +18,9 @@ from covnet.segmentation.inference import (
 from covnet.segmentation.unet import UNet
 
 _BATCH = 8
+# Halving a slice puts many pixels exactly between two grey levels. Without this, rounding noise
+# would choose, and differently on each device and in an exported graph.
+_TIE = 4e-6
 _PARTS_SIDE = 128
 # Fewer slices may lie too far apart to resemble their neighbours.
 _DENSE_SLICES = 16
@@ -96,7 +99,7 @@ class Masker(nn.Module):
         """The probabilities on the canvas, and the frame of each slice that they cover."""
         slices = slices.to(self.unet.mean.device)
         with evaluating(self.unet):
-            rough = self.unet(Canvas(scout)(slices)).float()
+            rough = self.unet(Canvas(scout)(slices + _TIE)).float()
             frames = lung_frames(rough[:, 0].tanh().clamp(min=0))
             maps = mean_of_views(self.unet, crop(slices, frames, self.canvas.size), views)
         # Up close, a full stomach can pass for consolidated lung, so the first pass must agree.
