@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _ESTIMATE_AFTER, _WORTH_AN_ESTIMATE = 10, 60  # seconds
+_in_progress: list[str] = []
 
 
 def _joined() -> bool:
@@ -143,13 +144,21 @@ def duration(seconds: float) -> str:
 def progress(
     work: Iterable[T], title: str, unit: str, length: int | None = None, *, estimate: bool = True
 ) -> Iterator[T]:
-    """Show a progress bar on the first rank's terminal, or an estimate of long work in its log."""
+    """Show a progress bar on the first rank's terminal, or an estimate of long work in its log.
+
+    Work inside other such work leaves no bar behind, and gives no estimate.
+    """
     hidden = True if rank() > 0 else None  # None hides it where the output is no terminal
-    bar = tqdm(work, title, length, unit=unit, delay=1, mininterval=0.5, disable=hidden)
-    started, estimate = time.monotonic(), estimate and bar.disable and bar.total
-    for done, step in enumerate(bar):
-        if estimate and done and (spent := time.monotonic() - started) > _ESTIMATE_AFTER:
-            estimate = False
-            if (left := spent * (bar.total / done - 1)) > _WORTH_AN_ESTIMATE:
-                log.info("%s: about %s more.", title, duration(left))
-        yield step
+    outermost = not _in_progress
+    bar = tqdm(work, title, length, outermost, unit=unit, delay=1, mininterval=0.5, disable=hidden)
+    started, estimate = time.monotonic(), estimate and outermost and bar.disable and bar.total
+    _in_progress.append(title)
+    try:
+        for done, step in enumerate(bar):
+            if estimate and done and (spent := time.monotonic() - started) > _ESTIMATE_AFTER:
+                estimate = False
+                if (left := spent * (bar.total / done - 1)) > _WORTH_AN_ESTIMATE:
+                    log.info("%s: about %s more.", title, duration(left))
+            yield step
+    finally:
+        _in_progress.remove(title)

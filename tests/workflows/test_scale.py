@@ -1,7 +1,9 @@
+import itertools
 import logging
 import os
 import shutil
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +12,7 @@ import torch
 from scipy import ndimage
 
 import covnet
-from covnet import CovnetError, workers
+from covnet import CovnetError, ranks, workers
 from covnet.data import reading
 from covnet.data.sets import Folder
 from covnet.data.store import SliceStore
@@ -186,6 +188,16 @@ def test_each_header_is_read_once_for_a_table_of_paths(hospital, monkeypatch):
     monkeypatch.setattr(series, "read_headers", lambda file: files.append(file) or read(file))
     assert len(Folder(str(hospital)).listing().items) == 10
     assert sorted(files) == sorted(hospital.rglob("*.dcm"))
+
+
+def test_long_work_logs_one_estimate_and_the_work_inside_it_none(monkeypatch, caplog):
+    clock = itertools.count(step=4)
+    monkeypatch.setattr(ranks, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    with caplog.at_level(logging.INFO, "covnet"):
+        for number in ranks.progress(range(300), "Outer", "step"):
+            if number == 100:
+                list(ranks.progress(range(300), "Inner", "step"))
+    assert caplog.messages == ["Outer: about 20 min more."]
 
 
 def test_workers_keep_the_order_and_a_killed_one_gives_a_message(monkeypatch):
