@@ -116,7 +116,11 @@ def speed_row(case: Case, batch: Tensor, device: torch.device) -> list[str]:
         return lambda: [library(image) for image in inputs]
 
     name, reference = case.reference[0], run(case.reference[1], images)
-    ours, theirs = seconds(forward, device), seconds(reference)
+    # In turns, so that a machine whose speed drifts slows all three alike.
+    rounds = [
+        (seconds(forward, device), seconds(reference), seconds(both, device)) for _ in range(3)
+    ]
+    ours, theirs, with_backward = np.median(rounds, 0)
     peers = [(seconds(run(library, levels)), peer) for peer, library in case.peers.items()]
     return [
         case.label,
@@ -124,7 +128,7 @@ def speed_row(case: Case, batch: Tensor, device: torch.device) -> list[str]:
         f"{name} {1e3 * theirs:.1f}",
         f"{theirs / ours:.1f}×",
         ", ".join(f"{peer} {1e3 * time:.1f}" for time, peer in peers) or "none",
-        f"{1e3 * seconds(both, device):.0f}",
+        f"{1e3 * with_backward:.0f} ({theirs / with_backward:.2g}×)",
         " / ".join(f"{peak_megabytes(work, device):.0f}" for work in (forward, both)),
         f"{peak_megabytes(reference):.0f}",
     ]
@@ -187,6 +191,7 @@ def main() -> None:
     # As in training. Deterministic cuBLAS needs this setting.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
     root = os.environ.get("COVNET_DATA")
     if root:
         batch = torch.cat(real_slices.read(Path(root), "whole", BATCH))

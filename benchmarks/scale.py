@@ -91,7 +91,7 @@ def fill(root: Path, cores: int) -> float:
     return time.perf_counter() - started
 
 
-def cores_table(count: int = 16, rounds: int = 3) -> str:
+def cores_table(count: int = 32, rounds: int = 3) -> str:
     """Fill a cold cache from 512² studies on one core and on two, in turns. Take the medians."""
     found: dict[int, list[float]] = {1: [], 2: []}
     with scratch() as folder:

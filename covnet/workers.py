@@ -1,5 +1,6 @@
 """Reading on all cores, in processes that run ahead of the caller."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -11,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -26,6 +28,8 @@ _MAX_WORKERS = 32
 _BYTES_PER_WORKER = 2 * 10**9  # a large volume, while it is converted
 # The process that feeds the device comes first.
 _NICENESS = 10
+# M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. Otherwise the workers queue at the kernel for fresh pages.
+_KEEP_FREED_MEMORY = {-1: 2**29, -3: 2**25}
 
 _work: dict[str, Any] = {}
 
@@ -82,6 +86,9 @@ def _begin(job: Callable[[Any], Any], inputs: Sequence[Any], parent: int) -> Non
     _work.update(job=job, inputs=inputs)
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     os.nice(_NICENESS)
+    with suppress(AttributeError):  # a C library other than glibc
+        for option, value in _KEEP_FREED_MEMORY.items():
+            ctypes.CDLL(None).mallopt(option, value)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

@@ -177,42 +177,50 @@ def _pullback(
     """Return the gradient of the smooth form, in a few passes over one map per bin."""
     down, across = _slopes(planes, cell)
     count, height, width = down.shape
-    by_cell = (count, orientations, height // cell[0], cell[0], width)
-    inverse = (down * down).addcmul_(across, across).add_(_FAINT**2).reciprocal_()
-    cosine = (across * across).addcmul_(down, down, value=-1).mul_(inverse)
-    sine = (across * down).mul_(inverse).mul_(2)
+    strips = (count, height // cell[0], cell[0], width)
+    # One block for all maps: the allocator would hand many small ones back to the system.
+    work = planes.new_empty(orientations + 7, count, height, width)
+    inverse, cosine, sine, total, magnitude, of_cosine, of_sine = work[orientations:]
+    votes = work[:orientations]
+
+    torch.mul(across, across, out=cosine)
+    torch.addcmul(cosine, down, down, out=inverse).add_(_FAINT**2).reciprocal_()
+    cosine.addcmul_(down, down, value=-1).mul_(inverse)
+    torch.mul(across, down, out=sine).mul_(inverse).mul_(2)
     kappa = (orientations / math.pi) ** 2
     centres = [(k + 0.5) * 2 * math.pi / orientations for k in range(orientations)]
     # The softmax in base 2, whose exponential is the quicker. No closeness exceeds `ceiling`.
     scale = kappa / math.log(2)
-    ceiling = (inverse * (scale * _FAINT**2)).sub_(scale)
-    shares = planes.new_empty(count, orientations, height, width)
-    for k, centre in enumerate(centres):
-        torch.add(ceiling, cosine, alpha=scale * math.cos(centre), out=shares[:, k])
-        shares[:, k].add_(sine, alpha=scale * math.sin(centre)).exp2_()
-    total = shares.sum(1)
-    magnitude = inverse.rsqrt()
-    votes = shares.mul_((magnitude / total)[:, None])
-    cells = votes.view(by_cell).sum(3).unflatten(3, (-1, cell[1])).sum(4) / (cell[0] * cell[1])
+    ceiling = torch.mul(inverse, scale * _FAINT**2, out=magnitude).sub_(scale)
+    total.zero_()
+    for vote, centre in zip(votes, centres, strict=True):
+        torch.add(ceiling, cosine, alpha=scale * math.cos(centre), out=vote)
+        total.add_(vote.add_(sine, alpha=scale * math.sin(centre)).exp2_())
+    votes.mul_(torch.div(torch.rsqrt(inverse, out=magnitude), total, out=total))
+
+    area = cell[0] * cell[1]
+    cells = votes.view(-1, *strips).sum(3).unflatten(3, (-1, cell[1])).sum(4) / area
     with torch.enable_grad():
-        blocks = _normalise_blocks(cells.requires_grad_().permute(0, 2, 3, 1), block)
-    wanted = torch.autograd.grad(blocks, cells, upstream)[0] / (cell[0] * cell[1])
-    wanted = wanted[..., None].expand(-1, -1, -1, -1, cell[1]).reshape(*by_cell[:3], 1, width)
-    # Gradients of the magnitude, and through the softmax those of the doubled angle.
-    of_magnitude = torch.zeros_like(down).view(count, *by_cell[2:])
-    for k in range(orientations):
-        of_magnitude.addcmul_(votes.view(by_cell)[:, k], wanted[:, k])
-    mean = of_magnitude.div_(magnitude.view_as(of_magnitude))
-    of_cosine, of_sine, term = torch.zeros_like(down), torch.zeros_like(down), total
-    for k, centre in enumerate(centres):
-        torch.sub(wanted[:, k], mean, out=term.view_as(mean))
-        of_cosine.addcmul_(term, votes[:, k], value=2 * kappa * math.cos(centre))
-        of_sine.addcmul_(term, votes[:, k], value=2 * kappa * math.sin(centre))
-    radial = magnitude.mul_(mean.view_as(down))
+        blocks = _normalise_blocks(cells.requires_grad_().permute(1, 2, 3, 0), block)
+    of_cells = torch.autograd.grad(blocks, cells, upstream)[0] / area
+    of_votes = of_cells[..., None, :, None].expand(-1, -1, -1, 1, -1, cell[1]).flatten(4)
+
+    # Each vote's share of the gradient. Their sum belongs to the magnitude, and what a vote has
+    # more than the mean belongs to the angle, through the softmax.
+    radial = total.zero_()
+    for vote, of_vote in zip(votes, of_votes, strict=True):
+        radial.view(strips).addcmul_(vote.view(strips), of_vote)
+    mean = torch.div(radial, magnitude, out=magnitude).view(strips)
+    term = torch.empty_like(mean)
+    work[-2:].zero_()
+    for vote, of_vote, centre in zip(votes, of_votes, centres, strict=True):
+        lead = torch.sub(of_vote, mean, out=term).view_as(vote)
+        of_cosine.addcmul_(lead, vote, value=2 * kappa * math.cos(centre))
+        of_sine.addcmul_(lead, vote, value=2 * kappa * math.sin(centre))
     radial.addcmul_(of_cosine, cosine, value=-1).addcmul_(of_sine, sine, value=-1)
-    of_across = (radial + of_cosine).mul_(across).addcmul_(of_sine, down).mul_(inverse)
-    of_down = radial.sub_(of_cosine).mul_(down).addcmul_(of_sine, across).mul_(inverse)
-    return _spread_slopes(of_down, of_across, planes)
+    of_across = torch.add(radial, of_cosine, out=cosine).mul_(across).addcmul_(of_sine, down)
+    of_down = radial.sub_(of_cosine).mul_(down).addcmul_(of_sine, across)
+    return _spread_slopes(of_down.mul_(inverse), of_across.mul_(inverse), planes)
 
 
 def _spread_slopes(of_down: Tensor, of_across: Tensor, planes: Tensor) -> Tensor:
