@@ -23,7 +23,7 @@ from PIL import Image
 from scipy import ndimage
 from torch import Tensor
 
-from benchmarks.masks import images
+from benchmarks.masks import image_files
 from benchmarks.measure import hardware
 from covnet.imaging import Scan, lung_window, read_scan, resize
 from covnet.segmentation import (
@@ -122,7 +122,7 @@ class Benchmark:
         """False lesions in the normal patients of CC-CCII, each image segmented on its own."""
         patients = []
         for folder in sorted((self.data / "cc-ccii" / "normal").iterdir()):
-            masks = (self.masker.segment(read_scan(file).slices) for file in images(folder))
+            masks = (self.masker.segment(read_scan(file).slices) for file in image_files(folder))
             patients.append(np.array([[int(mask.sum()) for mask in pair] for pair in masks]))
         totals = np.stack([counts.sum(0) for counts in patients])
         for name, counts in (("patients", totals), ("slices", np.concatenate(patients))):
@@ -221,7 +221,7 @@ class Benchmark:
     def _inputs(self) -> Iterator[tuple[str, Iterable[Tensor]]]:
         """Chest scans, then inputs that should be refused."""
         for name in ("sars-cov-2", "covid-ct", "cc-ccii", "lesions/test/images", "covid-ct-md"):
-            yield name, (read_scan(file).slices for file in images(self.data / name))
+            yield name, (read_scan(file).slices for file in image_files(self.data / name))
         yield "volumes", [self.dicom.slices, *(volume.slices for volume in self.volumes)]
         yield from self.wrong_inputs()
 
@@ -229,7 +229,7 @@ class Benchmark:
         """Images that are no axial chest CT in a lung window, by their kind."""
         rng, hu = np.random.default_rng(0), self.dicom.hu
         assert hu is not None
-        samples = images(Path(skimage.__file__).with_name("data"))
+        samples = image_files(Path(skimage.__file__).with_name("data"))
         yield "scikit-image's samples", (read_scan(file).slices for file in samples)
         yield "noise", (torch.rand(1, 1, side, side) for side in range(32, 512, 24))
         yield "drawn heads", (torch.tensor(draw_head(rng, 256))[None, None] for _ in range(40))
