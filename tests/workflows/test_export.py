@@ -208,3 +208,15 @@ def test_without_the_extra_the_message_says_what_to_install(trained, tmp_path, m
 def test_export_overwrites_nothing(study):
     with pytest.raises(CovnetError, match="not empty"):
         covnet.export(study / "run", study / "model")
+
+
+def test_an_attention_head_adds_the_weights_of_a_scans_slices(tmp_path):
+    model = {"branches": {"sfta": {}}, "head": {"kind": "attention"}}
+    run = covnet.train(TINY | {"model": model}, overrides={"run_dir": tmp_path / "run"})
+    write_images(tmp_path / "scan", 9, ["0.png", "1.png", "2.png"], size=48)
+    expected = covnet.predict(run, tmp_path / "scan", folder_scans=True, precision="32-true").slices
+    slices = torch.cat([covnet.read_scan(path).slices for path in expected["path"]]).numpy()
+    session = onnxruntime.InferenceSession(covnet.export(run, tmp_path / "out") / "model.onnx")
+    found, scores = session.run(["probabilities", "attention"], {"slices": slices})
+    np.testing.assert_allclose(found[:, 1], expected["p_covid"], atol=1e-3)
+    np.testing.assert_allclose(torch.tensor(scores).softmax(0), expected["attention"], atol=1e-3)
