@@ -12,6 +12,7 @@ import pandas as pd
 from covnet import ranks
 from covnet.data.classes import match_classes
 from covnet.data.cohort import SPLIT_COLUMNS, Cohort
+from covnet.data.given_masks import without_masks
 from covnet.data.items import Item, Listing, refuse, report
 from covnet.data.needs import Needs
 from covnet.data.people import has_patient, name_patients
@@ -104,8 +105,7 @@ def outline(
     """Return a cohort with one row for each item and the patients that ids give. See `assemble`."""
     refuse(found.faults)
     _check_masks(found.items, needs)
-    masks = {path for item in found.items for path in (item.lungs, item.lesions)}
-    items = identify([item for item in found.items if item.source.path.absolute() not in masks])
+    items = identify(without_masks(found.items))
     unread = Decoded([""], [True], lesion=[True])
     rows = _slice_rows(items, dict.fromkeys(range(len(items)), unread), root, needs.classes)
     names = [
@@ -126,13 +126,12 @@ def unlabelled_cohort(store: SliceStore, decoded: Mapping[int, Decoded], needs: 
 
 def _check_masks(items: Sequence[Item], needs: Needs) -> None:
     kinds = needs.masks.given if needs.masks else ()
-    masks = {path for item in items for path in (item.lungs, item.lesions)}
     refuse(
         [
             f"{item.source.path}: a branch has `mask: given`, and this scan has no mask of its {k}"
-            for item in items
+            for item in without_masks(items)
             for k in kinds
-            if getattr(item, k) is None and item.source.path.absolute() not in masks
+            if getattr(item, k) is None
         ]
     )
     if needs.classes and any(item.slice_labels and not item.lesions for item in items):

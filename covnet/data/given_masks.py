@@ -38,6 +38,12 @@ def attach_masks(items: Sequence[Item]) -> list[Item]:
     return list(map(with_masks, items))
 
 
+def without_masks(items: Sequence[Item]) -> list[Item]:
+    """Drop the items that are the attached mask of another."""
+    masks = {path for item in items for path in (item.lungs, item.lesions)}
+    return [item for item in items if item.source.path.absolute() not in masks]
+
+
 def read_masks(item: Item, scan: Scan) -> dict[str, Tensor]:
     """Read an item's masks as (N, H, W) booleans on the slices of its scan."""
     paths = zip(KINDS, (item.lungs, item.lesions), strict=True)

@@ -80,8 +80,8 @@ def _moments(planes: Tensor) -> Tensor:
     )
     weights = down.T.contiguous()
 
-    # Sums in float32 would be quicker, but leave only rounding noise of a nearly symmetric
-    # image's seventh invariant.
+    # Sums in float32 would be quicker, but in a nearly symmetric image the terms of the
+    # seventh invariant cancel, which magnifies their rounding.
     def down_columns(chunk: Tensor) -> Tensor:
         return weights.expand(chunk.shape[0], -1, -1).bmm(chunk.double())
 

@@ -21,11 +21,7 @@ def find_scans(path: str | Path, parsed: "Parsed | None" = None) -> Found:
     DICOM file stands for the series that it belongs to. Bad input is listed, never raised.
     `parsed` keeps the DICOM headers, so that a later search need not read them again.
     """
-    return _search(Path(path), {} if parsed is None else parsed)
-
-
-def _search(path: Path, parsed: "Parsed") -> Found:
-    found = Found()
+    path, parsed, found = Path(path), {} if parsed is None else parsed, Found()
     # Counting the folders above as entered keeps a link from leading the search up and out.
     if dicom := _sort_out(_walk(path, found, set(Path(os.path.realpath(path)).parents)), found):
         from covnet.imaging.dicom import series
@@ -46,7 +42,7 @@ def find_scan(path: Path, parsed: "Parsed") -> Source:
 
     The DICOM headers that were read on the way are left in `parsed`.
     """
-    found = _search(path, parsed)
+    found = find_scans(path, parsed)
     for source in found.sources:
         if source.path == path:
             return source

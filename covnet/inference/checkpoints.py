@@ -16,6 +16,7 @@ from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, Wind
 from covnet.models.branch import Extractors
 from covnet.segmentation import Masker, UNet, UNetSpec, builtin_masker
 from covnet.storage.checkpoint import FORMAT, HEADER, PREFIX, read_checkpoint, write_checkpoint
+from covnet.storage.frozen import tensors_under
 from covnet.storage.run_folder import RunFolder
 
 BUILTIN = "builtin"
@@ -101,13 +102,7 @@ def _filled(
         models = [_filled(fold, tensors, f"{prefix}{n}.", extractors) for n, fold in folds]
         return FoldMean(cast("list[Predictor]", models))
     model = _build(_migrated(header), extractors)
-    model.load_state_dict(
-        {
-            key.removeprefix(prefix): value
-            for key, value in tensors.items()
-            if key.startswith(prefix)
-        }
-    )
+    model.load_state_dict(tensors_under(prefix, tensors))
     return model
 
 

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from covnet import ranks, workers
 from covnet.columns import find_column
-from covnet.data.given_masks import attach_masks, is_mask
+from covnet.data.given_masks import attach_masks, is_mask, without_masks
 from covnet.data.items import Finder, Item, fault, report
 from covnet.data.label_table import LabelTable
 from covnet.data.needs import in_lung_window
@@ -84,10 +84,9 @@ def _find(inputs: Iterable[str | Path], columns: Sequence[str]) -> tuple[list[It
         for name in columns if rows else ():
             find_column(name, rows[0].columns)
         sources |= {key: row for row in rows if (key := _files(row.source)) in sources or not paths}
-    items = attach_masks(list(sources.values()))
-    masks = {path for item in items for path in (item.lungs, item.lesions)}
+    items = without_masks(attach_masks(list(sources.values())))
     report("Left out", find.left_out)
-    return [item for item in items if item.source.path.absolute() not in masks], find.faults
+    return items, find.faults
 
 
 def read_chest(

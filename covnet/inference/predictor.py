@@ -132,8 +132,6 @@ class Predictor(nn.Module):
 
     def open_slices(self, volume: Tensor, by_area: Tensor) -> Tensor:
         """Say which of a volume's slices count, given those that `open_by_area` accepts."""
-        if self.open_lungs == "all":
-            return torch.ones(len(volume), dtype=torch.bool)
         if self.selector is not None:
             parts = (self.canvas(part).to(self.device) for part in volume.split(32))
             if (chosen := torch.cat([self.selector(part) for part in parts]).cpu() > 0).any():
@@ -147,12 +145,9 @@ class FoldMean(Predictor):
     def __init__(self, folds: Sequence[Predictor]) -> None:
         first, decision = folds[0], common_decision([fold.decision for fold in folds])
         familiar = Familiar.of_all([fold.familiar for fold in folds])
-        super().__init__(first.network, decision, first.open_lungs, first.hu_window, familiar)
-        self.selector, self.ordered, self.slice_step = (
-            first.selector,
-            first.ordered,
-            first.slice_step,
-        )
+        rules = first.open_lungs, first.hu_window, familiar, first.ordered, first.slice_step
+        super().__init__(first.network, decision, *rules)
+        self.selector = first.selector
         self.others = nn.ModuleList(fold.network for fold in folds[1:])
         self._same_masks = _are_equal([network.unet for network in self.networks])
         self._common = [key for key in super().common_branches if self._is_common(key)]

@@ -8,14 +8,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
+from covnet.segmentation import builtin_masker
 from covnet.storage.checkpoint import HEADER, PREFIX, read_checkpoint
-from covnet.storage.frozen import tensors_hash
+from covnet.storage.frozen import tensors_hash, tensors_under
 from covnet.storage.run_folder import RunFolder
 
 
 def weights_hash(module: nn.Module) -> str:
     """Return a hash of a module's tensors."""
     return tensors_hash(module.state_dict())
+
+
+def is_builtin(unet: nn.Module) -> bool:
+    """Say whether a U-Net has the weights that ship with covnet."""
+    return weights_hash(unet) == weights_hash(builtin_masker().unet)
 
 
 def is_covnets(weights: str) -> bool:
@@ -45,9 +51,7 @@ def read_state(weights: str) -> dict[str, Tensor]:
 
 def _part_of(weights: str, prefix: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     checkpoint = read_checkpoint(RunFolder.checkpoint_of(weights))
-    tensors = checkpoint["state_dict"].items()
-    start = PREFIX + prefix
-    return checkpoint[HEADER], {k.removeprefix(start): v for k, v in tensors if k.startswith(start)}
+    return checkpoint[HEADER], tensors_under(PREFIX + prefix, checkpoint["state_dict"])
 
 
 def branch_state(weights: str, key: str, name: str) -> dict[str, Tensor]:
@@ -59,8 +63,7 @@ def branch_state(weights: str, key: str, name: str) -> dict[str, Tensor]:
         other = "the mean of several folds" if "folds" in header else "a U-Net alone"
         own = ", ".join(names.values()) or other
         raise CovnetError(f"Could not load {weights} as weights for {name}: it holds {own}.")
-    start = f"{key if key in holders else holders[0]}.extractor."
-    return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
+    return tensors_under(f"{key if key in holders else holders[0]}.extractor.", tensors)
 
 
 def unet_state(weights: str) -> dict[str, Tensor]:

@@ -29,9 +29,15 @@ def tensors_hash(tensors: Mapping[str, Tensor]) -> str:
     return sha.hexdigest()
 
 
+def tensors_under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors whose keys have a prefix, without it and in sorted order."""
+    return {
+        key.removeprefix(prefix): tensors[key] for key in sorted(tensors) if key.startswith(prefix)
+    }
+
+
 def _under(prefix: str, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    tensors = sorted(checkpoint["state_dict"].items())
-    return {key.removeprefix(prefix): value for key, value in tensors if key.startswith(prefix)}
+    return tensors_under(prefix, checkpoint["state_dict"])
 
 
 def set_aside(

@@ -17,8 +17,7 @@ from covnet.inference.onnx_graph import to_onnx
 from covnet.inference.predictor import Predictor
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.branch import Extractors
-from covnet.models.weights import weights_hash
-from covnet.segmentation import builtin_masker
+from covnet.models.weights import is_builtin
 from covnet.storage.atomic import atomic_path, write_text
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
@@ -91,7 +90,7 @@ def _licences(model: Predictor, settings: dict[str, Any]) -> Iterator[str]:
             licence = config.get("license") or "stated by their publisher"
             yield f"{branch.name} {verb} from the weights {name}, whose licence is {licence}."
     if (unet := model.network.unet) is not None:
-        if weights_hash(unet) == weights_hash(builtin_masker().unet):
+        if is_builtin(unet):
             yield (
                 "The model contains covnet's built-in segmenter, which was trained on MedSeg's "
                 "COVID-19 CT segmentation sets. So the model is for non-commercial use only."

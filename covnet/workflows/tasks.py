@@ -17,8 +17,7 @@ from covnet.inference.predictor import Model, Predictor
 from covnet.inference.runtime import Runtime
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.branch import Extractors
-from covnet.models.weights import weights_hash
-from covnet.segmentation import builtin_masker
+from covnet.models.weights import is_builtin
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
 from covnet.training import Classifier
@@ -106,7 +105,7 @@ def _check_columns(settings: Settings, task: Classifier, cohort: Cohort) -> None
 def check_segmenter(model: Model, data: SliceData) -> None:
     """Refuse to test the built-in segmenter, alone or inside a model, on its own training data."""
     unet = model.network.unet if isinstance(model, Predictor) else model.unet
-    if data.known_to_builtin and unet and weights_hash(unet) == weights_hash(builtin_masker().unet):
+    if data.known_to_builtin and unet and is_builtin(unet):
         ranks.fail(
             f"The built-in segmenter was trained on the masks of {data.title}, so results on them "
             "would be optimistically biased. Use other data, or a U-Net that has not seen the test "
