@@ -12,7 +12,7 @@ import pandas as pd
 from covnet.errors import CovnetError
 from covnet.evaluation.classification import classification_metrics
 from covnet.evaluation.intervals import Metric
-from covnet.evaluation.levels import by_class, by_subgroup, of_grades, patient_table
+from covnet.evaluation.levels import by_class, of_grades, patient_table
 from covnet.evaluation.mask_metrics import mean_dice, pooled_overlap
 from covnet.evaluation.operating_point import at_cuts
 from covnet.evaluation.report.appendix import Appendix
@@ -20,6 +20,7 @@ from covnet.evaluation.report.curves import charts, learning_chart
 from covnet.evaluation.report.page import run_page, write_cases
 from covnet.evaluation.report.paper import write_paper
 from covnet.evaluation.report.plots import as_svg
+from covnet.evaluation.subgroups import by_subgroup
 from covnet.storage.atomic import write_text
 from covnet.storage.run_folder import METRICS
 from covnet.storage.tables import read_csv, write_csv
