@@ -80,7 +80,7 @@ def compare(args: Namespace, overrides: list[str]) -> int:
     table = covnet.compare(
         *args.runs, level=args.level, margin=args.margin, out=args.out, **options
     )
-    log.info("%s", comparison_summary(table, args.level, args.margin))
+    log.info("%s", comparison_summary(table, args.margin))
     return 0
 
 

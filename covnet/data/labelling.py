@@ -5,6 +5,11 @@ from collections.abc import Sequence
 import pandas as pd
 
 
+def is_inferred(patients: pd.Series) -> pd.Series:
+    """Say which ids name a group of look-alikes, of whom the data gives no patient."""
+    return patients.astype(str).str.fullmatch(r"inferred-\d{4,}x*")
+
+
 def common_labels(
     rows: pd.DataFrame, by: str, classes: Sequence[str], *, ordered: bool
 ) -> pd.Series:
@@ -40,3 +45,21 @@ def patient_labels(slices: pd.DataFrame, classes: Sequence[str], *, ordered: boo
     """Return each patient's label, from the labels of their scans."""
     scans = labelled_scans(slices, classes, ordered=ordered)
     return common_labels(scans, "patient", classes, ordered=ordered)
+
+
+def class_sizes(slices: pd.DataFrame, classes: Sequence[str], *, ordered: bool) -> pd.DataFrame:
+    """Return the patients, scans and slices of each class, each counted under its own label.
+
+    Inferred groups can mix the classes, so data that has any gets no column of patients.
+    """
+    labels = {
+        "patients": patient_labels(slices, classes, ordered=ordered),
+        "scans": labelled_scans(slices, classes, ordered=ordered)["label"],
+        "slices": slices["label"],
+    }
+    if is_inferred(slices["patient"]).any():
+        del labels["patients"]
+    counts = {
+        unit: own.value_counts().reindex(classes, fill_value=0) for unit, own in labels.items()
+    }
+    return pd.DataFrame(counts)

@@ -38,10 +38,14 @@ def binned(table: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
 def calibration_error(table: pd.DataFrame, classes: Sequence[str]) -> Estimate:
     """Estimate the mean gap between probability and frequency, over ten bins of equal width."""
     sums = binned(table, classes)
+    # One more patient could lie in the middle of any bin, and have the class or lack it.
+    middles = (np.arange(_BINS) + 0.5) / _BINS
+    outcomes = [np.column_stack([middles**0, middles, truth - middles]) for truth in (0, 1)]
+    possible = np.concatenate([np.eye(_BINS)[..., None] * own for own in outcomes])
     estimate = from_counts(
         sums,
         lambda s: np.abs(s[..., 2]).sum(-1) / s[..., 0].sum(-1),
-        np.full(len(sums), np.inf),
+        possible * len(table) / len(sums),
         "no slices",
     )
     # Noise leaves a gap in every bin, even of a perfect model, but adds little to a real gap.
@@ -55,4 +59,5 @@ def brier(table: pd.DataFrame, classes: Sequence[str]) -> Estimate:
     """Estimate the mean squared error of the probabilities, halved so that it runs from 0 to 1."""
     squares = pd.Series(np.square(_errors(table, classes)[1]).sum(1) / 2, table.index)
     sums = squares.groupby(table["patient"]).agg(["sum", "count"]).to_numpy()
-    return from_counts(sums, lambda s: s[..., 0] / s[..., 1], sums[:, 1], "no slices")
+    possible = np.array([[0, 1], [1, 1]]) * len(table) / len(sums)
+    return from_counts(sums, lambda s: s[..., 0] / s[..., 1], possible, "no slices")

@@ -7,7 +7,7 @@ import pandas as pd
 
 from covnet.evaluation.calibration import brier, calibration_error
 from covnet.evaluation.intervals import Metric
-from covnet.evaluation.metrics import estimates, mean_rate
+from covnet.evaluation.metrics import estimates
 
 
 def rescaled(metric: Metric, factor: float, offset: float) -> Metric:
@@ -21,8 +21,9 @@ def rescaled(metric: Metric, factor: float, offset: float) -> Metric:
 def classification_metrics(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Metric]:
     """Return the metrics of a table with `patient`, `label`, `predicted` and `p_<class>`."""
     metrics = {name: estimate.metric() for name, estimate in estimates(table, classes).items()}
+    youden = rescaled(metrics.pop("mean_rate"), 2, -1)
     return metrics | {
-        "youden": rescaled(mean_rate(table, classes).metric(), 2, -1),
+        "youden": youden,
         "error_rate": rescaled(metrics["accuracy"], -1, 1),
         "brier": brier(table, classes).metric(),
         "calibration_error": calibration_error(table, classes).metric(),

@@ -7,13 +7,13 @@ import pandas as pd
 from scipy import stats
 
 from covnet.errors import CovnetError
-from covnet.evaluation.intervals import Estimate
+from covnet.evaluation.intervals import Estimate, freedom
 from covnet.evaluation.metrics import estimates
 
-# Which patients contribute to these depends on the labels alone, so they pair up between models.
 METRICS = ("accuracy", "auc", "balanced_accuracy", "sensitivity", "specificity")
 _MIN_PATIENTS = 5
 _RISK = 0.05
+_UNSEEN = 2  # patients on whom the models disagree
 
 
 def compare_tables(
@@ -25,7 +25,7 @@ def compare_tables(
     """Compare each model with the first, on each metric.
 
     Args:
-        models: Each model's predictions, a table for each seed, all with the same rows in order.
+        models: Each model's predictions, a table for each seed, all of the same patients.
         classes: The class names.
         metrics: What to compare.
         margin: The largest difference that counts as equal.
@@ -63,16 +63,19 @@ def _paired(
     if patients < _MIN_PATIENTS or not np.isfinite(left_out).all():
         reason = "too few patients" if np.isfinite(difference) else own[0].reason
         return {**found, "low": np.nan, "high": np.nan, "verdict": f"not defined: {reason}"}
-    # Models that agree on all patients so far may still differ on the next one.
-    parts = [(max((patients - 1) * left_out.var(), patients**-2), patients - 1)]
+    inflation = np.mean([e.inflation for e in (*own, *base)])
+    # Models that agree on all patients so far may still differ on the next few.
+    step = np.mean([e.best.value - e.worst.value for e in (*own, *base)])
+    seen = (patients - 1) * left_out.var() * inflation
+    parts = [(max(seen, _UNSEEN * step**2), freedom(left_out))]
     parts += [
         (np.var([e.value for e in side], ddof=1) / len(side), len(side) - 1)
         for side in (own, base)
         if len(side) > 1
     ]
     variance = sum(part for part, _ in parts)
-    freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)  # Satterthwaite
-    half = stats.t.ppf(1 - risk / 2, freedom) * np.sqrt(variance)
+    degrees = variance**2 / sum(part**2 / own for part, own in parts)  # Satterthwaite
+    half = stats.t.ppf(1 - risk / 2, degrees) * np.sqrt(variance)
     low, high = max(difference - half, -1.0), min(difference + half, 1.0)
     return {**found, "low": low, "high": high, "verdict": _verdict(low, high, margin)}
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
-from covnet.evaluation.intervals import Metric, from_counts
+from covnet.evaluation.intervals import Metric, freedom, undefined, without_interval
 from covnet.evaluation.overlap import COUNTS, overlap_scores
 
 _LESION_MEASURES = ("global_accuracy", "mean_accuracy", "mean_iou", "weighted_iou", "boundary_f1")
@@ -56,5 +57,22 @@ def pooled_overlap(table: pd.DataFrame) -> dict[str, Metric]:
 
 
 def _metric(counts: np.ndarray, score: Callable[..., np.ndarray], weight: np.ndarray) -> Metric:
-    # Overlap is no share of slices, so their number does not bound its precision.
-    return from_counts(counts, score, np.where(weight > 0, np.inf, 0), _EMPTY).metric()
+    """Return a score of summed counts, with a Clopper-Pearson interval at its effective size.
+
+    Overlap varies by degrees, and is not right or wrong as a class is. So the size comes from the
+    variance alone, which a jackknife over patients gives (Korn and Graubard 1998).
+    """
+    total = counts.sum(0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        value, left_out = float(score(total)), score(total - counts[weight > 0])
+    if not np.isfinite(value):
+        return undefined(_EMPTY)
+    if (patients := len(left_out)) < 2 or not np.isfinite(left_out).all():
+        return without_interval(value)
+    variance = (patients - 1) * left_out.var()
+    size = value * (1 - value) / variance if 0 < value < 1 and variance > 1e-12 else patients
+    size *= (stats.norm.ppf(0.975) / stats.t.ppf(0.975, freedom(left_out))) ** 2
+    hits, misses = np.array([value, 1 - value]) * max(size, patients)
+    low = float(stats.beta.ppf(0.025, hits, misses + 1)) if hits > 0 else 0.0
+    high = float(stats.beta.ppf(0.975, hits + 1, misses)) if misses > 0 else 1.0
+    return {"value": value, "low": low, "high": high}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from covnet.evaluation.intervals import Metric, from_counts, undefined
+from covnet.evaluation.intervals import Metric, from_counts, typical_size, undefined
 from covnet.inference.decision import Cuts
 from covnet.inference.table import probability_columns, ranked_classes
 
@@ -26,10 +26,10 @@ def at_cuts(table: pd.DataFrame, classes: Sequence[str], cuts: Sequence[Cuts]) -
     ):
         counts = np.zeros((len(names), len(ranked), 2))
         np.add.at(counts, patient, np.dstack([among & (flagged == positive), among]))
+        # One more patient of any class is flagged rightly in all their rows, or in none.
+        kinds = np.unique(among, axis=0) * typical_size(counts[..., 1])
+        possible = np.concatenate([kinds[..., None] * outcome for outcome in ([0, 1], [1, 1])])
         metrics[name] = from_counts(
-            counts,
-            lambda c: (c[..., 0] / c[..., 1]).mean(-1),
-            counts[..., 1].sum(1),
-            f"no {kind} slice",
+            counts, lambda c: (c[..., 0] / c[..., 1]).mean(-1), possible, f"no {kind} slice"
         ).metric()
     return metrics

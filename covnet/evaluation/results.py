@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from covnet.data.labelling import is_inferred
 from covnet.errors import CovnetError
 from covnet.evaluation.classification import classification_metrics
 from covnet.evaluation.intervals import Metric
-from covnet.evaluation.levels import by_class, of_grades, patient_table
-from covnet.evaluation.mask_metrics import mean_dice, pooled_overlap
+from covnet.evaluation.levels import by_class, of_grades, patient_table, scan_table
+from covnet.evaluation.mask_metrics import mean_dice, pooled_overlap, scan_counts
 from covnet.evaluation.operating_point import at_cuts
 from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.report.curves import charts, learning_chart
@@ -21,12 +22,14 @@ from covnet.evaluation.report.page import run_page, write_cases
 from covnet.evaluation.report.paper import write_paper
 from covnet.evaluation.report.plots import as_svg
 from covnet.evaluation.subgroups import by_subgroup
+from covnet.inference.decision import Decision
 from covnet.storage.atomic import write_text
 from covnet.storage.run_folder import METRICS
 from covnet.storage.tables import read_csv, write_csv
 
 _SLICES, _SCANS, _APPENDIX = "predictions.csv", "scans.csv", "report.json"
-_DERIVED = ("counts", "patient", "scan", "slice", "by_class", "by_subgroup")
+_BY_FOLD = ("counts", "patient", "scan", "slice")
+_DERIVED = (*_BY_FOLD, "patients_by_class", "by_class", "by_subgroup", "shortcuts")
 
 
 @dataclass
@@ -36,19 +39,30 @@ class Results:
     Attributes:
         about: The head of `metrics.json`: task, dataset, protocol, classes and so on.
         slices: A row per slice.
-        scans: A row per scan.
         appendix: What the report shows beyond the predictions.
     """
 
     about: dict[str, Any]
     slices: pd.DataFrame
-    scans: pd.DataFrame
     appendix: Appendix = field(default_factory=Appendix)
+
+    @cached_property
+    def scans(self) -> pd.DataFrame:
+        """A row for each scan."""
+        if self.about["task"] == "segmentation":
+            return scan_counts(self.slices)
+        classes, columns = self.about["classes"], self.about.get("columns", [])
+        return scan_table(self.slices, classes, self._decisions, columns, ordered=self._is_ordered)
 
     @cached_property
     def patients(self) -> pd.DataFrame:
         """A row for each patient of a classifier's results."""
-        return patient_table(self.scans, self.about["classes"], ordered=self._is_ordered)
+        classes = self.about["classes"]
+        return patient_table(self.scans, classes, self._decisions, ordered=self._is_ordered)
+
+    @cached_property
+    def _decisions(self) -> list[Decision]:
+        return [Decision.from_stored(f["decision"]) for f in self.about.get("folds", [self.about])]
 
     @property
     def _is_ordered(self) -> bool:
@@ -69,9 +83,12 @@ class Results:
             }
         classes = self.about["classes"]
         tables = {"patient": self.patients, "scan": self.scans, "slice": self.slices}
+        by_label = self.patients.groupby("label")["patient"].nunique()
         return {
             **self.about,
             "counts": counts,
+            "patients_by_class": {name: int(by_label.get(name, 0)) for name in classes},
+            "shortcuts": {f["check"]: f["auc"] for f in self.appendix.findings if "auc" in f},
             **{level: self._of_level(table, level) for level, table in tables.items()},
             "by_class": {level: by_class(table, classes) for level, table in tables.items()},
             "by_subgroup": {
@@ -81,10 +98,9 @@ class Results:
         }
 
     def _of_level(self, table: pd.DataFrame, level: str) -> dict[str, Metric]:
-        classes, folds = self.about["classes"], self.about.get("folds") or [self.about]
         # Each fold's rows keep the cuts of its own validation set.
-        key = "slice_cuts" if level == "slice" else "scan_cuts"
-        cuts = [folds[n].get("decision", {}).get(key) for n in table.get("fold", [0] * len(table))]
+        own = [rule.slice_cuts if level == "slice" else rule.scan_cuts for rule in self._decisions]
+        classes, cuts = self.about["classes"], [own[n] for n in table.get("fold", [0] * len(table))]
         grades = of_grades(table, classes) if self._is_ordered else {}
         return classification_metrics(table, classes) | grades | at_cuts(table, classes, cuts)
 
@@ -111,21 +127,18 @@ class Results:
     def read(cls, folder: Path) -> "Results":
         """Read what `write` wrote."""
         about = {k: v for k, v in _read_json(folder / METRICS).items() if k not in _DERIVED}
-        tables = {"slices": _SLICES, "scans": _SCANS}
-        read = {
-            level: read_csv(folder / name, about.get("columns", ()))
-            for level, name in tables.items()
-        }
-        for level, table in read.items():
-            if "folds" in about and "fold" not in table:  # format 1 tells it by the counts alone
-                sizes = [fold["counts"][level] for fold in about["folds"]]
-                table["fold"] = np.repeat(range(len(sizes)), sizes)
-        return cls(about, read["slices"], read["scans"], read_appendix(folder))
+        slices = read_csv(folder / _SLICES, about.get("columns", ()))
+        if "folds" in about and "fold" not in slices:  # format 1 tells it by the counts alone
+            sizes = [fold["counts"]["slices"] for fold in about["folds"]]
+            slices["fold"] = np.repeat(range(len(sizes)), sizes)
+        # Formats 1 and 2 take an inferred group for one scan.
+        slices["scan"] = slices["scan"].mask(is_inferred(slices["scan"]), slices["path"])
+        return cls(about, slices, read_appendix(folder))
 
     @classmethod
     def joined(cls, folds: list["Results"]) -> "Results":
         """Join the test sets of a cross-validation, keeping each fold's own metrics."""
-        own = ("fold", "group", "decision", "best_epoch", *_DERIVED[:4])
+        own = ("fold", "group", "decision", "best_epoch", *_BY_FOLD)
         about = {key: value for key, value in folds[0].about.items() if key not in own}
         about["folds"] = [{k: fold.metrics[k] for k in own if k in fold.metrics} for fold in folds]
         if unscored := sum(fold.about.get("unscored", 0) for fold in folds):
@@ -133,10 +146,9 @@ class Results:
         slices = pd.concat(
             [fold.slices.assign(fold=n) for n, fold in enumerate(folds)], ignore_index=True
         )
-        scans = pd.concat(
-            [fold.scans.assign(fold=n) for n, fold in enumerate(folds)], ignore_index=True
-        )
-        return cls(about, slices, scans, Appendix.joined([fold.appendix for fold in folds]))
+        if about.get("set") == "validation":  # unlike their test sets, these overlap
+            slices = slices.drop_duplicates(["path", "slice"], ignore_index=True)
+        return cls(about, slices, Appendix.joined([fold.appendix for fold in folds]))
 
 
 def read_appendix(folder: Path) -> Appendix:

@@ -11,7 +11,7 @@ from covnet.data.cohort import ROW_COLUMNS, Cohort
 from covnet.data.given_masks import KINDS, read_masks
 from covnet.data.splits import Splitter
 from covnet.errors import CovnetError
-from covnet.evaluation.mask_metrics import scan_counts, with_dice
+from covnet.evaluation.mask_metrics import with_dice
 from covnet.evaluation.overlap import overlap
 from covnet.evaluation.results import Results
 from covnet.inference import loop
@@ -70,16 +70,13 @@ def score(
     if len(rows) < of:
         about["unscored"] = of - len(rows)
     if isinstance(model, Masker):
-        slices = with_dice(_overlaps(model, cohort, table, runtime))
-        return Results(about, slices, scan_counts(slices))
+        return Results(about, with_dice(_overlaps(model, cohort, table, runtime)))
     classes = model.classes
     probabilities = loop.for_rows(model, cohort, rows, batch_size, runtime).mean(1)
     slices = model.table(table[ROW_COLUMNS], probabilities)
     taken = {*_OWN_COLUMNS, *slices}
     columns = cohort.columns.loc[rows].reset_index(drop=True)
     columns = columns.rename(columns=lambda name: f"{name}_" if name in taken else name)
-    scans = model.decision.scan_table(slices, classes)
-    by_scan = columns.groupby(slices["scan"], sort=False).first().reset_index(drop=True)
     about |= {
         "classes": classes,
         "positive": classes[1] if len(classes) == 2 else None,
@@ -88,7 +85,7 @@ def score(
         "features": model.network.feature_counts,
         "decision": model.decision.stored(),
     }
-    return Results(about, slices.join(columns), scans.join(by_scan))
+    return Results(about, slices.join(columns))
 
 
 def _overlaps(model: Masker, cohort: Cohort, table: pd.DataFrame, runtime: Runtime) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """Results in words, for the terminal and the report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -8,12 +8,15 @@ import pandas as pd
 from covnet.evaluation.intervals import Metric
 
 _HEADLINE = ("auc", "accuracy", "sensitivity", "specificity")
+_FEW_PATIENTS = 5
+LEVELS = ("patient", "scan", "slice")
 _OF_GRADES = ("weighted_kappa", "grade_error")
 _PROTOCOLS = {
     "patient": "patient (no patient is in two sets)",
     "published": "published (split by slice: a patient's slices may lie in both training and "
     "test, so these results overstate what new patients would get)",
     "external": "external (other data than the model was trained on)",
+    "unverified": "unverified (the overlap with the model's training patients is unknown)",
 }
 _PATIENTS = {
     "given": "given by the data",
@@ -58,8 +61,26 @@ def metric_text(metric: Metric | None) -> str:
 
 
 def levels(metrics: dict[str, Any]) -> list[str]:
-    """Return the levels that some results have, the one to lead with first."""
-    return [level for level in ("patient", "scan", "slice") if level in metrics]
+    """Return the levels to show, the one to lead with first. An inferred group is no patient."""
+    shown = [level for level in LEVELS if level in metrics]
+    if metrics["patients"] == "given":
+        return shown
+    counts = metrics["counts"]
+    return ["slice"] if counts["scans"] == counts["slices"] else ["scan", "slice"]
+
+
+def people(metrics: dict[str, Any]) -> str:
+    """Return the word for what the splits and intervals keep together."""
+    return "patients" if metrics["patients"] == "given" else "inferred groups"
+
+
+def tested(metrics: dict[str, Any]) -> str:
+    """Return what the leading results count, as in "40 test patients"."""
+    counts, kind = metrics["counts"], metrics.get("set", "test")
+    if metrics["patients"] == "given":
+        return f"{counts['patients']:,} {kind} patients"
+    unit = "images" if levels(metrics)[0] == "slice" else "scans"
+    return f"{counts['scans']:,} {kind} {unit} in {counts['patients']:,} inferred groups"
 
 
 def headline(metrics: dict[str, Any]) -> list[str]:
@@ -69,31 +90,67 @@ def headline(metrics: dict[str, Any]) -> list[str]:
     return [*_HEADLINE, *(name for name in _OF_GRADES if name in metrics["slice"])]
 
 
+def _too_few(metrics: dict[str, Any]) -> Iterator[str]:
+    sizes = metrics.get("patients_by_class", {})
+    few = [f"{count} of {name}" for name, count in sizes.items() if 0 < count < _FEW_PATIENTS]
+    if few or metrics[levels(metrics)[0]]["auc"].get("reason") == "too few patients":
+        counts = f": only {' and '.join(few)}" if few else ""
+        yield f"Too few {people(metrics)} were tested to judge this model{counts}."
+
+
+def _beaten(metrics: dict[str, Any]) -> Iterator[str]:
+    areas = {level: metrics[level]["auc"]["value"] for level in levels(metrics)}
+    if None in areas.values():
+        return
+    level = min(areas, key=areas.__getitem__)
+    rivals = [
+        f"{check.removeprefix('The label from ')} (AUC {auc['value']:.3f})"
+        for check, auc in metrics.get("shortcuts", {}).items()
+        if (auc["low"] or 0) > 0.5 and auc["value"] >= areas[level]
+    ]
+    if rivals:
+        yield (
+            f"A shortcut beats or equals this model, whose AUC by {level} is {areas[level]:.3f}: "
+            f"the audit predicts the label from {', and from '.join(rivals)}."
+        )
+
+
+def caveats(metrics: dict[str, Any]) -> list[str]:
+    """Return what a reader must know before any result."""
+    found = []
+    if metrics["protocol"] == "unverified":
+        found.append(
+            "The overlap with the model's training patients is unknown. If it was trained on any "
+            "of those tested here, the results are optimistically biased."
+        )
+    if metrics["task"] == "classification":
+        found += [*_too_few(metrics), *_beaten(metrics)]
+    return found
+
+
 def conclusion(metrics: dict[str, Any]) -> str:
-    """Return the result in a sentence or two."""
-    level, count = levels(metrics)[0], metrics["counts"]["patients"]
+    """Return the result in a few sentences, after any reason not to rely on it."""
+    level = levels(metrics)[0]
     names = [name for name in headline(metrics) if name in metrics[level] and name != "accuracy"]
     found = [f"{metric_title(name)} {metric_text(metrics[level][name])}" for name in names]
-    where = "from the source that it was trained on"
-    if metrics["protocol"] == "external":
-        where = "of other data"
-    elif any(fold.get("group") for fold in metrics.get("folds", [metrics])):
-        where = "from groups that it had not seen"
-    kind = metrics.get("set", "test")
-    text = f"On {count:,} {kind} patients {where}, the model had {', '.join(found)}."
+    where = {"external": " of other data", "unverified": ""}.get(metrics["protocol"])
+    if where is None:
+        grouped = any(fold.get("group") for fold in metrics.get("folds", [metrics]))
+        where = " from the source that it was trained on"
+        if grouped:
+            where = " from groups that it had not seen"
+    text = f"On {tested(metrics)}{where}, the model had {', '.join(found)}."
     groups = (fold.get(level, {}) for fold in metrics.get("folds", []) if fold.get("group"))
     areas = [area for own in groups if (area := own.get("auc", {}).get("value")) is not None]
-    if len(areas) > 1:  # pooling also mixes the groups' scales, and can lie below every group
+    if len(areas) > 1:
         text += f" Within the groups, the AUC ranged from {min(areas):.3f} to {max(areas):.3f}."
-    return text
+    return " ".join([*caveats(metrics), text])
 
 
 def facts(metrics: dict[str, Any]) -> dict[str, str]:
     """Return what a reader needs to know beside the results."""
     counts = metrics["counts"]
-    size = (
-        f"{counts['slices']:,} slices, {counts['scans']:,} scans, {counts['patients']:,} patients"
-    )
+    size = "{slices:,} slices, {scans:,} scans, {patients:,} ".format(**counts) + people(metrics)
     lines = {"Data": metrics["dataset"], "Tested on": size}
     if "folds" in metrics:
         lines["Tested on"] += f", pooled over {len(metrics['folds'])} folds"
@@ -101,8 +158,8 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
         lines["Tested on"] += f", all of the group {metrics['group']}"
     if metrics.get("left_out"):
         lines["Left out"] = (
-            f"{metrics['known_patients']:,} patients ({metrics['left_out']:,} slices) that the "
-            "model was trained on"
+            f"{metrics['known_patients']:,} {people(metrics)} ({metrics['left_out']:,} slices) "
+            "that the model was trained on"
         )
     lines["Protocol"] = _PROTOCOLS[metrics["protocol"]]
     lines["Patients"] = _PATIENTS[metrics["patients"]]
@@ -115,7 +172,7 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
     if decision := metrics.get("decision"):
         lines["Scan rule"] = f"{metric_title(decision['pooling'])} of its slices"
         if metrics.get("positive"):
-            lines["Scan rule"] += f", positive above {decision['threshold']:g}"
+            lines["Scan rule"] += f", positive above {decision['threshold']:.3g}"
     return lines
 
 
@@ -141,12 +198,18 @@ def warnings(metrics: dict[str, Any]) -> list[str]:
             f"of its AUC, {metric_text(auc)}, reaches down to 0.5 or below."
         )
     for fold in metrics.get("folds", [metrics]):
-        if fold.get("group") and fold["slice"]["auc"]["value"] is None:
-            found.append(
-                f"The group {fold['group']} has {fold['slice']['auc']['reason']}, so it has no AUC "
-                "of its own. Where a group has one class only, a model can learn the group in "
-                "place of the disease."
-            )
+        if (reason := fold["slice"]["auc"].get("reason", "")).startswith("no slice"):
+            pooled = ", and it adds only the classes that it has to the pooled AUC"
+            if len(metrics["classes"]) == 2:
+                pooled = ", and no part in the pooled AUC"
+            ending = f"has {reason}, so it has no AUC of its own{pooled * ('folds' in metrics)}."
+            if fold.get("group"):
+                found.append(
+                    f"The group {fold['group']} {ending} Where a group has one class only, a model "
+                    "can learn the group in place of the disease."
+                )
+            elif "folds" in metrics:
+                found.append(f"Fold {fold['fold']} {ending}")
     return found
 
 
@@ -176,18 +239,20 @@ def summary(metrics: dict[str, Any]) -> str:
         tables += (
             ["", text_table([(title, *map(metric_title, names[:4])), *lines])] if lines else []
         )
+    first = [f"{caveat}\n" for caveat in caveats(metrics)]
     notes = [f"\n{warning}" for warning in warnings(metrics)]
-    return "\n".join([*tables, "In brackets: 95 % intervals over patients.", "", *context, *notes])
+    legend = f"In brackets: 95 % intervals over {people(metrics)}."
+    return "\n".join([*first, *tables, legend, "", *context, *notes])
 
 
-def comparison_summary(table: pd.DataFrame, level: str, margin: float) -> str:
+def comparison_summary(table: pd.DataFrame, margin: float) -> str:
     """Return a comparison's table, with what it takes to read it."""
 
     def seeded(name: str, seeds: int) -> str:
         return f"{name} ({seeds} seeds)" if seeds > 1 else name
 
     records = table.to_dict("records")
-    rows = [("", f"by {level}", "own", "baseline", "difference", "verdict")]
+    rows = [("", f"by {records[0]['level']}", "own", "baseline", "difference", "verdict")]
     for row in records:
         texts = {
             key: "" if pd.isna(row[key]) else f"{row[key]:{'' if 'value' in key else '+'}.3f}"

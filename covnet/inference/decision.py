@@ -10,11 +10,14 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit, softmax
 
+from covnet.data.labelling import labelled_scans
 from covnet.inference.table import (
     DECIMALS,
+    Factors,
     class_numbers,
     probability_columns,
     ranked_classes,
+    reweighted,
     slice_table,
 )
 
@@ -50,7 +53,11 @@ def _aggregate(
 
 @dataclass(frozen=True)
 class Decision:
-    """What validation settles about a model's answers.
+    """How a network's probabilities become risks and answers.
+
+    A network that was trained with class weights sees every class as equally common. Slices are
+    combined and classes are called on that scale. The risks that are reported, and the threshold
+    and cuts that apply to them, are at the prevalence of the training set.
 
     Attributes:
         aggregation: How a scan's slices are combined.
@@ -58,6 +65,8 @@ class Decision:
         specificity: The specificity that the cuts reached on validation.
         slice_cuts: The probabilities above which a slice is flagged at that specificity.
         scan_cuts: The same for a scan.
+        slice_factors: What turns the network's probabilities into a slice's risks.
+        scan_factors: The same for a scan. They differ if some classes' scans have more slices.
     """
 
     aggregation: Aggregation = "mean"
@@ -65,6 +74,8 @@ class Decision:
     specificity: float = 0.9
     slice_cuts: Cuts = None
     scan_cuts: Cuts = None
+    slice_factors: Factors = None
+    scan_factors: Factors = None
 
     def __post_init__(self) -> None:
         if self.aggregation not in get_args(Aggregation) or not 0 < self.threshold < 1:
@@ -81,27 +92,55 @@ class Decision:
         values = dict(stored)
         return cls(values.pop("pooling"), **values)
 
-    def scan_table(self, slices: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
+    @classmethod
+    def at_prevalence(cls, slices: np.ndarray, scans: np.ndarray, seen: np.ndarray) -> "Decision":
+        """Return the plain rule for a training set.
+
+        Args:
+            slices: The number of its slices of each class.
+            scans: The same for its scans.
+            seen: How much each class counted in the loss.
+        """
+        slice_factors, scan_factors = (_factors(own / seen) for own in (slices, scans))
+        return cls(slice_factors=slice_factors, scan_factors=scan_factors).above(0.5)
+
+    def above(self, probability: float) -> "Decision":
+        """Return the rule that calls a binary task's scan positive above the network's own value."""
+        return replace(self, threshold=self._moved(probability, 1))
+
+    def _moved(self, probability: float, power: int) -> float:
+        if self.scan_factors is None or len(self.scan_factors) > 2:
+            return round(probability, DECIMALS)
+        both = np.array([1 - probability, probability])
+        return round(float(reweighted(both, self.scan_factors, power)[1]), DECIMALS)
+
+    @property
+    def network_threshold(self) -> float:
+        """The threshold on the network's own scale."""
+        return self._moved(self.threshold, -1)
+
+    def scan_table(
+        self, slices: pd.DataFrame, classes: Sequence[str], *, ordered: bool = False
+    ) -> pd.DataFrame:
         """Return a row per scan.
 
         A binary task gets a `margin`, the log-odds above the threshold, which stays comparable
         between folds that chose different rules.
         """
-        known = [column for column in ("scan", "patient", "label") if column in slices]
-        scans = slices[known].drop_duplicates("scan").reset_index(drop=True)
-        if "label" in scans:  # where slices have labels of their own, one positive slice decides
-            numbers = pd.Series(class_numbers(slices["label"], classes), slices["scan"])
-            scans["label"] = np.array(classes)[numbers.groupby(level=0).max()[scans["scan"]]]
+        scans = slices.filter(["scan", "patient", "label"])
+        if "label" in scans:
+            scans = labelled_scans(scans, classes, ordered=ordered)
+        scans = scans.drop_duplicates("scan").reset_index(drop=True)
         members = slices.groupby("scan").indices
-        probabilities = slices[probability_columns(classes)].to_numpy()
+        risks = slices[probability_columns(classes)].to_numpy()
+        probabilities = reweighted(risks, self.slice_factors, -1)
         attention = slices["attention"].to_numpy() if "attention" in slices else probabilities[:, 0]
         own = (members[scan] for scan in scans["scan"])
         combined = np.stack(
             [_aggregate(probabilities[r], attention[r], self.aggregation) for r in own]
         )
-        scans = slice_table(
-            scans.assign(slices=[len(members[s]) for s in scans["scan"]]), combined, classes
-        )
+        scans["slices"] = [len(members[scan]) for scan in scans["scan"]]
+        scans = slice_table(scans, combined, classes, self.scan_factors)
         if len(classes) > 2:
             return scans
         positive = scans[f"p_{classes[1]}"].to_numpy()
@@ -110,39 +149,47 @@ class Decision:
         return scans.assign(predicted=predicted, margin=margin.round(DECIMALS))
 
     def with_cuts(
-        self, validation: pd.DataFrame, classes: Sequence[str], specificity: float
+        self, validation: pd.DataFrame, classes: Sequence[str], specificity: float, *, ordered: bool
     ) -> "Decision":
         """Add the cuts that reach a specificity on the validation set's slices and scans."""
+        scans = self.scan_table(validation, classes, ordered=ordered)
         return replace(
             self,
             specificity=specificity,
             slice_cuts=choose_cuts(validation, classes, specificity),
-            scan_cuts=choose_cuts(self.scan_table(validation, classes), classes, specificity),
+            scan_cuts=choose_cuts(scans, classes, specificity),
         )
 
 
-def choose_decision(validation: pd.DataFrame, classes: Sequence[str]) -> Decision:
+def _factors(ratios: np.ndarray) -> Factors:
+    return tuple((ratios / ratios.mean()).tolist()) if not np.allclose(ratios, ratios[0]) else None
+
+
+def choose_decision(
+    validation: pd.DataFrame,
+    classes: Sequence[str],
+    plain: Decision = Decision(),
+    *,
+    ordered: bool = False,
+) -> Decision:
     """Choose the rule with the best balanced accuracy over the validation set's scans.
 
-    Validation sets are small, so the mean at 0.5 stays unless another rule gains more than one
-    scan of the rarest class would. Ties go to the mean, then to the threshold nearest 0.5.
+    Validation sets are small, so the plain rule stays unless another gains more than one patient
+    of the rarest class would. Ties go to the mean, then to the threshold nearest the plain one.
     """
-    thresholds = sorted(np.arange(1, 20) / 20, key=lambda t: abs(t - 0.5))
+    steps = sorted(np.arange(1, 20) / 20, key=lambda t: abs(t - 0.5))
     scores = {}
     for aggregation in get_args(Aggregation)[:-1]:  # attention is learnt, not chosen
-        scans = Decision(aggregation).scan_table(validation, classes)
-        truth = class_numbers(scans["label"], classes)
-        sizes = np.bincount(truth)
-        for threshold in thresholds if len(classes) == 2 else [0.5]:
-            called = class_numbers(scans["predicted"], classes)
+        pooled = replace(plain, aggregation=aggregation)
+        scans = pooled.scan_table(validation, classes, ordered=ordered)
+        truth, called = (class_numbers(scans[c], classes) for c in ("label", "predicted"))
+        for rule in map(pooled.above, map(float, steps)) if len(classes) == 2 else [pooled]:
             if len(classes) == 2:
-                called = scans[f"p_{classes[1]}"].to_numpy() > threshold
-            scores[Decision(aggregation, float(threshold))] = round(
-                ((called == truth) / sizes[truth]).sum(), 9
-            )
+                called = scans[f"p_{classes[1]}"].to_numpy() > rule.threshold
+            scores[rule] = round(((called == truth) / np.bincount(truth)[truth]).sum(), 9)
     best = max(scores, key=scores.__getitem__)
-    gains = scores[best] - scores[Decision()] > 1 / sizes[truth].min() + 1e-6
-    return best if gains else Decision()
+    rarest = scans.groupby("label")["patient" if "patient" in scans else "scan"].nunique().min()
+    return best if scores[best] - scores[plain] > 1 / rarest + 1e-6 else plain
 
 
 def common_decision(decisions: Sequence[Decision]) -> Decision:
@@ -151,13 +198,19 @@ def common_decision(decisions: Sequence[Decision]) -> Decision:
     alike = [decision for decision in decisions if decision.aggregation == aggregation]
     return Decision(
         aggregation,
-        round(float(np.mean([decision.threshold for decision in alike])), DECIMALS),
-        decisions[0].specificity,
-        _mean_cuts([decision.slice_cuts for decision in decisions]),
-        _mean_cuts([decision.scan_cuts for decision in alike]),
-    )
+        specificity=decisions[0].specificity,
+        slice_cuts=_mean([decision.slice_cuts for decision in decisions]),
+        scan_cuts=_mean([decision.scan_cuts for decision in alike]),
+        slice_factors=_mean_factors([decision.slice_factors for decision in decisions]),
+        scan_factors=_mean_factors([decision.scan_factors for decision in decisions]),
+    ).above(float(np.mean([decision.network_threshold for decision in alike])))
 
 
-def _mean_cuts(cuts: Sequence[Cuts]) -> Cuts:
+def _mean_factors(factors: Sequence[Factors]) -> Factors:
+    neutral = next(((1.0,) * len(own) for own in factors if own), None)
+    return _mean([own or neutral for own in factors])
+
+
+def _mean(cuts: Sequence[Cuts]) -> Cuts:
     known = [some for some in cuts if some is not None]
     return tuple(np.mean(known, 0).round(DECIMALS).tolist()) if known else None

@@ -80,9 +80,13 @@ class Predictor(nn.Module):
         ]
 
     def forward(self, slices: Tensor) -> Tensor:
-        """Return the logits."""
-        logits: Tensor = self.network(slices)
-        return logits
+        """Return the logits, whose softmax is the risk of each class."""
+        return self.as_risks(self.network(slices))
+
+    def as_risks(self, logits: Tensor) -> Tensor:
+        """Move a network's (B, classes) logits to the prevalence of the training set."""
+        factors = self.decision.slice_factors
+        return logits if factors is None else logits + logits.new_tensor(factors).log()
 
     def each(
         self,
@@ -97,8 +101,8 @@ class Predictor(nn.Module):
         )[:, None]
 
     def table(self, rows: pd.DataFrame, answers: np.ndarray) -> pd.DataFrame:
-        """Return some rows with their (N, classes + 1) probabilities and attention scores."""
-        table = slice_table(rows, answers, self.classes)
+        """Return some rows with the networks' (N, classes + 1) probabilities and attention."""
+        table = slice_table(rows, answers, self.classes, self.decision.slice_factors)
         return (
             with_attention(table, answers[:, -1])
             if self.network.spec.head.kind == "attention"
@@ -112,7 +116,7 @@ class Predictor(nn.Module):
         given: Mapping[str, Tensor] = {},
         columns: Mapping[str, np.ndarray] = {},
     ) -> Explanation:
-        """Trace the evidence for a class, by default the most probable, in one (1, H, W) slice.
+        """Trace the evidence for a class, by default the predicted one, in one (1, H, W) slice.
 
         Args:
             image: The slice.
@@ -140,7 +144,7 @@ class Predictor(nn.Module):
 
 
 class FoldMean(Predictor):
-    """The mean of a cross-validation's models. Its logits are the log of their mean probability."""
+    """The mean of a cross-validation's models. It averages their probabilities."""
 
     def __init__(self, folds: Sequence[Predictor]) -> None:
         first, decision = folds[0], common_decision([fold.decision for fold in folds])
@@ -198,8 +202,9 @@ class FoldMean(Predictor):
         return torch.stack(logits, 1)
 
     def forward(self, slices: Tensor) -> Tensor:
-        """Return the logits."""
-        return self.each(self.canvas(slices))[..., :-1].log_softmax(2).logsumexp(1).log_softmax(1)
+        """Return the logits, whose softmax is the risk of each class."""
+        mean = self.each(self.canvas(slices))[..., :-1].log_softmax(2).logsumexp(1)
+        return self.as_risks(mean).log_softmax(1)
 
 
 def _with_columns(

@@ -7,6 +7,9 @@ import pandas as pd
 
 DECIMALS = 6
 
+Factors = tuple[float, ...] | None
+"""What each class's probability is multiplied by, if anything, before they are normalised."""
+
 
 def probability_columns(classes: Sequence[str]) -> list[str]:
     """Return the names of the columns that hold the classes' probabilities."""
@@ -23,13 +26,26 @@ def ranked_classes(classes: Sequence[str]) -> Sequence[str]:
     return classes[-1:] if len(classes) == 2 else classes
 
 
+def reweighted(probabilities: np.ndarray, factors: Factors, power: int = 1) -> np.ndarray:
+    """Move (..., classes) probabilities to another prevalence by Bayes' rule, or back with -1.
+
+    >>> reweighted(np.array([0.5, 0.5]), (9, 1))
+    array([0.9, 0.1])
+    """
+    if factors is None:
+        return probabilities
+    moved = probabilities * np.array(factors, float) ** power
+    return np.asarray(moved / moved.sum(-1, keepdims=True))
+
+
 def slice_table(
-    rows: pd.DataFrame, probabilities: np.ndarray, classes: Sequence[str]
+    rows: pd.DataFrame, probabilities: np.ndarray, classes: Sequence[str], factors: Factors = None
 ) -> pd.DataFrame:
-    """Return the rows with the most probable class and each class's probability."""
-    rounded = probabilities[:, : len(classes)].astype(float).round(DECIMALS)
-    scores = dict(zip(probability_columns(classes), rounded.T, strict=True))
-    return rows.assign(predicted=np.array(classes)[rounded.argmax(1)], **scores)
+    """Return the rows with a network's most probable class, and each class's reweighted risk."""
+    own = probabilities[:, : len(classes)].astype(float)
+    risks = reweighted(own, factors).round(DECIMALS)
+    scores = dict(zip(probability_columns(classes), risks.T, strict=True))
+    return rows.assign(predicted=np.array(classes)[own.round(DECIMALS).argmax(1)], **scores)
 
 
 def with_attention(slices: pd.DataFrame, scores: np.ndarray) -> pd.DataFrame:

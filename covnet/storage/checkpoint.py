@@ -13,7 +13,7 @@ from covnet.errors import CovnetError
 from covnet.storage.atomic import atomic_path
 from covnet.storage.frozen import made_whole, set_aside
 
-FORMAT = 2
+FORMAT = 3
 PREFIX = "model."
 """What the names of a model's tensors start with."""
 HEADER = "covnet"

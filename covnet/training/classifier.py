@@ -16,6 +16,7 @@ from covnet.data.augmentation import Augmentation
 from covnet.data.batches import Batch
 from covnet.data.cohort import Cohort
 from covnet.data.column_checks import check_inputs
+from covnet.data.labelling import labelled_scans
 from covnet.data.needs import OpenLungs
 from covnet.errors import CovnetError
 from covnet.imaging import LUNG_WINDOW, SLICE_STEP, Canvas
@@ -24,6 +25,7 @@ from covnet.inference.decision import Decision, choose_decision
 from covnet.inference.familiarity import Familiar
 from covnet.inference.features import FeatureCache
 from covnet.inference.predictor import Predictor
+from covnet.inference.table import class_numbers
 from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, WindowSpec
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.branch import Extractors
@@ -52,7 +54,8 @@ class Classifier(Task):
         augmentation: Random changes to training batches. With null, the features of frozen
             backbones and of descriptors are computed once and cached.
         blank_lungs: A control: every branch sees the slice with its lungs blanked.
-        balance: Weight the loss so that every class counts the same.
+        balance: Weight the loss so that every class counts the same. The probabilities are risks
+            at the training prevalence either way.
         specificity: Sensitivity is also reported at this specificity, fixed on validation.
         optimizer: How the weights are trained.
         canvas: The size and fit of the slices.
@@ -130,13 +133,20 @@ class Classifier(Task):
 
     def _prepare(self, *parts: str) -> None:
         """Fill the feature cache for some sets, and weigh their classes."""
-        cohort, classes = self.data.cohort, len(self.model.classes)
+        cohort = self.data.cohort
         self._features = FeatureCache(self.model, cohort, cohort.rows(*parts), self.runtime)
-        self.class_weights = {}
-        for part in parts:
-            counts = cohort.labels[cohort.rows(part)].bincount(minlength=classes).clamp_min(1)
-            weights = counts.sum() / (classes * counts) if self.balance else torch.ones(classes)
-            self.class_weights[part] = weights.to(self.runtime.device)
+        self.class_weights = {
+            part: self.weigh(cohort.labels[cohort.rows(part)]).to(self.runtime.device)
+            for part in parts
+        }
+
+    def weigh(self, labels: Tensor) -> Tensor:
+        """Return the weight of each class in a loss over some examples."""
+        counts = self._counts(labels)
+        return counts.sum() / (len(counts) * counts) if self.balance else torch.ones(len(counts))
+
+    def _counts(self, labels: Tensor) -> Tensor:
+        return labels.bincount(minlength=len(self.model.classes)).clamp_min(1)
 
     def fit_columns(self, cohort: Cohort) -> None:
         """Learn to encode any clinical columns from the training set, or refuse them."""
@@ -156,6 +166,7 @@ class Classifier(Task):
         self.model.ordered = self.data.order is not None
         self.fit_columns(cohort)
         self._prepare("train", "val")
+        self._plain = self._plain_decision(cohort)
         for key, branch in network.branches.items():
             batches = partial(self.features.stream, key, ranks.share(training))
             if isinstance(branch.selection, EntropySelection):
@@ -169,6 +180,19 @@ class Classifier(Task):
         self.model.familiar = Familiar.of(slices, odd_window=cohort.odd_window)
         if network.is_fitted:
             fit_head(self)
+
+    def scans_of(self, cohort: Cohort, part: str) -> Tensor:
+        """Return the place among the classes of each scan of a set, in the order of their rows."""
+        rows, classes = cohort.table.loc[cohort.rows(part)], self.model.classes
+        labels = labelled_scans(rows, classes, ordered=self.model.ordered)["label"]
+        return torch.from_numpy(class_numbers(labels, classes))
+
+    def _plain_decision(self, cohort: Cohort) -> Decision:
+        scans = self.scans_of(cohort, "train")
+        by_scan = self.model.network.spec.head.kind == "attention"
+        taught = scans if by_scan else cohort.labels[cohort.rows("train")]
+        counts, weights = self._counts(taught).numpy(), self.weigh(taught).numpy()
+        return Decision.at_prevalence(counts, self._counts(scans).numpy(), counts * weights)
 
     def on_fit_end(self) -> None:
         """Leave the scalers independent of any ranks."""
@@ -235,21 +259,21 @@ class Classifier(Task):
         return torch.column_stack([loss, logits.softmax(1), answers[:, -1]])
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        """Return (B, classes) probabilities."""
-        return self._logits(batch).softmax(1)
+        """Return the (B, classes) risks."""
+        return self.model.as_risks(self._logits(batch)).softmax(1)
 
     def score(self, rows: np.ndarray, values: np.ndarray) -> dict[str, float]:
         """Score the slices. While fitting, also choose this epoch's rule for whole scans."""
         classes, cohort = self.model.classes, self.data.cohort
         if self.trainer.state.fn == "fit":
+            rule, ordered = self._plain, self.model.ordered
+            self.model.decision = rule
             table = self.model.table(cohort.table.loc[rows], values)
             if "attention" in table:
-                rule = Decision("attention")
-            elif self.data.group:  # a rule that suits some hospitals' scans does not suit another's
-                rule = Decision()
-            else:
-                rule = choose_decision(table, classes)
-            self.model.decision = rule.with_cuts(table, classes, self.specificity)
+                rule = replace(rule, aggregation="attention")
+            elif not self.data.group:  # a rule that suits some hospitals does not suit another
+                rule = choose_decision(table, classes, rule, ordered=ordered)
+            self.model.decision = rule.with_cuts(table, classes, self.specificity, ordered=ordered)
         given = torch.from_numpy(values[:, :-1]), cohort.labels[rows], len(classes)
         scores = {"accuracy": multiclass_accuracy(*given, "micro")}
         if len(given[1].unique()) == len(classes):

@@ -46,9 +46,13 @@ def fit_head(task: "Classifier") -> None:
     batcher, labels = Batcher(cohort, task.needs), cohort.labels
     groups = np.tile(_independent_groups(cohort, task.data.group), views)
     scans = pd.factorize(cohort.table["scan"][training])[0]
+    by_scan = isinstance(head, ScanAttention)
+    taught = task.scans_of(cohort, "train")[scans] if by_scan else labels[training]
     # Each view of a scan is an example of its own.
     scans = np.concatenate([scans * views + view for view in range(views)])
     weights = {part: values.cpu() for part, values in task.class_weights.items()}
+    if by_scan:
+        weights = {part: task.weigh(task.scans_of(cohort, part)) for part in weights}
     # Beside the run there is room for the features; a node's /tmp may be small or in memory.
     folder = Path(task.trainer.default_root_dir)
 
@@ -60,7 +64,7 @@ def fit_head(task: "Classifier") -> None:
                 for view in range(views):
                     for fused in _fused(task, batcher, training, view):
                         features.append(fused)
-                targets = np.tile(labels[training].numpy(), views)
+                targets = np.tile(taught.numpy(), views)
                 head.fit(features, targets, weights["train"].numpy(), task.seed)
         except OSError as error:
             raise CovnetError(
@@ -76,18 +80,14 @@ def fit_head(task: "Classifier") -> None:
                 ).cpu()
             )
         examples, truth = torch.cat(logits), labels[validation]
-        if isinstance(head, ScanAttention):
-            members = list(
-                map(torch.tensor, cohort.table.loc[validation].groupby("scan").indices.values())
-            )
+        if by_scan:
+            owners = pd.Series(pd.factorize(cohort.table["scan"][validation])[0])
+            members = list(map(torch.tensor, owners.groupby(owners).indices.values()))
             attention = torch.cat(scores)
             examples = torch.stack(
                 [attention[rows].softmax(0) @ examples[rows] for rows in members]
             )
-            truth = torch.stack([truth[rows].max() for rows in members])
-            weights["val"] = 1 / truth.bincount(minlength=head.classes).clamp_min(1) ** int(
-                task.balance
-            )
+            truth = task.scans_of(cohort, "val")
         head.calibrate(examples, truth, weights["val"])
         probabilities = (torch.cat(logits) * head.sharpness.cpu()).softmax(1)
         state = {name: value.cpu() for name, value in head.state_dict().items()}

@@ -1,8 +1,11 @@
 """`covnet audit`."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from covnet.data.cohort import Cohort
+from covnet.data.labelling import class_sizes
+from covnet.data.module import SliceData
 from covnet.data.splits import part_sizes
 from covnet.errors import CovnetError
 from covnet.evaluation.audit import Audit, audit_cohort
@@ -41,22 +44,26 @@ def audit(*configs: Source, overrides: Overrides = (), out: str | Path | None = 
         )
     if folder is not None:
         write_csv(folder / "duplicates.csv", found.duplicates)
-        facts = _facts(cohort) | {"Protocol": data.protocol, "Patients": cohort.patients}
+        facts = _facts(cohort, data) | {"Protocol": data.protocol, "Patients": cohort.patients}
         write_text(folder / "report.html", audit_page(cohort.title, facts, found.findings))
         write_cases(folder, cohort.title, found.findings, found.images, [])
     return found
 
 
-def _facts(cohort: Cohort) -> dict[str, str]:
-    table = cohort.table
-    groups = {
-        "Classes": {str(k): [len(p), p.nunique()] for k, p in table.groupby("label")["patient"]}
+def _facts(cohort: Cohort, data: SliceData) -> dict[str, str]:
+    table, people = cohort.table, f"{cohort.patients} patients"
+    classes = data.label_names
+    with suppress(CovnetError):  # no class needs to be the positive one
+        classes = data.classes
+    sizes = class_sizes(table, classes, ordered=data.order is not None)
+    facts = {
+        "Classes": "; ".join(
+            f"{name}: {', '.join(f'{n:,} {unit}' for unit, n in own.items())}"
+            for name, own in sizes.iterrows()
+        )
     }
     if table["part"].notna().all():
-        groups["Split"] = part_sizes(table)
-    return {
-        title: "; ".join(
-            f"{name}: {n:,} slices of {p:,} patients" for name, (n, p) in group.items()
+        facts["Split"] = "; ".join(
+            f"{name}: {n:,} slices of {p:,} {people}" for name, (n, p) in part_sizes(table).items()
         )
-        for title, group in groups.items()
-    }
+    return facts

@@ -38,7 +38,7 @@ def compare(
         *runs: Runs, cross-validations or folders that `evaluate` wrote, with one test set. Runs
             with `test=false` are compared on their validation sets.
         metrics: Any of accuracy, auc, balanced_accuracy, sensitivity and specificity.
-        level: What is counted.
+        level: What is counted. Inferred groups are no patients, so their scans are counted.
         margin: The largest difference that counts as equal.
         out: A new CSV file for the table.
 
@@ -54,23 +54,24 @@ def compare(
     if level not in ("patient", "scan", "slice"):
         raise CovnetError(f"The level is patient, scan or slice, and not {level!r}.")
     first, *others = results
+    if level == "patient" and results[first].about["patients"] == "inferred":
+        level = "scan"
     for other in others:
         _check_same_test(first, other, results, level)
     if results[first].about.get("set") == "validation":
         log.info("These are validation results: choose by them, but do not report them.")
     if any(result.about["protocol"] == "published" for result in results.values()):
         log.info("This split is by slice: the verdicts do not hold for new patients.")
+    if any(result.about["protocol"] == "unverified" for result in results.values()):
+        log.info("The overlap with a model's training patients is unknown, and may favour it.")
 
-    def table(run: RunFolder) -> pd.DataFrame:
-        rows: pd.DataFrame = getattr(results[run], f"{level}s")
-        return rows.sort_values(
-            [key for key in ("fold", "patient", "scan", "path", "slice") if key in rows]
-        )
-
-    models = {str(group[0].path): list(map(table, group)) for group in _by_recipe(list(results))}
+    models = {
+        str(group[0].path): [getattr(results[run], f"{level}s") for run in group]
+        for group in _by_recipe(list(results))
+    }
     found = compare_tables(
         models, results[first].about["classes"], list(dict.fromkeys(metrics)), margin
-    )
+    ).assign(level=level)
     if out is not None:
         write_csv(Path(out).expanduser(), found.round(6))
     return found

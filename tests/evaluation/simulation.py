@@ -1,19 +1,21 @@
-"""Predictions of correlated slices, whose true figures are known."""
+"""Predictions of correlated slices, whose true metrics are known."""
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import special, stats
+from sklearn.linear_model import LogisticRegression
 
+from covnet.data.splits import fold_by_patient
 from covnet.inference.table import slice_table
 
 BINARY = ["clear", "ill"]
 
 
-def cohort(rng, patients, depth=12):
+def cohort(rng, patients, depth=12, ratio=1):
+    """With `ratio` healthy patients for each ill one, and `depth` slices on average."""
     patient = np.repeat(np.arange(patients), rng.integers(1, 2 * depth, patients))
-    return pd.DataFrame(
-        {"patient": patient, "scan": patient, "label": np.array(BINARY)[patient % 2]}
-    )
+    label = np.where(patient % (ratio + 1) == ratio, "ill", "clear")
+    return pd.DataFrame({"patient": patient, "scan": patient, "label": label})
 
 
 def noise(rng, rows):
@@ -22,25 +24,55 @@ def noise(rng, rows):
     return (shared + rng.normal(size=len(rows))) / np.sqrt(2)
 
 
-def predicted(rows, errors, shift=1.0):
-    positive = special.expit(errors + shift * (2 * (rows["patient"].to_numpy() % 2) - 1))
-    return slice_table(rows, np.column_stack([1 - positive, positive]), BINARY)
+def scored(rows, scores, ratio=1):
+    """Call a slice ill above 0, and give it a risk at the cohort's prevalence."""
+    risk = special.expit(scores - np.log(ratio))
+    table = slice_table(rows, np.column_stack([1 - risk, risk]), BINARY)
+    return table.assign(predicted=np.where(scores > 0, "ill", "clear"))
 
 
-def simulated(rng, patients, shift=1.0, depth=12):
-    rows = cohort(rng, patients, depth)
-    return predicted(rows, noise(rng, rows), shift)
+def predicted(rows, errors, shift=1.0, ratio=1):
+    return scored(rows, errors + np.where(rows["label"] == "ill", shift, -shift), ratio)
 
 
-def rivals(rng, patients, shifts, seeds=1, seed_spread=0.0):
+def simulated(rng, patients, shift=1.0, depth=12, ratio=1):
+    rows = cohort(rng, patients, depth, ratio)
+    return predicted(rows, noise(rng, rows), shift, ratio)
+
+
+def rivals(rng, patients, shifts, seeds=1, seed_spread=0.0, depth=12, ratio=1):
     """Models that find the same slices hard, each with errors of its own too."""
-    rows = cohort(rng, patients)
+    rows = cohort(rng, patients, depth, ratio)
     hard = noise(rng, rows)
     return {
         f"model {number}": [
-            predicted(rows, 0.8 * hard + 0.6 * own, shift + seed_spread * rng.normal())
+            predicted(rows, 0.8 * hard + 0.6 * own, shift + seed_spread * rng.normal(), ratio)
             for _ in range(seeds)
         ]
         for number, shift in enumerate(shifts)
         for own in [noise(rng, rows)]
     }
+
+
+def cross_validated_noise(rng, patients, depth, ratio, features=20, folds=5):
+    """The pooled test sets of a classifier whose features have nothing to do with the labels."""
+    rows = cohort(rng, patients, depth, ratio)
+    x, y = np.column_stack([noise(rng, rows) for _ in range(features)]), rows["label"].to_numpy()
+    tables = []
+    for fold in range(folds):
+        parts = fold_by_patient(rows, fold, folds, seed=0)
+        train, test = (parts == "train").to_numpy(), (parts == "test").to_numpy()
+        model = LogisticRegression(class_weight="balanced").fit(x[train], y[train])
+        tables.append(scored(rows[test], model.decision_function(x[test]), ratio).assign(fold=fold))
+    return pd.concat(tables)
+
+
+def delong_width(table):
+    """The width of DeLong's 95 % interval, in Obuchowski's (1997) form for clustered rows."""
+    ill, well = (table[table["label"] == name] for name in BINARY[::-1])
+    wins = (np.sign(ill["p_ill"].to_numpy()[:, None] - well["p_ill"].to_numpy()) + 1) / 2
+    variance = 0
+    for rows, placements in ((ill, wins.mean(1)), (well, wins.mean(0))):
+        sums = pd.Series(placements - wins.mean()).groupby(rows["patient"].to_numpy()).sum()
+        variance += len(sums) / (len(sums) - 1) * np.square(sums).sum() / len(rows) ** 2
+    return 2 * stats.norm.ppf(0.975) * np.sqrt(variance)

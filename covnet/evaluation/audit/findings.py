@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -18,9 +18,9 @@ from covnet.evaluation.summary import metric_text
 from covnet.storage.cache import digest
 
 # Raise this when the shortcuts change their results.
-_VERSION = 4
+_VERSION = 5
 _EXAMPLES = 5
-# The interval leaves out the luck of training, and there are four shortcuts to be lucky with.
+# There are at least four shortcuts to be lucky with.
 _ABOVE_CHANCE = 0.55
 _COLUMNS = ["path", "slice", "patient", "label", "part"]
 
@@ -32,6 +32,7 @@ class Finding(TypedDict):
     text: str
     flagged: bool
     examples: list[str]
+    auc: NotRequired[Metric]
 
 
 @dataclass(frozen=True)
@@ -133,4 +134,4 @@ def _shared_patients(table: pd.DataFrame, origin: str) -> Finding:
 def _of_shortcut(name: str, auc: Metric) -> Finding:
     flagged = (auc["low"] or 0) > _ABOVE_CHANCE
     text = f"AUC {metric_text(auc)}{', better than chance' * flagged}."
-    return _finding(f"The label from {name}", text, flagged)
+    return _finding(f"The label from {name}", text, flagged) | {"auc": auc}

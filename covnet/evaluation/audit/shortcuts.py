@@ -91,17 +91,22 @@ def _clues(cohort: Cohort, sample: pd.DataFrame) -> list[np.ndarray]:
 
 
 def _auc(clue: np.ndarray, sample: pd.DataFrame, leaf: int = 2) -> Metric:
-    if (clue == clue[0]).all():  # the folds' differing shares of the classes would rank the slices
+    if (clue == clue[0]).all():
         return undefined("it is the same for all slices")
     classes = sorted(set(sample["label"]))
+    labels, patients = (sample[column].to_numpy(str) for column in ("label", "patient"))
+    splitter = StratifiedGroupKFold(_FOLDS, shuffle=True, random_state=0)
+    splits, folds = list(splitter.split(clue, labels, patients)), np.zeros(len(sample), int)
+    for fold, (_, test) in enumerate(splits):
+        folds[test] = fold
     probabilities = cross_val_predict(
         ExtraTreesClassifier(
             _TREES, min_samples_leaf=leaf, class_weight="balanced", random_state=0
         ),
         clue,
-        sample["label"].to_numpy(str),
-        groups=sample["patient"].to_numpy(str),
-        cv=StratifiedGroupKFold(_FOLDS, shuffle=True, random_state=0),
+        labels,
+        cv=splits,
         method="predict_proba",
     )
-    return estimates(slice_table(sample, probabilities, classes), classes)["auc"].metric()
+    table = slice_table(sample.assign(fold=folds), probabilities, classes)
+    return estimates(table, classes)["auc"].metric()

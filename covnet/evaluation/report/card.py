@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, StrictUndefined
 
+from covnet.data.labelling import class_sizes
 from covnet.evaluation import summary
 from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.report.methods import describe
@@ -59,9 +60,11 @@ def model_card(
         if metrics
         else "these slices",
         patients=summary.facts(metrics)["Patients"] if metrics else "counted as in the run",
-        counts=None if split is None else _counts(split),
+        counts=None if split is None else _counts(split, model),
         record=metrics and summary.track_record(metrics),
         results=metrics and _results(metrics),
+        factors=decision.slice_factors,
+        scan_factors=decision.scan_factors,
         audited=bool(appendix.findings),
         flags=[finding for finding in appendix.findings if finding["flagged"]],
         licences=licences,
@@ -84,15 +87,10 @@ def _without_group_names(metrics: dict[str, Any]) -> dict[str, Any]:
     return numbered(metrics, 1) | ({"folds": folds} if folds else {})
 
 
-def _counts(split: pd.DataFrame) -> list[list[str]]:
-    rows = [
-        [
-            str(label),
-            *(f"{n:,}" for n in (own["patient"].nunique(), own["scan"].nunique(), len(own))),
-        ]
-        for label, own in split.groupby("label")
-    ]
-    return [["class", "patients", "scans", "slices"], *rows]
+def _counts(split: pd.DataFrame, model: Predictor) -> list[list[str]]:
+    sizes = class_sizes(split, model.classes, ordered=model.ordered)
+    rows = [[str(name), *(f"{n:,}" for n in own)] for name, own in sizes.iterrows()]
+    return [["class", *sizes.columns], *rows]
 
 
 def _results(metrics: dict[str, Any]) -> list[list[str]]:
@@ -100,7 +98,7 @@ def _results(metrics: dict[str, Any]) -> list[list[str]]:
     rows = {f"by {level}": metrics[level] for level in summary.levels(metrics)}
     for fold in metrics.get("folds", []):
         if fold.get("group"):
-            level = summary.levels(fold)[0]
+            level = summary.levels(metrics)[0]
             rows[f"group {fold['group']} left out, by {level}"] = fold[level]
     cells = [
         [title, *(summary.metric_text(own.get(n)) for n in names)] for title, own in rows.items()

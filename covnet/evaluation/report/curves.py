@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import precision_recall_curve, roc_curve
 
 from covnet.evaluation.calibration import binned
 from covnet.evaluation.levels import by_class
-from covnet.evaluation.metrics import ranking_scores
+from covnet.evaluation.ranking import Ranking, rankings, roc
 from covnet.evaluation.report.appendix import History
 from covnet.evaluation.summary import metric_text
 from covnet.inference.table import ranked_classes
@@ -37,22 +36,22 @@ class Chart:
 
 def charts(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Chart]:
     """Return the ROC, decision, precision-recall and calibration curves that are defined."""
-    roc, each = Chart("ROC", "1 - specificity", "sensitivity"), by_class(table, classes)
+    rates, each = Chart("ROC", "1 - specificity", "sensitivity"), by_class(table, classes)
     precision_recall = Chart("Precision and recall", "recall", "precision")
-    for name, scores in ranking_scores(table, classes).items():
-        positive = (table["label"] == name).to_numpy()
-        if positive.any() and not positive.all():
-            roc.lines[name] = roc_curve(positive, scores)[:2]
-            roc.bands[name] = _band(positive, scores, pd.factorize(table["patient"])[0])
-            roc.notes[name] = f", AUC {metric_text(each[name]['auc'])}"
-            precision, recall, _ = precision_recall_curve(positive, scores, drop_intermediate=True)
-            precision_recall.lines[name] = (recall, precision)
+    for name, ranking in rankings(table, classes).items():
+        if each[name]["auc"]["value"] is not None:
+            rates.lines[name] = alarms, hits = _corners(ranking)
+            rates.bands[name] = _band(ranking)
+            rates.notes[name] = f", AUC {metric_text(each[name]['auc'])}"
+            true = hits[hits > 0] * ranking.positive.sum()
+            false = alarms[hits > 0] * (~ranking.positive).sum()
+            precision_recall.lines[name] = hits[hits > 0], true / (true + false)
     sums = binned(table, classes).sum(0)
     count, probability, error = sums[sums[:, 0] > 0].T
     line = (probability / count, (probability + error) / count)
     name = classes[-1] if len(classes) == 2 else "most probable class"
     found = {
-        "roc": roc,
+        "roc": rates,
         "decision": decision_curve(table, classes),
         "precision_recall": precision_recall,
         "calibration": Chart("Calibration", "probability", "frequency", {name: line}),
@@ -60,22 +59,27 @@ def charts(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Chart]:
     return {key: chart for key, chart in found.items() if chart.lines}
 
 
-def _band(
-    positive: np.ndarray, scores: np.ndarray, patient: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return a pointwise 95 % band of an ROC curve, from resampling patients."""
-    rng, count, curves = np.random.default_rng(0), patient.max() + 1, []
-    order = np.argsort(-scores, kind="stable")
-    last_of_ties = np.append(np.diff(scores[order]) != 0, True)
-    for _ in range(_RESAMPLES):
-        weights = np.bincount(rng.integers(count, size=count), minlength=count)[patient][order]
-        hits, alarms = (
-            (weights * among[order]).cumsum()[last_of_ties] for among in (positive, ~positive)
-        )
-        if hits[-1] and alarms[-1]:
-            curves.append(np.interp(_GRID, [0, *alarms / alarms[-1]], [0, *hits / hits[-1]]))
-    low, high = np.quantile(curves, [0.025, 0.975], axis=0)
-    return _GRID, low, high
+def _corners(ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:
+    """Return the points at which an ROC curve turns."""
+    counts = [np.count_nonzero(~fold.positive) for fold in ranking.by_fold()]
+    steps = np.unique(np.concatenate([np.arange(count + 1) / count for count in counts]))
+    # A curve rises vertically, so each rate has a value just below it and one at it.
+    sides = np.column_stack([steps - 1e-9, steps]).ravel()
+    (hits,) = roc(ranking, sides, np.ones((1, ranking.patient.max() + 1)))
+    turns = np.abs(np.diff(hits, prepend=-1)) + np.abs(np.diff(hits, append=2)) > 1e-6
+    return steps.repeat(2)[turns], hits[turns]
+
+
+def _band(ranking: Ranking) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a pointwise 95 % band of an ROC curve, from a Bayesian bootstrap over patients.
+
+    Like the intervals, it allows for one more positive patient, who is missed or found everywhere.
+    """
+    rng = np.random.default_rng(0)
+    curves = roc(ranking, _GRID, rng.exponential(size=(_RESAMPLES, ranking.patient.max() + 1)))
+    further = rng.beta(1, len(np.unique(ranking.patient[ranking.positive])), (_RESAMPLES, 1))
+    low = np.quantile(curves * (1 - further), 0.025, axis=0)
+    return _GRID, low, np.quantile(curves * (1 - further) + further, 0.975, axis=0)
 
 
 def decision_curve(table: pd.DataFrame, classes: Sequence[str]) -> Chart:

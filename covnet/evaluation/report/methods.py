@@ -3,7 +3,7 @@
 from typing import Any
 
 from covnet.evaluation.report.appendix import Appendix
-from covnet.evaluation.summary import metric_text
+from covnet.evaluation.summary import caveats, levels, metric_text, people, tested
 from covnet.inference.predictor import Predictor
 from covnet.models.branch import Branch
 
@@ -68,10 +68,13 @@ def describe(model: Predictor) -> str:
 
 
 def _design(metrics: dict[str, Any]) -> str:
+    if metrics["protocol"] == "unverified":
+        known = metrics["known_patients"]
+        return f"{known:,} known training {people(metrics)} were left out." * bool(known)
     if metrics["protocol"] == "external":
         return (
             "The model was tested on other data than it was trained on, without the "
-            f"{metrics['known_patients']:,} patients that both had in common."
+            f"{metrics['known_patients']:,} {people(metrics)} that both had in common."
         )
     if any(fold.get("group") for fold in metrics.get("folds", [metrics])):
         return "Each group that was tested had no part in training, validation or calibration."
@@ -84,16 +87,39 @@ def _design(metrics: dict[str, Any]) -> str:
     )
 
 
-def _patient_rule(metrics: dict[str, Any]) -> str:
+def _counting(metrics: dict[str, Any]) -> str:
+    if metrics["patients"] == "inferred":
+        return (
+            "Where the data gave no patients, groups were inferred from file order and image "
+            "likeness. They served as patients for the splits and intervals only."
+        )
     if len(metrics["classes"]) == 2:
-        return "A patient counted as positive if any scan was, and got the most positive answer."
+        return (
+            "A scan or patient counted as positive if any slice was, and a patient got the answer "
+            "of their most positive scan."
+        )
     label = "highest" if metrics.get("ordered") else "most frequent"
-    return f"A patient with several scans had their {label} label and their mean probabilities."
+    return (
+        f"A scan had the {label} label of its slices. A patient with several scans had their "
+        f"{label} label and their mean probabilities."
+    )
+
+
+def _statistics(metrics: dict[str, Any]) -> list[str]:
+    folds = metrics.get("folds", [metrics])
+    shifted = any(fold["decision"].get("scan_factors") for fold in folds)
+    return [
+        "Probabilities were adjusted to the prevalence of the training set." * shifted,
+        f"Brackets are 95 % intervals over {people(metrics)}, by a Clopper-Pearson construction "
+        "for clustered data; they do not include the spread between training seeds.",
+        "The AUC ranks only cases of the same fold, and the intervals allow for the dependence "
+        "between folds." * (len(folds) > 1),
+    ]
 
 
 def methods(metrics: dict[str, Any], appendix: Appendix) -> str:
     """Return the paragraph for a classifier's results."""
-    counts, found, versions = metrics["counts"], metrics["patient"], metrics.get("versions", {})
+    found, versions = metrics[levels(metrics)[0]], metrics.get("versions", {})
     software = ", ".join(f"{name} {number}" for name, number in versions.items()) or "covnet"
     dataset = metrics["dataset"].replace("your own", "our own")
     sentences = [
@@ -103,21 +129,19 @@ def methods(metrics: dict[str, Any], appendix: Appendix) -> str:
         appendix.training,
         _design(metrics),
     ]
-    if metrics["patients"] == "inferred":
-        sentences.append("Patients were inferred from file order and image likeness.")
     if parts := appendix.parts:
         sentences.append(
-            "Training used {:,} slices of {:,} patients, and validation {:,} of {:,}.".format(
-                *parts["train"], *parts["val"]
+            "Training used {:,} slices of {:,} {}, and validation {:,} of {:,}.".format(
+                *parts["train"], people(metrics), *parts["val"]
             )
         )
     sentences += [
         "Weights and feature scaling were fitted on the training set; any stopping epoch, "
         "calibration and thresholds were chosen on the validation set.",
-        _patient_rule(metrics),
-        f"On {counts['patients']:,} {metrics.get('set', 'test')} patients, "
-        f"accuracy was {metric_text(found['accuracy'])} and the AUC {metric_text(found['auc'])}.",
-        "Brackets are 95 % Clopper-Pearson intervals at the effective sample size from a jackknife "
-        "over patients; they do not include the spread between training seeds.",
+        _counting(metrics),
+        *caveats(metrics),
+        f"On {tested(metrics)}, accuracy was {metric_text(found['accuracy'])} and the AUC "
+        f"{metric_text(found['auc'])}.",
+        *_statistics(metrics),
     ]
     return " ".join(filter(None, sentences))

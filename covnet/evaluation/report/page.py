@@ -18,6 +18,7 @@ from covnet.evaluation.summary import (
     levels,
     metric_text,
     metric_title,
+    people,
     warnings,
 )
 from covnet.storage.atomic import write_text
@@ -37,13 +38,14 @@ def run_page(
         confusion = [["", *(f"called {name}" for name in classes)]]
         confusion += [[name, *row] for name, row in zip(classes, counts, strict=True)]
     folds = [
-        (fold.get("group") or number, {"patients": fold["counts"]["patients"], **fold[level]})
+        (fold.get("group") or number, {people(metrics): fold["counts"]["patients"], **fold[level]})
         for number, fold in enumerate(metrics.get("folds", []))
     ]
     return _render(
         "run",
         metrics=metrics,
         levels=levels(metrics),
+        people=people(metrics),
         headline=headline(metrics),
         conclusion=conclusion(metrics),
         warnings=warnings(metrics),

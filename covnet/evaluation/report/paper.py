@@ -30,14 +30,18 @@ def write_paper(
 
 
 def _rows(metrics: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    groups = [(level, "all", metrics[level]) for level in levels(metrics)]
-    for level, classes in metrics["by_class"].items():
-        groups += [(level, f"class {name}", own) for name, own in classes.items()]
+    shown = levels(metrics)
+    everyone = (
+        "all (overlap with training unknown)" if metrics["protocol"] == "unverified" else "all"
+    )
+    groups = [(level, everyone, metrics[level]) for level in shown]
+    for level in shown:
+        groups += [(level, f"class {n}", own) for n, own in metrics["by_class"][level].items()]
     for fold in metrics.get("folds", []):
         name = f"group {fold['group']}" if fold.get("group") else f"fold {fold['fold']}"
-        groups += [(level, name, fold[level]) for level in levels(fold)]
+        groups += [(level, name, fold[level]) for level in shown if level in fold]
     for column, subgroups in metrics["by_subgroup"].items():
-        groups += [("patient", f"{column}: {name}", own) for name, own in subgroups.items()]
+        groups += [(shown[0], f"{column}: {name}", own) for name, own in subgroups.items()]
     for level, name, own in groups:
         for metric, values in own.items():
             if isinstance(values, dict):

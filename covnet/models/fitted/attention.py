@@ -32,15 +32,10 @@ class ScanAttention(FittedHead):
     query: Tensor
 
     def fit(self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, seed: int) -> Any:
-        """Train with Adam, with a few scans in memory at a time. A scan has its highest label."""
+        """Train with Adam, with a few scans in memory at a time. Rows have their scan's label."""
         owner = np.arange(features.rows) if features.scans is None else features.scans
         scans = list(map(np.asarray, pd.Series(owner).groupby(owner).indices.values()))
-        truth = torch.tensor([labels[rows].max() for rows in scans])
-        # Classes count the same by their scans, as they did by their slices.
-        counts = truth.bincount(minlength=self.classes).clamp_min(1)
-        balance = (
-            len(truth) / self.classes / counts if np.ptp(weights) else torch.ones(self.classes)
-        )
+        truth, balance = torch.tensor([labels[rows[0]] for rows in scans]), torch.tensor(weights)
         is_small = features.rows * features.width <= _MAX_VALUES_IN_MEMORY
 
         @lru_cache(maxsize=len(scans) if is_small else 0)
