@@ -29,7 +29,7 @@ def common_labels(
         votes = votes.sort_values("rank", ascending=False)
     else:
         votes = votes.sort_values(["rows", "slices", "rank"], ascending=[False, False, True])
-    return votes.drop_duplicates(by).set_index(by)["label"].loc[rows[by].unique()]
+    return votes.drop_duplicates(by).set_index(by)["label"].reindex(rows[by].unique())
 
 
 def labelled_scans(slices: pd.DataFrame, classes: Sequence[str], *, ordered: bool) -> pd.DataFrame:
@@ -59,7 +59,5 @@ def class_sizes(slices: pd.DataFrame, classes: Sequence[str], *, ordered: bool) 
     }
     if is_inferred(slices["patient"]).any():
         del labels["patients"]
-    counts = {
-        unit: own.value_counts().reindex(classes, fill_value=0) for unit, own in labels.items()
-    }
-    return pd.DataFrame(counts)
+    counts = pd.DataFrame({unit: own.value_counts() for unit, own in labels.items()})
+    return counts.reindex(list(classes)).fillna(0).astype(int)

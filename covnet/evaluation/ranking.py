@@ -92,7 +92,7 @@ def _alikeness(ranking: Ranking, seen: float) -> float:
 
 
 def auc(table: pd.DataFrame, classes: Sequence[str], reason: str) -> Estimate:
-    """Estimate the AUC or, with more than two classes, its mean over each class against the rest."""
+    """Estimate the AUC or, with more than two classes, the mean of each against the rest."""
     each = list(rankings(table, classes).values())
     won, played = np.stack([_pairs(own) for own in each], 1)
     wins, pairs, own_share = won[..., :1].sum(1), played[..., :1].sum(1), np.array([1, 1, -1])

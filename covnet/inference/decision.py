@@ -105,7 +105,7 @@ class Decision:
         return cls(slice_factors=slice_factors, scan_factors=scan_factors).above(0.5)
 
     def above(self, probability: float) -> "Decision":
-        """Return the rule that calls a binary task's scan positive above the network's own value."""
+        """Return the rule with a threshold that is given on the network's own scale."""
         return replace(self, threshold=self._moved(probability, 1))
 
     def _moved(self, probability: float, power: int) -> float:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,12 +12,13 @@ from torchmetrics.functional.classification import (
 )
 
 from covnet.evaluation.classification import classification_metrics
-from covnet.evaluation.metrics import _one_against_rest, estimates
+from covnet.evaluation.metrics import estimates
 from covnet.evaluation.operating_point import at_cuts
+from covnet.evaluation.report.curves import charts
 from covnet.evaluation.results import Results
 from covnet.inference.decision import Decision, choose_cuts, choose_decision
 from covnet.inference.table import slice_table
-from tests.evaluation.simulation import BINARY, simulated
+from tests.evaluation.simulation import BINARY, cross_validated_noise, delong_width, simulated
 
 
 def values(table, classes):
@@ -74,13 +77,46 @@ def test_multiclass_figures_equal_scikit_learns():
     )
 
 
-def test_auc_without_each_patient_equals_recomputing_it():
-    rng = np.random.default_rng(2)
-    scores, positive, patient = rng.integers(9, size=60), rng.random(60) < 0.5, np.arange(60) // 6
-    expected = [
-        reference.roc_auc_score(positive[patient != p], scores[patient != p]) for p in range(10)
-    ]
-    np.testing.assert_allclose(_one_against_rest(scores, positive, patient)[1], expected)
+def folded(rng):
+    """Three folds with scales of their own, tied scores, and patients with both labels."""
+    fold = np.arange(90) // 30
+    ill = rng.random(90) < np.array([0.2, 0.5, 0.8])[fold]
+    p = (rng.integers(5, size=90) + ill + 6 * (2 - fold)) / 20
+    rows = pd.DataFrame({"patient": np.arange(90) // 4, "label": np.array(BINARY)[1 * ill]})
+    return slice_table(rows.assign(fold=fold), np.column_stack([1 - p, p]), BINARY)
+
+
+def auc_within_folds(table):
+    folds = [(own["label"] == "ill", own["p_ill"]) for _, own in table.groupby("fold")]
+    areas = [reference.roc_auc_score(*fold) for fold in folds]
+    return np.average(areas, weights=[ill.sum() * (~ill).sum() for ill, _ in folds])
+
+
+def test_the_auc_ranks_within_folds_with_and_without_each_patient():
+    table = folded(np.random.default_rng(2))
+    found = estimates(table.sample(frac=1, random_state=0), BINARY)["auc"]
+    assert reference.roc_auc_score(table["label"], table["p_ill"]) < 0.5 < found.value
+    assert found.value == pytest.approx(auc_within_folds(table))
+    expected = [auc_within_folds(table[table["patient"] != p]) for p in range(23)]
+    np.testing.assert_allclose(found.left_out, expected)
+
+
+def test_the_curves_match_the_auc():
+    table = folded(np.random.default_rng(2))
+    assert reference.auc(*charts(table, BINARY)["roc"].lines["ill"]) == pytest.approx(
+        auc_within_folds(table), abs=1e-6
+    )
+    one = simulated(np.random.default_rng(0), 40, depth=1)
+    recall, precision = charts(one, BINARY)["precision_recall"].lines["ill"]
+    expected = reference.precision_recall_curve(one["label"] == "ill", one["p_ill"])
+    points = set(zip(expected[1].round(5), expected[0].round(5), strict=True))
+    assert set(zip(recall.round(5), precision.round(5), strict=True)) <= points
+
+
+def test_folds_of_one_class_have_no_auc():
+    table = simulated(np.random.default_rng(0), 20)
+    found = classification_metrics(table.assign(fold=table["patient"] % 2), BINARY)
+    assert found["auc"]["reason"] == "no fold has two classes to rank"
 
 
 def test_independent_slices_get_the_exact_interval_and_copies_add_nothing():
@@ -88,21 +124,62 @@ def test_independent_slices_get_the_exact_interval_and_copies_add_nothing():
     exact = stats.binomtest(sum(table["label"] == table["predicted"]), 50).proportion_ci()
     for copies in (1, 10):
         figure = classification_metrics(pd.concat([table] * copies), BINARY)["accuracy"]
-        assert (figure["low"], figure["high"]) == pytest.approx(tuple(exact), abs=0.005)
+        assert (figure["low"], figure["high"]) == pytest.approx(tuple(exact), abs=1e-5)
 
 
-@pytest.mark.parametrize("patients", [20, 100])
-def test_intervals_cover_the_truth(patients):
-    rng = np.random.default_rng(patients)
-    truth = {
-        "accuracy": stats.norm.cdf(1),
-        "sensitivity": stats.norm.cdf(1),
-        "auc": stats.norm.cdf(2**0.5),
-    }
-    tables = (simulated(rng, patients) for _ in range(1000))  # fewer can pass at a true 90 %
+@pytest.mark.parametrize(
+    ("ill", "ratio", "depth"), [(10, 1, 12), (50, 1, 12), (5, 5, 12), (10, 20, 1)]
+)
+def test_intervals_cover_the_truth(ill, ratio, depth):
+    rng = np.random.default_rng([ill, ratio])
+    truth = dict.fromkeys(("accuracy", "sensitivity", "balanced_accuracy"), stats.norm.cdf(1))
+    truth["auc"] = stats.norm.cdf(2**0.5)
+    tables = [simulated(rng, ill * (ratio + 1), depth=depth, ratio=ratio) for _ in range(500)]
     trials = [{n: e[n].metric() for n in truth} for e in (estimates(t, BINARY) for t in tables)]
     for name, value in truth.items():
-        assert 0.92 <= np.mean([t[name]["low"] <= value <= t[name]["high"] for t in trials]) <= 0.99
+        values, lows, highs = ([t[name][key] for t in trials] for key in ("value", "low", "high"))
+        assert np.mean((np.array(lows) <= value) & (value <= np.array(highs))) >= 0.93
+        # An interval that always holds the truth would say nothing.
+        assert np.mean(highs) - np.mean(lows) < (1.4 if ill == 50 else 2.4) * 4 * np.std(values)
+
+
+@pytest.mark.parametrize(("ratio", "depth"), [(1, 1), (1, 12), (5, 1)])
+def test_the_aucs_interval_is_close_to_delongs(ratio, depth):
+    rng = np.random.default_rng(ratio)
+    tables = [simulated(rng, 20 * (ratio + 1), depth=depth, ratio=ratio) for _ in range(60)]
+    widths = [(m := estimates(t, BINARY)["auc"].metric())["high"] - m["low"] for t in tables]
+    assert 1 < np.mean(widths) / np.mean(list(map(delong_width, tables))) < 1.2
+
+
+def test_five_ill_patients_who_are_all_found_prove_little():
+    table = simulated(np.random.default_rng(0), 200, shift=9, depth=1, ratio=39)
+    found = classification_metrics(table, BINARY)
+    assert found["sensitivity"]["low"] == pytest.approx(0.025 ** (1 / 5), abs=1e-5)
+    # A model that takes the other ill patients for healthy ones.
+    assert max(found[n]["low"] for n in ("auc", "balanced_accuracy")) <= (1 + 0.025 ** (1 / 5)) / 2
+    assert charts(table, BINARY)["roc"].bands["ill"][1][50] < 0.6
+
+
+def test_a_rare_class_among_three_widens_the_means():
+    rng, classes, hits = np.random.default_rng(0), list("abc"), []
+    truth = np.repeat([0, 1, 2], [60, 60, 5])
+
+    def table(truth):
+        logits = rng.normal(size=(len(truth), 3)) + 2 * np.eye(3)[truth]
+        rows = pd.DataFrame({"patient": range(len(truth)), "label": np.array(classes)[truth]})
+        return slice_table(rows, special.softmax(logits, 1), classes)
+
+    true = estimates(table(np.tile(truth, 400)), classes)
+    for found in (estimates(table(truth), classes) for _ in range(200)):
+        hits.append([(m := found[n].metric())["low"] <= true[n].value <= m["high"] for n in true])
+    assert np.mean(hits, 0).min() >= 0.93
+
+
+def test_cross_validations_of_noise_rarely_exclude_chance():
+    rng = np.random.default_rng(0)
+    trials = (estimates(cross_validated_noise(rng, 40, 1, 1), BINARY) for _ in range(80))
+    intervals = [trial["auc"].metric() for trial in trials]
+    assert np.mean([m["low"] <= 0.5 <= m["high"] for m in intervals]) >= 0.9
 
 
 def test_what_cannot_be_computed_says_why():
@@ -160,11 +237,26 @@ def test_each_fold_keeps_its_own_cuts():
     table = simulated(np.random.default_rng(6), 20)
     about = {"task": "classification", "classes": BINARY}
     folds = [
-        Results(
-            about | {"decision": {"slice_cuts": [cut]}}, part, Decision().scan_table(part, BINARY)
-        )
+        Results(about | {"decision": Decision(slice_cuts=(cut,)).stored()}, part)
         for cut, part in ((0.0, table[table["patient"] < 10]), (1.0, table[table["patient"] >= 10]))
     ]
     ill = table[table["label"] == "ill"]
     figure = Results.joined(folds).metrics["slice"]["sensitivity_at_fixed_specificity"]
     assert figure["value"] == pytest.approx((ill["patient"] < 10).mean())
+
+
+@pytest.mark.parametrize("aggregation", ["mean", "top_quarter", "max"])
+@pytest.mark.parametrize("count", [2, 3])
+def test_risks_change_no_decision(aggregation, count):
+    rng, classes = np.random.default_rng(7), list("abc")[:count]
+    rows = pd.DataFrame({"scan": np.arange(600) // 6})
+    own = special.softmax(rng.normal(size=(600, count)), 1)
+    slices, scans = np.array([90, 5, 20])[:count], np.array([30, 2, 4])[:count]
+    rule = replace(Decision.at_prevalence(slices, scans, np.ones(count)), aggregation=aggregation)
+    risks, plain = (slice_table(rows, own, classes, f) for f in (rule.slice_factors, None))
+    assert risks["predicted"].equals(plain["predicted"])
+    found = rule.above(0.6).scan_table(risks, classes)
+    expected = Decision(aggregation, 0.6).scan_table(plain, classes)
+    assert found["predicted"].equals(expected["predicted"])
+    odds = found["p_b"] / found["p_a"] / (expected["p_b"] / expected["p_a"])
+    np.testing.assert_allclose(odds, 2 / 30, rtol=1e-2)

@@ -60,7 +60,7 @@ def test_the_page_opens_cleanly_and_offline(run, width, tmp_path):
         page.goto(address)
         page.screenshot(path=tmp_path / "report.png", full_page=True)
         assert page.locator("h2, h3").all_inner_texts()[:3] == ["Results", "ROC", "Decision curve"]
-        assert page.locator("h1 + p").inner_text().startswith("On 18 test patients")
+        assert page.locator("h1 + p").inner_text().count("On 18 test patients") == 1
         assert not page.locator("blockquote").is_visible()
         for summary in page.locator("summary").all():
             summary.click()

@@ -16,6 +16,7 @@ from covnet.descriptors import hu_moments
 from covnet.evaluation.levels import patient_table
 from covnet.evaluation.report.curves import charts, decision_curve
 from covnet.imaging import Canvas
+from covnet.inference.decision import Decision
 from covnet.models.fitted.logistic import Logistic
 from tests.runs import QUICKEST, TINY, contents, metrics_of, own_data, write_images
 
@@ -179,9 +180,9 @@ def test_any_column_is_a_target_of_ordered_classes(root, tmp_path):
 def test_the_rule_for_a_patient_with_several_labels(ordered, label):
     probabilities = {"p_a": [0.6, 0.5, 0.1], "p_b": [0.4, 0.4, 0.7], "p_c": [0.0, 0.1, 0.2]}
     scans = pd.DataFrame({"scan": list("xyz"), "patient": "p", "label": list("aac"), "slices": 2})
-    (row,) = patient_table(scans.assign(**probabilities), list("abc"), ordered=ordered).to_dict(
-        "records"
-    )
+    (row,) = patient_table(
+        scans.assign(**probabilities), list("abc"), [Decision()], ordered=ordered
+    ).to_dict("records")
     assert (row["label"], row["predicted"], row["scans"], row["slices"]) == (label, "b", 3, 6)
 
 

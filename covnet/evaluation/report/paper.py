@@ -8,7 +8,7 @@ import pandas as pd
 
 from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.report.methods import methods
-from covnet.evaluation.summary import levels
+from covnet.evaluation.summary import caveats, levels
 from covnet.storage.atomic import write_text
 from covnet.storage.tables import write_csv
 
@@ -21,7 +21,8 @@ def write_paper(
         if rows:
             write_csv(folder / f"{name}.csv", pd.DataFrame(rows[1:], columns=rows[0]))
     columns = ["level", "of", "metric", "value", "low", "high", "reason"]
-    write_csv(folder / "results.csv", pd.DataFrame(_rows(metrics), columns=columns).round(4))
+    results = pd.DataFrame(_rows(metrics), columns=columns).round(4)
+    write_csv(folder / "results.csv", results.assign(caveat=" ".join(caveats(metrics))))
     write_text(
         folder / "methods.txt", methods(metrics, appendix).encode(errors="replace").decode() + "\n"
     )
@@ -31,10 +32,7 @@ def write_paper(
 
 def _rows(metrics: dict[str, Any]) -> Iterator[dict[str, Any]]:
     shown = levels(metrics)
-    everyone = (
-        "all (overlap with training unknown)" if metrics["protocol"] == "unverified" else "all"
-    )
-    groups = [(level, everyone, metrics[level]) for level in shown]
+    groups = [(level, "all", metrics[level]) for level in shown]
     for level in shown:
         groups += [(level, f"class {n}", own) for n, own in metrics["by_class"][level].items()]
     for fold in metrics.get("folds", []):
