@@ -93,6 +93,7 @@ def assemble(
     )
     if stored is not None:
         table = ranks.on_first(lambda: _rejoin(cohort.table, stored))
+        table = _with_lone_images(table, items)
         inferred = table["patient"].str.startswith("inferred-").any()
         return replace(cohort, _table=table, patients="inferred" if inferred else cohort.patients)
     names = ranks.on_first_patiently(lambda: name_patients(cohort))
@@ -171,7 +172,17 @@ def _with_patients(rows: pd.DataFrame, items: Sequence[Item], names: list[str]) 
     loose = np.array([item.source.kind == "image" for item in items])[owner]
     visits = np.array([name + _visit(item) for item, name in zip(items, names, strict=True)])
     patient = pd.Series(np.array(names, object)[owner], rows.index, dtype=str)
-    return rows.assign(patient=patient, scan=rows["path"].mask(loose, visits[owner]))
+    table = rows.assign(patient=patient, scan=rows["path"].mask(loose, visits[owner]))
+    return _with_lone_images(table, items)
+
+
+def _with_lone_images(table: pd.DataFrame, items: Sequence[Item]) -> pd.DataFrame:
+    """Make each image of an unknown patient a scan: an inferred group may hold strangers."""
+    named = pd.Series(np.array(list(map(has_patient, items)))[table["item"]], table.index)
+    # A stored split may name patients that the layout no longer shows. Their scans stay.
+    joined = named.groupby(table["patient"]).transform("any")
+    alone = ~named & (joined | table["patient"].str.startswith("inferred-"))
+    return table.assign(scan=table["scan"].mask(alone, table["path"]))
 
 
 def _visit(item: Item) -> str:
