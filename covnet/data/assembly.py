@@ -16,13 +16,12 @@ from covnet.data.given_masks import without_masks
 from covnet.data.items import Item, Listing, refuse, report
 from covnet.data.needs import Needs
 from covnet.data.people import has_patient, name_patients
+from covnet.data.screening import exclusion, takes_any_window
 from covnet.data.store import Decoded, SliceStore
 from covnet.errors import CovnetError, listing
 from covnet.imaging import ReadOptions
 from covnet.imaging.identifiers import identifier
-from covnet.segmentation import OTHER_WINDOW
 
-_MIN_ODD_SHARE = 0.1
 _COLUMNS = ["path", "slice", "label", "part", "fingerprint", "mark", "item", "open"]
 
 Identify = Callable[[Sequence[Item]], list[Item]]
@@ -56,7 +55,8 @@ def assemble(
     """
     _check_masks(found.items, needs)
     decoded = SliceStore(found.items, needs, reading).fill(found.faults)
-    reasons = [_exclusion(known, needs) for known in decoded]
+    any_window = takes_any_window(decoded, needs)
+    reasons = [exclusion(known, needs, any_window=any_window) for known in decoded]
     used = [reason is None for reason in reasons]
     if stored is not None:  # it may hold scans that a new run would leave out
         paths = set(stored["path"])
@@ -73,6 +73,8 @@ def assemble(
     decoded = [known for known, is_used in zip(decoded, used, strict=True) if is_used]
     if not items:
         ranks.fail(f"No scan under {root} can be used. {''.join(r for _, r in left_out[:1])}")
+    if stored is None and needs.classes and needs.any_window is None:
+        _check_classes_remain(found.items, items, dict(left_out))
     pairs = zip(items, decoded, strict=True)
     report("Read", [(item.source.path, note) for item, known in pairs for note in known.notes])
     if stored is None:
@@ -81,15 +83,16 @@ def assemble(
         with suppress(CovnetError):  # the split has settled who is who
             items = identify(items)
 
-    odd = np.mean([known.unsuitable == OTHER_WINDOW for known in decoded]) >= _MIN_ODD_SHARE
+    scans = {item.source.path for item in without_masks(found.items)}
     cohort = Cohort(
         title,
         needs.classes or (),
         "given" if all(map(has_patient, items)) else "inferred",
         SliceStore(items, needs, reading),
         (*found.left_out, *left_out),
-        bool(odd),
+        any_window,
         _slice_rows(items, dict(enumerate(decoded)), root, needs.classes),
+        tuple((path, reason) for path, reason in left_out if path in scans),
     )
     if stored is not None:
         table = ranks.on_first(lambda: _rejoin(cohort.table, stored))
@@ -119,7 +122,8 @@ def outline(
 
 def unlabelled_cohort(store: SliceStore, decoded: Mapping[int, Decoded], needs: Needs) -> Cohort:
     """Return the slices that count of some of a store's items, for computing their features."""
-    usable = {n: known for n, known in decoded.items() if _exclusion(known, needs) is None}
+    odd = needs.any_window is not False  # a part of a cohort cannot tell
+    usable = {n: known for n, known in decoded.items() if not exclusion(known, needs, any_window=odd)}
     rows = _slice_rows(store.items, usable, Path(), None)
     cohort = Cohort("", (), "given", store, (), False, rows)
     return cohort if needs.open_lungs == "all" else cohort.select(rows["open"].astype(bool))
@@ -139,11 +143,17 @@ def _check_masks(items: Sequence[Item], needs: Needs) -> None:
         raise CovnetError("Data with masks needs a lesions/ folder to label its slices.")
 
 
-def _exclusion(known: Decoded, needs: Needs) -> str | None:
-    """Return why a scan is left out. A cohort may well have a window of its own."""
-    if known.unsuitable not in (None, OTHER_WINDOW):
-        return known.unsuitable
-    return None if any(known.open) or needs.open_lungs == "all" else "It shows no lungs."
+def _check_classes_remain(
+    listed: Sequence[Item], used: Sequence[Item], reasons: Mapping[Path, str]
+) -> None:
+    """Refuse to train a model that would have a class of which it has seen nothing."""
+    kept = {label for item in used for label in item.labels}
+    for item in listed:
+        if lost := set(item.labels) - kept:
+            ranks.fail(
+                f"Every scan of the class {min(lost)!r} was left out, such as {item.source.path}: "
+                f"{reasons[item.source.path]} Replace these scans, or remove the class."
+            )
 
 
 def _slice_rows(

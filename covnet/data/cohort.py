@@ -30,7 +30,8 @@ class Cohort:
         patients: Whether the data says who every slice belongs to.
         store: The pixels, and the items that they come from.
         left_out: The scans that are not used, each with the reason.
-        odd_window: Whether many of its scans are not in a lung window.
+        odd_window: Whether it takes scans that are not in a lung window.
+        refused: Those of `left_out` that were read, and to which `predict` gives no answer.
     """
 
     title: str
@@ -40,6 +41,7 @@ class Cohort:
     left_out: tuple[LeftOut, ...]
     odd_window: bool
     _table: pd.DataFrame = field(repr=False)
+    refused: tuple[LeftOut, ...] = ()
 
     def __len__(self) -> int:
         return len(self._table)

@@ -28,6 +28,8 @@ class Needs:
         masks: Finds the masks that the model's batches carry.
         augment: Changes the training batches.
         slice_step: The millimetres between the slices that are taken from a thin-slice volume.
+        any_window: Whether a trained model accepts scans that are not in a lung window. For a
+            model that is about to learn, it is None and the cohort decides.
     """
 
     classes: tuple[str, ...] | None
@@ -38,6 +40,7 @@ class Needs:
     masks: MaskFinder | None = None
     augment: Augment | None = None
     slice_step: float = SLICE_STEP
+    any_window: bool | None = None
 
     @property
     def step(self) -> float:

@@ -97,7 +97,7 @@ class Splitter:
         """Return the value of the group column that this fold tests on."""
         if self.group is None:
             return None
-        values = group_values(self.group, cohort.items)
+        values = group_values(self.group, used_items(cohort))
         if (self.fold or 0) >= len(values):
             raise CovnetError(
                 f"data.fold is {self.fold}, and the column {self.group!r} has {len(values)} "
@@ -115,8 +115,43 @@ class Splitter:
 
     def check(self, cohort: Cohort) -> None:
         """Refuse a split that shares patients against its protocol, or lacks a class."""
-        needed = PARTS if self.group is None else ("train", "val")
-        check_parts(cohort.table, needed, by_patient=self.protocol == "patient")
+        table = cohort.table
+        check_parts(table, by_patient=self.protocol == "patient")
+        present = set(zip(table["part"], table["label"], strict=True))
+        for label in table["label"].unique():
+            for part in PARTS if self.group is None else ("train", "val"):
+                if (part, label) not in present:
+                    raise CovnetError(
+                        f"The {part} set has no slice of {label!r}{self._why_none(cohort, label)}"
+                    )
+
+    def _why_none(self, cohort: Cohort, label: str) -> str:
+        """Name what decided the split, since only a change to that can help."""
+        table = cohort.table
+        own_test = {item.part == "test" for item in used_items(cohort)} == {True, False}
+        is_drawn = self.fold is not None or self.group is not None
+        if own_test and (not is_drawn or set(table["part"][table["label"] == label]) == {HELD_OUT}):
+            return (
+                " under the data's own split, which the table's `part` column or the folders "
+                "train/, val/ and test/ give. Put patients of every class into each part, or "
+                "remove the column or those folders to have a split drawn."
+            )
+        counts = _counted(table[table["part"] != HELD_OUT].groupby("label")["patient"].nunique())
+        if self.group is not None:
+            return (
+                f" when the {self.group} {self.tested_group(cohort)!r} is tested ({counts}). "
+                "Every class needs two patients outside each group. Add patients, or do without "
+                "--data.group."
+            )
+        return (
+            f": there are too few patients to split ({counts}). Add patients, lower --data.folds "
+            "or try another --data.seed."
+        )
+
+
+def used_items(cohort: Cohort) -> list[Item]:
+    """Return the items of which a cohort has any slice."""
+    return [cohort.items[number] for number in cohort.table["item"].unique()]
 
 
 def group_values(column: str, items: Sequence[Item]) -> list[str]:
@@ -192,8 +227,8 @@ def add_validation(
     return parts
 
 
-def check_parts(table: pd.DataFrame, needed: Sequence[str] = PARTS, *, by_patient: bool) -> None:
-    """Refuse a split that shares patients against its protocol, or has a set without a class."""
+def check_parts(table: pd.DataFrame, *, by_patient: bool) -> None:
+    """Refuse a split that shares patients against its protocol."""
     table = table[table["part"] != HELD_OUT]
     shared = table.groupby("patient")["part"].nunique().loc[lambda parts: parts > 1]
     if by_patient and len(shared):
@@ -204,15 +239,6 @@ def check_parts(table: pd.DataFrame, needed: Sequence[str] = PARTS, *, by_patien
             f"one in {example}. Put all of a patient's scans into one set, or pass "
             "--data.protocol=published to keep the split and have its results marked."
         )
-    present = set(zip(table["part"], table["label"], strict=True))
-    for label in table["label"].unique():
-        for part in needed:
-            if (part, label) not in present:
-                raise CovnetError(
-                    f"The {part} set has no slice of {label!r}: there are too few patients to "
-                    f"split ({_counted(table.groupby('label')['patient'].nunique())}). "
-                    "Add patients, lower --data.folds or try another --data.seed."
-                )
 
 
 def part_sizes(table: pd.DataFrame) -> dict[str, list[int]]:

@@ -21,6 +21,7 @@ class Lesions(Masks):
     title = "MedSeg lesions"
     folder = "lesions"
     known_to_builtin = True
+    screened = False
 
     def fetch(self, root: Path) -> None:
         """Say what to put where: the set has no download with lung masks in this layout."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import ClassVar
 
 from covnet.data.given_masks import KINDS, stem_of
 from covnet.data.items import Finder, Item, unwrap
@@ -22,6 +23,8 @@ class Masks(SliceData):
     """
 
     title = "your own masks"
+    screened: ClassVar[bool] = True
+    """Whether a classifier leaves out the scans that `predict` refuses."""
 
     def list_items(self, root: Path, find: Finder) -> Iterator[Item]:
         """List each scan with its masks."""
@@ -45,5 +48,5 @@ class Masks(SliceData):
                 yield Item(
                     *(source, "scan", patient, part, lungs, lesions),
                     slice_labels=("clear", "lesion"),
-                    screened=False,
+                    screened=self.screened,
                 )

@@ -12,6 +12,7 @@ class MedSeg(Masks):
     title = "MedSeg volumes"
     folder = "medseg"
     known_to_builtin = True
+    screened = False
 
     def fetch(self, root: Path) -> None:
         """Say what to put where: the download is not filed by patient."""
