@@ -161,6 +161,8 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
             f"{metrics['known_patients']:,} {people(metrics)} ({metrics['left_out']:,} slices) "
             "that the model was trained on"
         )
+    if metrics.get("refused"):
+        lines["No answer"] = f"{metrics['refused']:,} scans that `predict` also refuses"
     lines["Protocol"] = _PROTOCOLS[metrics["protocol"]]
     lines["Patients"] = _PATIENTS[metrics["patients"]]
     if metrics.get("positive"):

@@ -232,5 +232,7 @@ def needs_of(model: Model) -> Needs:
         return Needs(None, model.canvas, model.hu_window)
     rules = model.hu_window, model.open_lungs, model.selector
     return Needs(
-        tuple(model.classes), model.canvas, *rules, model.network.masks, slice_step=model.slice_step
+        *(tuple(model.classes), model.canvas, *rules, model.network.masks),
+        slice_step=model.slice_step,
+        any_window=model.familiar is not None and model.familiar.odd_window,
     )

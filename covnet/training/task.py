@@ -59,7 +59,7 @@ class Task(LightningModule):
     @cached_property
     def needs(self) -> Needs:
         """What the model asks of its DataModule."""
-        return replace(needs_of(self.model), augment=self._augment[0])
+        return replace(needs_of(self.model), augment=self._augment[0], any_window=None)
 
     @property
     def data(self) -> SliceData:

@@ -1,6 +1,7 @@
 """`covnet evaluate`."""
 
 import logging
+import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,19 @@ from covnet import ranks
 from covnet.data.classes import match_classes
 from covnet.data.cohort import Cohort
 from covnet.data.column_checks import check_numbers, check_subgroups
+from covnet.data.items import fault
 from covnet.data.needs import Needs
 from covnet.data.open_slices import keep_open_slices
 from covnet.data.reading import is_long
 from covnet.data.returning import returning_patients
-from covnet.errors import CovnetError
+from covnet.errors import CovnetError, listing
 from covnet.evaluation.results import Results, read_appendix
 from covnet.evaluation.scoring import limited, score
 from covnet.inference.checkpoints import load
 from covnet.inference.predictor import Model, Predictor, needs_of
 from covnet.models.branch import Extractors
 from covnet.storage.run_folder import RunFolder
-from covnet.storage.tables import read_csv
+from covnet.storage.tables import read_csv, write_csv
 from covnet.training.launch import start
 from covnet.workflows.configs import Config, Overrides, Source, layers, leaves, stack
 from covnet.workflows.preparation import prepare
@@ -71,7 +73,7 @@ def evaluate(
     if target is not None:
         target.require_empty()
     if is_other:
-        results = _on_other_data(load(run, extractors), folder, changes, report=target is not None)
+        results = _on_other_data(load(run, extractors), folder, changes, target)
     elif folder is None:
         RunFolder.checkpoint_of(run)
         raise CovnetError(
@@ -125,7 +127,7 @@ def _on_test_set(model: Model, run: RunFolder, changes: list[Config], *, report:
 
 
 def _on_other_data(
-    model: Model, run: RunFolder | None, changes: list[Config], *, report: bool
+    model: Model, run: RunFolder | None, changes: list[Config], target: RunFolder | None
 ) -> Results:
     needs = needs_of(model)
     stored = _stored(run, "data.batch_size") if run else {}
@@ -157,13 +159,19 @@ def _on_other_data(
         "fold": None,
         "left_out": int(seen.sum()),
         "known_patients": len(known),
+        "refused": len(everyone.refused),
     }
     results = replace(results, about=results.about | about)
-    return (
-        settings.reporting.completed(results, model, cohort)
-        if report
-        else _plain(results, settings)
-    )
+    if everyone.refused:
+        log.info("The model gives no answer for:%s", listing(fault(*r) for r in everyone.refused))
+    if target is None:
+        return _plain(results, settings)
+    results = settings.reporting.completed(results, model, cohort)
+    if everyone.refused:
+        refused = pd.DataFrame(everyone.refused, columns=["path", "reason"]).astype(str)
+        refused["path"] = [os.path.relpath(p, settings.data.location) for p in refused["path"]]
+        ranks.on_first(lambda: write_csv(target.path / "refused.csv", refused))
+    return results
 
 
 def _known_patients(new: Cohort, run: RunFolder, needs: Needs) -> set[str]:

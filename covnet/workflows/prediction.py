@@ -96,8 +96,8 @@ def predict(
     )
     runtime.place(model)
 
-    step = needs_of(model).step
-    any_window = model.familiar is not None and model.familiar.odd_window
+    needs = needs_of(model)
+    step, any_window = needs.step, bool(needs.any_window)
     options = {"masks": bool(model.network.masks.given), "any_window": any_window}
 
     def read(item: Item) -> Reading:
