@@ -10,15 +10,17 @@ import numpy as np
 import pandas as pd
 
 from covnet import ranks
+from covnet.data.changes import changed_files, describe, require_columns
 from covnet.data.classes import match_classes
-from covnet.data.cohort import SPLIT_COLUMNS, Cohort
+from covnet.data.cohort import Cohort
 from covnet.data.given_masks import without_masks
 from covnet.data.items import Item, Listing, refuse, report
 from covnet.data.needs import Needs
 from covnet.data.people import has_patient, name_patients
 from covnet.data.screening import exclusion, takes_any_window
+from covnet.data.siblings import adopted
 from covnet.data.store import Decoded, SliceStore
-from covnet.errors import CovnetError, listing
+from covnet.errors import CovnetError
 from covnet.imaging import ReadOptions
 from covnet.imaging.identifiers import identifier
 
@@ -40,6 +42,7 @@ def assemble(
     reading: ReadOptions,
     identify: Identify,
     stored: pd.DataFrame | None = None,
+    settled: Mapping[str, str] = {},
 ) -> Cohort:
     """Return the cohort, with the parts that its items have by themselves.
 
@@ -52,17 +55,19 @@ def assemble(
         identify: Adds what the dataset's layout says about patients.
         stored: A run's split. It then gives the rows, patients and parts, and the data must
             still be what it was.
+        settled: The patient of each path that other folds have. Those scans are kept, and so are
+            the groups that were inferred for them.
     """
     _check_masks(found.items, needs)
     decoded = SliceStore(found.items, needs, reading).fill(found.faults)
     any_window = takes_any_window(decoded, needs)
     reasons = [exclusion(known, needs, any_window=any_window) for known in decoded]
-    used = [reason is None for reason in reasons]
-    if stored is not None:  # it may hold scans that a new run would leave out
-        paths = set(stored["path"])
-        used = [
-            u or relative_path(i, root) in paths for u, i in zip(used, found.items, strict=True)
-        ]
+    # A stored split may hold scans that a new run would leave out.
+    paths = set(settled if stored is None else stored["path"])
+    used = [
+        reason is None or relative_path(item, root) in paths
+        for reason, item in zip(reasons, found.items, strict=True)
+    ]
     left_out = [
         (item.source.path, str(reason))
         for item, reason, is_used in zip(found.items, reasons, used, strict=True)
@@ -95,11 +100,12 @@ def assemble(
         tuple((path, reason) for path, reason in left_out if path in scans),
     )
     if stored is not None:
-        table = ranks.on_first(lambda: _rejoin(cohort.table, stored))
+        table = ranks.on_first(lambda: _rejoin(cohort.table, stored, needs))
         table = _with_lone_images(table, items)
         inferred = table["patient"].str.startswith("inferred-").any()
         return replace(cohort, _table=table, patients="inferred" if inferred else cohort.patients)
     names = ranks.on_first_patiently(lambda: name_patients(cohort))
+    names = adopted(items, names, [settled.get(relative_path(item, root)) for item in items])
     return replace(cohort, _table=_with_patients(cohort.table, items, names))
 
 
@@ -123,7 +129,9 @@ def outline(
 def unlabelled_cohort(store: SliceStore, decoded: Mapping[int, Decoded], needs: Needs) -> Cohort:
     """Return the slices that count of some of a store's items, for computing their features."""
     odd = needs.any_window is not False  # a part of a cohort cannot tell
-    usable = {n: known for n, known in decoded.items() if not exclusion(known, needs, any_window=odd)}
+    usable = {
+        n: known for n, known in decoded.items() if not exclusion(known, needs, any_window=odd)
+    }
     rows = _slice_rows(store.items, usable, Path(), None)
     cohort = Cohort("", (), "given", store, (), False, rows)
     return cohort if needs.open_lungs == "all" else cohort.select(rows["open"].astype(bool))
@@ -203,27 +211,11 @@ def _visit(item: Item) -> str:
     return "".join(f"/{name}" for name in names[places[-1] + 1 :]) if places else ""
 
 
-def _rejoin(rows: pd.DataFrame, split: pd.DataFrame) -> pd.DataFrame:
+def _rejoin(rows: pd.DataFrame, split: pd.DataFrame, needs: Needs) -> pd.DataFrame:
     """Return a stored split's rows with their items, if the data is still what it was."""
-    if missing := [column for column in SPLIT_COLUMNS if column not in split]:
-        raise CovnetError(f"The run's split.csv lacks {', '.join(missing)}. Restore the file.")
-    now = rows.drop(columns="part")
-    both = split[SPLIT_COLUMNS].merge(now, "left", on=["path", "slice"], suffixes=("", "_now"))
-    present = both["item"].notna()
-    changes = {
-        "missing": both["path"][~present],
-        "new": rows["path"][~rows["path"].isin(split["path"])],
-        "other pixels": both["path"][present & (both["fingerprint"] != both["fingerprint_now"])],
-        "another label": both["path"][present & (both["label"] != both["label_now"])],
-    }
-    lines = [
-        f"{change}: {paths.nunique()} file(s), such as {paths.iloc[0]}"
-        for change, paths in changes.items()
-        if len(paths)
-    ]
-    if lines:
+    if lines := describe(changed_files(rows, split := require_columns(split), needs)):
         raise CovnetError(
             "The data has changed since this run was started. Restore it, point --data.root at "
-            f"the original, or start a new run.{listing(lines)}"
+            f"the original, or start a new run.{lines}"
         )
-    return both.drop(columns=["fingerprint_now", "label_now"])
+    return split.merge(rows.drop(columns=["label", "part", "fingerprint"]), on=["path", "slice"])

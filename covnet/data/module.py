@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,11 +17,13 @@ from torch.utils.data import DataLoader
 from covnet import ranks
 from covnet.data.assembly import assemble, outline, relative_path
 from covnet.data.batches import Batch, Batcher, OrderedBatches, Steps, TrainingBatches
+from covnet.data.changes import require_columns
 from covnet.data.classes import order_classes, order_grades
 from covnet.data.cohort import Cohort
 from covnet.data.items import Finder, Item, Listing, refuse, report
 from covnet.data.needs import Needs, OpenLungs
 from covnet.data.open_slices import keep_open_slices
+from covnet.data.siblings import NoSuchFoldError, check_siblings, has_fold
 from covnet.data.splits import PublishedSplit, Splitter, group_values
 from covnet.errors import CovnetError
 from covnet.imaging import SLICE_STEP, Canvas, ReadOptions
@@ -96,6 +98,8 @@ class SliceData(LightningDataModule):
             raise CovnetError("data.num_workers must be 0 or more, and data.views 1 or more.")
         if not 0 <= self.slice_step < math.inf:
             raise CovnetError("data.slice_step is a number of millimetres, or 0 for every slice.")
+        # In a cross-validation: the splits that its folds have stored so far, by their number.
+        self.siblings: Mapping[int, pd.DataFrame] | None = None
         self._cohort: Cohort | None = None
         self._needs: Needs | None = None
         self._is_fixed = False
@@ -168,7 +172,7 @@ class SliceData(LightningDataModule):
 
     @property
     def fold_count(self) -> int:
-        """The number of folds of a cross-validation."""
+        """The most folds that a cross-validation can have. Reading may yet empty a group."""
         if self.group is None:
             return self.folds
         return len(group_values(self.group, self.identify(self.found.items)))
@@ -209,11 +213,23 @@ class SliceData(LightningDataModule):
             paths = set(stored["path"])
             found = Listing([item for item in found.items if relative_path(item, root) in paths])
         reading = self.reading_for(needs)
-        return assemble(self.title, found, root, needs, reading, self.identify, stored)
+        settled: dict[str, str] = {}
+        for split in map(require_columns, (self.siblings or {}).values()):
+            settled = dict(zip(split["path"], split["patient"], strict=True)) | settled
+        return assemble(self.title, found, root, needs, reading, self.identify, stored, settled)
 
     def split(self, needs: Needs) -> Cohort:
         """Return the slices that count, in their training, validation and test sets."""
         everything = self.read(needs)
+        if (siblings := self.siblings) is not None:
+            ranks.on_first_patiently(
+                lambda: check_siblings(everything, needs, self.splitter, siblings)
+            )
+            if not has_fold(everything, self.splitter):
+                raise NoSuchFoldError(
+                    f"There is no fold {self.fold}: each {self.group} with a usable scan has a "
+                    "fold with a lower number. Folds count from 0."
+                )
         parts = ranks.on_first(lambda: self.splitter.parts(everything))
         cohort = keep_open_slices(everything.with_parts(parts), needs)
         ranks.on_first(lambda: self.splitter.check(cohort))

@@ -15,14 +15,14 @@ from covnet.data.items import Item, subfolders
 from covnet.errors import CovnetError
 from covnet.imaging import natural_key
 from covnet.imaging.identifiers import identifier
+from covnet.storage import coverage
 
 PARTS = ("train", "val", "test")
 PART_NAMES = {
     **{part: part for part in PARTS},
     **{"training": "train", "valid": "val", "validation": "val", "testing": "test"},
 }
-HELD_OUT = "held_out"
-"""The part of rows that a fold neither trains, validates nor tests on."""
+HELD_OUT = coverage.HELD_OUT
 VALIDATION_SHARE = 0.15
 
 

@@ -1,19 +1,31 @@
 """A run's folder: its files, and the lock that keeps a second job out."""
 
+import json
+import os
+import re
 import secrets
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
 from covnet import ranks
 from covnet.errors import CovnetError
 from covnet.storage.atomic import PARTIAL
+from covnet.storage.coverage import SLICE, coverage_fault
+from covnet.storage.tables import read_csv
+from covnet.storage.text import read_text
 
 METRICS = "metrics.json"
+_TABLES = ("predictions.csv", "scans.csv", "patients.csv")
+_REPORTS = ("report.html", "report.json", "cases.html")
+_FOLD = re.compile(r"fold-(0|[1-9][0-9]*)")
 _LOCK = ".lock"
 # The loader processes of a killed job take a few seconds to notice and let go.
 LOCK_WAIT_SECONDS = 8
@@ -39,8 +51,8 @@ class RunFolder:
     def around(cls, path: Path) -> "RunFolder | None":
         """Return the run that a folder is, or that a checkpoint lies in; None for a lone one."""
         near = [path.parent, path.parent.parent] if path.is_file() else [path]
-        runs = (cls(folder) for folder in near)
-        return next((r for r in runs if r.config.is_file() and (r.split.exists() or r.folds)), None)
+        runs = (run for run in map(cls, near) if run.config.is_file())
+        return next((run for run in runs if run.split.exists() or run.is_crossval), None)
 
     @classmethod
     def new(cls, parent: Path) -> "RunFolder":
@@ -105,20 +117,80 @@ class RunFolder:
     @property
     def is_fold(self) -> bool:
         """Whether it is one of a cross-validation's runs."""
-        parent = RunFolder(self.path.absolute().parent)
-        return parent.config.exists() and RunFolder(self.path.absolute()) in parent.folds
+        return self.number is not None
+
+    @property
+    def number(self) -> int | None:
+        """Which fold of a cross-validation it is, if any."""
+        match = _FOLD.fullmatch(self._full.name)
+        return int(match[1]) if match and self.parent.config.exists() else None
+
+    @property
+    def parent(self) -> "RunFolder":
+        """The folder around it: a fold's cross-validation, or a stage's run."""
+        return RunFolder(self._full.parent)
+
+    @property
+    def _full(self) -> Path:
+        return Path(os.path.abspath(self.path))  # noqa: PTH100  (a link stays where it lies)
 
     def frozen(self, key: str) -> Path:
         """Return the file of a frozen backbone that this fold shares with the others."""
         return self.path.absolute().parent / "frozen" / f"{key}.ckpt"
 
     @property
+    def fold_folders(self) -> dict[int, "RunFolder"]:
+        """The folds that have a folder, by their number. Any may be missing or untrained."""
+        found = (_FOLD.fullmatch(path.name) for path in self.path.glob("fold-*") if path.is_dir())
+        return {n: self.fold(n) for n in sorted(int(match[1]) for match in found if match)}
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a run has more than its settings."""
+        return any(path.exists() for path in (self.split, self.best, self.results.metrics))
+
+    @property
+    def is_crossval(self) -> bool:
+        """Whether it is a cross-validation, even one that has lost all its folds."""
+        if self.split.exists() or self.best.exists():
+            return False
+        return bool(self.fold_folders or (self.config.exists() and self._pooled_count()))
+
+    @property
     def folds(self) -> list["RunFolder"]:
-        """A cross-validation's runs; none for a single run."""
-        folds: list[RunFolder] = []
-        while self.fold(len(folds)).path.is_dir():
-            folds.append(self.fold(len(folds)))
-        return folds
+        """All runs of a cross-validation, which must lack none; none for a single run."""
+        if not self.is_crossval:
+            return []
+        if gap := self.gap():
+            raise CovnetError(
+                f"{self.path} is not a whole cross-validation: {gap}. Train what is missing with "
+                f"--resume {self.path}, or give the folder of one fold."
+            )
+        return [fold for fold in self.fold_folders.values() if fold.has_begun]
+
+    def gap(self) -> str | None:
+        """Say why a cross-validation's folds do not test everyone once, if they do not."""
+        data = _stored(self.config, yaml.safe_load).get("data") or {}
+        by_group = bool(data.get("group"))
+        begun = {number: fold for number, fold in self.fold_folders.items() if fold.has_begun}
+        # How many groups there are, only the data and the splits can tell.
+        least = self._pooled_count() if by_group else data.get("folds", 0)
+        count = max(least, max(begun, default=0) + 1)
+        if missing := [self.fold(n).path.name for n in range(count) if n not in begun]:
+            return f"it lacks {', '.join(missing)}"
+        if not (data and all(fold.split.exists() for fold in begun.values())):
+            return None
+        splits = [read_csv(fold.split, only=[*SLICE, "part"]) for fold in begun.values()]
+        return coverage_fault(splits, by_group=by_group)
+
+    def _pooled_count(self) -> int:
+        return len(_stored(self.results.metrics, json.loads).get("folds", ()))
+
+    def discard_results(self) -> None:
+        """Remove the results, and first the file that marks them as finished."""
+        for name in (METRICS, *_TABLES, *_REPORTS):
+            (self.path / name).unlink(missing_ok=True)
+        shutil.rmtree(self.path / "paper", ignore_errors=True)
 
     def require_empty(self) -> None:
         """Refuse a folder that holds anything, since nothing is ever overwritten."""
@@ -138,7 +210,7 @@ class RunFolder:
             for path in files:
                 path.unlink()
             with suppress(OSError):
-                for folder in (*self.folds, self):
+                for folder in (*self.fold_folders.values(), self):
                     folder.path.rmdir()
 
     @contextmanager
@@ -173,6 +245,14 @@ class RunFolder:
                     for path in new:
                         path.rmdir()
             lock.release()
+
+
+def _stored(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
+    """Return what a run's file holds, or nothing if there is none."""
+    try:
+        return dict(parse(read_text(path))) if path.is_file() else {}
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise CovnetError(f"Cannot read {path}. Restore the run's file.") from error
 
 
 def _create(path: Path) -> None:

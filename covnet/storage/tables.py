@@ -23,12 +23,13 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
         guarded.to_csv(scratch, index=False, errors="surrogateescape")
 
 
-def read_csv(path: Path, text: Iterable[str] = ()) -> pd.DataFrame:
+def read_csv(path: Path, text: Iterable[str] = (), only: list[str] | None = None) -> pd.DataFrame:
     """Read back what `write_csv` wrote. Ids such as `007`, and the `text` columns, stay text."""
     guard, names = re.compile(f"^'(?={_FORMULA})"), [*_TEXT_COLUMNS, *text]
     try:
         table = pd.read_csv(
             path,
+            usecols=only,
             dtype=dict.fromkeys([*names, *(f"'{name}" for name in names)], str),
             keep_default_na=False,
             encoding_errors="surrogateescape",

@@ -1,8 +1,11 @@
 """How far the run in a folder has come."""
 
+import pandas as pd
+
 from covnet.errors import CovnetError
 from covnet.storage.checkpoint import HEADER, read_checkpoint
 from covnet.storage.run_folder import RunFolder
+from covnet.storage.tables import read_csv
 from covnet.workflows.configs import Config, read_config
 
 _LIMITS = ("max_epochs", "max_steps", "max_time")
@@ -31,7 +34,42 @@ def can_continue(run: RunFolder, config: Config) -> bool:
 
 def is_finished(run: RunFolder, config: Config) -> bool:
     """Say whether a run has its results, and is not being extended."""
-    if not run.metrics.exists():
-        return False
-    before = read_config(run.config)["trainer"]
+    return run.metrics.exists() and _has_same_length(run, config) and not is_outdated(run, run)
+
+
+def _has_same_length(run: RunFolder, config: Config) -> bool:
+    before = read_config(run.config)["trainer"] if run.config.exists() else {}
     return all(before.get(key) == config["trainer"][key] for key in _LIMITS)
+
+
+def is_outdated(run: RunFolder, results: RunFolder) -> bool:
+    """Say whether a fold has scored inferred groups as scans, which its siblings would not."""
+    if not run.is_fold:
+        return False
+    rows = read_csv(results.path / "predictions.csv", only=["scan", "patient"])
+    return bool((rows["scan"].eq(rows["patient"]) & rows["scan"].str.startswith("inferred-")).any())
+
+
+def discard_stale_results(run: RunFolder, config: Config) -> None:
+    """Before a run changes, remove the results that would then no longer be true of it."""
+    only_tested = config["test"] and run.last.exists() and _has_same_length(run, config)
+    for folder in [run.parent, run] if run.is_fold else [run]:
+        folder.discard_results()
+        if not only_tested:
+            folder.validation.discard_results()
+
+
+def sibling_splits(run: RunFolder, config: Config) -> dict[int, pd.DataFrame] | None:
+    """Return the splits that a run must fit, if it is a fold or a fold's stage on the same data."""
+    fold = run
+    if not run.is_fold:
+        fold = run.parent
+        if not (fold.is_fold and read_config(fold.config)["data"] == config["data"]):
+            return None
+    # A fold's own split binds it only once something has learnt from it.
+    is_bound = any(fold.path.rglob("*.ckpt"))
+    return {
+        number: read_csv(other.split)
+        for number, other in fold.parent.fold_folders.items()
+        if other.split.exists() and (is_bound or number != fold.number)
+    }

@@ -6,8 +6,8 @@ from covnet.errors import CovnetError
 from covnet.models.branch import Extractors
 from covnet.storage.run_folder import RunFolder
 from covnet.training.launch import check_allocation
-from covnet.workflows.configs import Overrides, layers, leaves, stack
-from covnet.workflows.crossvalidation import join_folds
+from covnet.workflows.configs import Config, Overrides, layers, leaves, stack
+from covnet.workflows.crossvalidation import run_folds, with_fold
 from covnet.workflows.run import run as run_to_end
 from covnet.workflows.stored import stored_config
 
@@ -42,12 +42,23 @@ def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = 
         )
     path = Path(run)
     folder = RunFolder.existing(path.parent if path.name == "last.ckpt" else path)
-    found = None
-    for each in folder.folds or [folder]:
-        config = stack([stored_config(each.config, keys), *changes])
+
+    def config_in(stored: RunFolder) -> Config:
+        config = stack([stored_config(stored.config, keys), *changes])
         config["data"].setdefault("slice_step", 0)  # the runs of format 1 take every slice
         check_allocation(config["trainer"])
-        found = run_to_end(config, each, extractors, found=found)
-    if folder.folds:
-        join_folds(folder)
+        return config
+
+    if not (folder.is_crossval or folder.is_fold):
+        run_to_end(config_in(folder), folder, extractors)
+        return folder.path
+    whole = folder.parent if folder.is_fold else folder
+    # Its siblings know where the data has moved to, and for how long folds now train.
+    begun = [f for f in whole.fold_folders.values() if f.has_begun and f.config.exists()]
+
+    def config_of(number: int) -> Config:
+        own = whole.fold(number)
+        return with_fold(config_in(own if own in begun else [*begun, whole][0]), number)
+
+    run_folds(whole, folder.number, config_of, extractors)
     return folder.path

@@ -29,7 +29,12 @@ from covnet.training.task import Task
 from covnet.training.tracking import RunLogger, log_results, tracked
 from covnet.workflows.configs import Config, write_config
 from covnet.workflows.preliminary import Preliminaries
-from covnet.workflows.progress import can_continue, is_finished
+from covnet.workflows.progress import (
+    can_continue,
+    discard_stale_results,
+    is_finished,
+    sibling_splits,
+)
 from covnet.workflows.recipes import bundled_names
 from covnet.workflows.settings import Settings
 from covnet.workflows.tasks import describe_training, make_task, new_cohort
@@ -75,6 +80,7 @@ def run(
             cohort = settings.data.read(task.needs, read_csv(folder.split))
         else:
             earlier.check()
+            settings.data.siblings = ranks.on_first(lambda: sibling_splits(folder, settings.config))
             cohort = new_cohort(settings, task, runtime, split, final=not earlier.stand_ins)
         if ranks.on_first(lambda: is_finished(folder, settings.config)):
             log.info("%s has already finished.", folder.path)
@@ -109,7 +115,7 @@ def _trainer(settings: Settings, task: Task, runtime: Runtime, folder: RunFolder
 
 
 def _open(folder: RunFolder, settings: Settings, cohort: Cohort | None) -> None:
-    folder.metrics.unlink(missing_ok=True)
+    discard_stale_results(folder, settings.config)
     write_config(folder.config, settings.config)
     if cohort is not None:
         write_csv(folder.split, cohort.table[SPLIT_COLUMNS])
