@@ -2,14 +2,28 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from covnet.errors import CovnetError, suggestion
 from covnet.imaging.identifiers import identifier
 
 # A formula's error in any language (#N/A, #NV, #DIV/0!, Err:502), and what programs write for none.
 MISSING = r"#[^\W\d_][^#]*|#[¡¿].*|#+|err:\d+|n/a|n\.a\.|nan|null|<na>|\?+"
+MIN_PATIENTS = 5
+"""What fewer patients share could point to a person."""
 _SYNONYMS = {"sex": "gender", "gender": "sex"}
+_FILLERS = {"patient", "patients", "subject", "s", "in", "years", "year", "yrs", "y"}
+_ANSWERS = (
+    ("m", "male", "man"),
+    ("f", "female", "woman"),
+    ("yes", "y", "true"),
+    ("no", "n", "false"),
+    ("+", "(+)", "+ve", "pos", "positive"),
+    ("-", "(-)", "-ve", "neg", "negative"),
+)
+_ANSWER_OF = {word: words[0] for words in _ANSWERS for word in words}
+_DASHES = "[-\u02d7\u2500\u2796\u30fc]+"  # with the look-alikes that Unicode does not call dashes
+_PLUS = r"\(?(\++|[1-4]\+|\+/?-|-/?\+|±|\+ve)\)?"
 _PER_YEAR = {"y": 1, "m": 12, "w": 365.25 / 7, "d": 365.25}
 
 
@@ -31,6 +45,44 @@ def words_of(heading: str) -> set[str]:
     return set(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading).casefold()))
 
 
+def heading_key(heading: str) -> str:
+    """Return what the headings of one column have in common. Units and signs tell columns apart.
+
+    >>> [heading_key(h) for h in ("Patient Age (years)", "Gender", "Age (months)", "CD4+", "cd4-")]
+    ['age', 'sex', 'agemonths', 'cd4+', 'cd4-']
+    """
+    if (words := words_of(heading) - _FILLERS) in ({"age"}, {"sex"}, {"gender"}):
+        return words.pop().replace("gender", "sex")
+    return plain(heading) + "".join(re.findall(r"[+%#<>]|-(?!\w)", identifier(heading)))
+
+
+def under_common_headings(rows: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    """Put each column under its first heading. Headings stay apart if any row disagrees in them.
+
+    >>> under_common_headings([{"age": "61", "AGE": ""}, {"Age": "47"}])
+    [{'age': '61'}, {'age': '47'}]
+    """
+    alike: dict[str, list[str]] = {}
+    for heading in dict.fromkeys(heading for row in rows for heading in row):
+        alike.setdefault(heading_key(heading) or heading, []).append(heading)
+    first = {}
+    for headings in (own for own in alike.values() if len(own) > 1):
+        cells = ({category(row.get(heading, "")) for heading in headings} for row in rows)
+        if all(sum(map(_is_value, own)) < 2 for own in cells):
+            first |= dict.fromkeys(headings, headings[0])
+    joined: list[dict[str, str]] = [{} for _ in rows]
+    for row, own in zip(rows, joined, strict=True):
+        for heading, text in row.items():
+            name = first.get(heading, heading)
+            own[name] = max(own[name], text, key=_telling) if name in own else text
+    return joined
+
+
+def _telling(text: str) -> tuple[bool, bool, bool]:
+    value = category(text)
+    return _is_value(value), value not in ("", "na"), bool(value)
+
+
 def find_column(name: str, headings: Iterable[str]) -> str:
     """Return the heading that a name stands for: its own, or the only one that has it as a word.
 
@@ -38,8 +90,11 @@ def find_column(name: str, headings: Iterable[str]) -> str:
     'Patient Gender'
     """
     known, wanted = list(dict.fromkeys(headings)), plain(name)
-    if same := [heading for heading in known if plain(heading) == wanted]:
-        return name if name in same else same[0]
+    if name in known:
+        return name
+    for key in (heading_key, plain):
+        if same := [heading for heading in known if key(heading) == key(name)]:
+            return same[0]
     holders = [heading for heading in known if {wanted, _SYNONYMS.get(wanted)} & words_of(heading)]
     if len(holders) == 1:
         return holders[0]
@@ -54,9 +109,57 @@ def find_column(name: str, headings: Iterable[str]) -> str:
 
 
 def category(text: str) -> str:
-    """Return what spellings of one value have in common; nothing for a missing value."""
+    """Return a cell in a standard spelling, or nothing if it is missing in any column."""
     value = identifier(text)
-    return "" if re.fullmatch(f"{MISSING}|na|-+", value) else value
+    if re.fullmatch(_DASHES, value):
+        return "-" * len(value)
+    return "" if re.fullmatch(MISSING, value) else value
+
+
+def is_doubtful(value: str) -> bool:
+    """Say whether a category stands for a missing value in some columns, and not in others."""
+    return re.fullmatch("na|-+", value) is not None
+
+
+def _is_value(value: str) -> bool:
+    return bool(value) and not is_doubtful(value)
+
+
+def is_stock_answer(value: str) -> bool:
+    """Say whether a category is one that any form offers, so that the word describes nobody."""
+    return value in _ANSWER_OF or is_doubtful(value) or bool(re.fullmatch(rf"{_PLUS}|\d", value))
+
+
+def fits_among(value: str, others: Iterable[str]) -> bool:
+    """Say whether a doubtful category is of the others' kind: a sign, or a two-letter code."""
+    sure = set(filter(_is_value, others))
+    if value != "na":
+        return any(re.fullmatch(_PLUS, other) for other in sure)
+    return 2 * sum(bool(re.fullmatch("[a-z]{2}", other)) for other in sure - {"no"}) > len(sure)
+
+
+def categories(column: Iterable[str]) -> dict[str, str]:
+    """Return the category of each of a column's cells, and nothing for a missing one.
+
+    Spellings of one value get one category. A dash or `NA` is a value among others of its kind,
+    and where the column would otherwise have one value only.
+
+    >>> categories(["+", "−", "NA"]), categories(["M", "Male", "F", "-"])
+    ({'+': '+', '−': '-', 'NA': ''}, {'M': 'm', 'Male': 'm', 'F': 'f', '-': ''})
+    """
+    spelt = {text: category(text) for text in dict.fromkeys(column)}
+    present = set(spelt.values())
+    kept = set(filter(_is_value, present))
+    for value in sorted(filter(is_doubtful, present)):
+        if fits_among(value, kept) or len(set(map(_meaning, kept))) == 1:
+            kept.add(value)
+    first = {_meaning(value): value for value in sorted(kept, reverse=True)}
+    return {text: first[_meaning(value)] if value in kept else "" for text, value in spelt.items()}
+
+
+def _meaning(value: str) -> str:
+    bare = re.sub(r"(?<=[^\W\d])([-_.](?=[^\W\d])|\.$)", "", value)
+    return _ANSWER_OF.get(bare, bare)
 
 
 def number(text: str) -> float | None:
@@ -65,7 +168,7 @@ def number(text: str) -> float | None:
     >>> number("039Y"), number("72,5"), number("old"), number("NA")
     (39.0, 72.5, None, nan)
     """
-    if not (value := category(text)):
+    if not _is_value(value := category(text)):
         return math.nan
     if age := re.fullmatch(r"(\d{3})([ymwd])|(\d+)(y)(ears?|rs?)?", value):  # as DICOM writes it
         return int(age[1] or age[3]) / _PER_YEAR[age[2] or age[4]]
@@ -77,6 +180,6 @@ def number(text: str) -> float | None:
 
 def is_numeric(values: Iterable[str]) -> bool:
     """Say whether a column holds numbers: most of its values are, and more than two differ."""
-    found = [number(text) for text in values if category(text)]
+    found = [number(text) for text in values if _is_value(category(text))]
     numbers = [value for value in found if value is not None]
     return 2 * len(numbers) > len(found) and len(set(numbers)) > 2

@@ -2,23 +2,42 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from covnet.columns import category, find_column, is_numeric, number
+from covnet.columns import MIN_PATIENTS, categories, find_column, is_numeric, number
 from covnet.data.cohort import Cohort
-from covnet.errors import CovnetError
+from covnet.data.items import Item, report
+from covnet.errors import CovnetError, listing
+from covnet.models.clinical import Clinical, unknown_values
 
 MAX_CATEGORIES = 20
 _DISGUISE = 0.98  # balanced accuracy
 _MIN_PATIENTS_PER_VALUE = 3
 
 
-def check_numbers(cohort: Cohort, names: Sequence[str]) -> None:
+def _heading(cohort: Cohort, name: str) -> str:
+    """Return a column's heading, unless some of merged tables have the column under another."""
+    heading = find_column(name, cohort.headings)
+    for own in dict.fromkeys(tuple(i.columns) for i in cohort.items if heading not in i.columns):
+        other = None
+        with suppress(CovnetError):  # a table without the column has missing values
+            other = find_column(name, own)
+        if other:
+            raise CovnetError(
+                f"The column {name!r} is {heading!r} in one table and {other!r} in another. Give "
+                "them one heading if they are the same, and otherwise rename the second."
+            )
+    return heading
+
+
+def _check_numbers(cohort: Cohort, names: Sequence[str]) -> None:
     """Refuse an unknown column, and text in a column of numbers."""
     for name in names:
-        heading = find_column(name, cohort.headings)
+        heading = _heading(cohort, name)
         values = [item.columns.get(heading, "") for item in cohort.items]
         if not is_numeric(values):
             continue
@@ -32,10 +51,11 @@ def check_numbers(cohort: Cohort, names: Sequence[str]) -> None:
 
 def check_subgroups(cohort: Cohort, names: Sequence[str]) -> None:
     """Refuse a column that does not divide the patients into a few groups."""
-    check_numbers(cohort, names)
+    _check_numbers(cohort, names)
     for name in names:
         values = cohort.column(name).unique()
-        if not is_numeric(values) and (count := len(set(map(category, values)))) > MAX_CATEGORIES:
+        count = len(set(categories(values).values()))
+        if not is_numeric(values) and count > MAX_CATEGORIES:
             raise CovnetError(
                 f"The column {name!r} has {count:,} different values. Subgroups need numbers, or "
                 f"up to {MAX_CATEGORIES} categories."
@@ -44,7 +64,7 @@ def check_subgroups(cohort: Cohort, names: Sequence[str]) -> None:
 
 def check_inputs(cohort: Cohort, names: Sequence[str]) -> None:
     """Refuse a column that gives away the label of the training patients."""
-    check_numbers(cohort, names)
+    _check_numbers(cohort, names)
     table = cohort.table.loc[cohort.rows("train")].drop_duplicates(["patient", "label"])
     for name in names:
         if _alone(cohort.column(name)[table.index], table["label"]) >= _DISGUISE:
@@ -52,6 +72,40 @@ def check_inputs(cohort: Cohort, names: Sequence[str]) -> None:
                 f"The column {name!r} gives the label away: by itself it gives the class of "
                 "all or nearly all training patients. Take it out of the branch's `columns`."
             )
+
+
+def refused_values(items: Sequence[Item], encoders: Sequence[Clinical]) -> dict[int, str]:
+    """Return the places of the scans whose values a model does not know, with the reasons."""
+    if not (encoders and (described := [item for item in items if item.columns])):
+        return {}
+    headings = dict.fromkeys(heading for item in described for heading in item.columns)
+    columns = {h: np.array([item.columns.get(h, "") for item in items], object) for h in headings}
+    return unknown_values(encoders, columns)
+
+
+def without_unknown_values(cohort: Cohort, encoders: Sequence[Clinical]) -> Cohort:
+    """Leave out the odd scan with a value that a model does not know, and refuse more of them.
+
+    A value that many patients have is another way to write the column. Results without those
+    patients would describe another population.
+    """
+    for name in dict.fromkeys(name for encoder in encoders for name in encoder.columns):
+        _heading(cohort, name)
+    table = cohort.table
+    reasons = table["item"].map(refused_values(cohort.items, encoders))
+    if (kept := reasons.isna()).all():
+        return cohort
+    patients = table["patient"].groupby(reasons).nunique().sort_values(ascending=False)
+    if patients.max() >= MIN_PATIENTS or 2 * patients.sum() >= table["patient"].nunique():
+        lines = (f"{count:,} patient(s): {reason}" for reason, count in patients[:5].items())
+        raise CovnetError(f"The model cannot answer for this table.{listing(lines)}")
+    # A report shows a reason's first sentence, so that one must not hold the value.
+    left_out = [
+        (cohort.items[item].source.path, f"It has a value that the model does not know. {reason}")
+        for item, reason in dict(zip(table["item"][~kept], reasons[~kept], strict=True)).items()
+    ]
+    report("Left out", left_out)
+    return replace(cohort.select(kept), left_out=(*cohort.left_out, *left_out))
 
 
 def _alone(values: pd.Series, labels: pd.Series) -> float:
@@ -63,7 +117,7 @@ def _alone(values: pd.Series, labels: pd.Series) -> float:
         numbers = np.array([math.nan if (n := number(text)) is None else n for text in values])
         clues, leaves = numbers[:, None], labels.nunique()
     else:
-        clues = pd.get_dummies(values.map(category)).to_numpy(float)
+        clues = pd.get_dummies(values.map(categories(values))).to_numpy(float)
         leaves = max(clues.shape[1], 2)
     if len(labels) < _MIN_PATIENTS_PER_VALUE * leaves:
         return 0.0

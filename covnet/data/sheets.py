@@ -10,7 +10,7 @@ from zipfile import BadZipFile
 
 import pandas as pd
 
-from covnet.columns import plain
+from covnet.columns import plain, under_common_headings
 from covnet.errors import CovnetError, suggestion
 from covnet.imaging.identifiers import identifier
 from covnet.storage.text import read_text
@@ -28,7 +28,8 @@ def read_sheet(
     """Read a table, indexed by the row numbers that a spreadsheet shows.
 
     Titles above the header, empty rows and spaces around cells are passed over. Columns that are
-    not asked for keep their own headings. The others' are in `attrs["headings"]`.
+    not asked for keep their own headings, and those that spell one heading differently become one.
+    The others' headings are in `attrs["headings"]`.
 
     Args:
         path: The file.
@@ -163,6 +164,11 @@ def _check_cells(
 def _table(body: Rows, header: list[str], asked: set[str]) -> pd.DataFrame:
     places = {name: at for at, name in reversed(list(enumerate(header))) if name}
     columns = sorted(places, key=places.__getitem__)
-    records = {n: ["".join(row[places[c] :][:1]) for c in columns] for n, row in body.items()}
-    table = pd.DataFrame(list(records.values()), list(records), columns, dtype=str)
+    records = {n: {c: "".join(row[places[c] :][:1]) for c in columns} for n, row in body.items()}
+    others = under_common_headings(
+        [{c: cell for c, cell in record.items() if c not in asked} for record in records.values()]
+    )
+    columns = [c for c in columns if c in asked or not others or c in others[0]]
+    rows = [record | own for record, own in zip(records.values(), others, strict=True)]
+    table = pd.DataFrame(rows, list(records), columns, dtype=str)
     return table[(table[[name for name in columns if name in asked]] != "").any(axis=1)]

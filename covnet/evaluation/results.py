@@ -21,7 +21,7 @@ from covnet.evaluation.report.curves import charts, learning_chart
 from covnet.evaluation.report.page import run_page, write_cases
 from covnet.evaluation.report.paper import write_paper
 from covnet.evaluation.report.plots import as_svg
-from covnet.evaluation.subgroups import by_subgroup
+from covnet.evaluation.subgroups import by_subgroup, patient_values
 from covnet.inference.decision import Decision
 from covnet.storage.atomic import write_text
 from covnet.storage.run_folder import METRICS
@@ -92,10 +92,15 @@ class Results:
             **{level: self._of_level(table, level) for level, table in tables.items()},
             "by_class": {level: by_class(table, classes) for level, table in tables.items()},
             "by_subgroup": {
-                column: by_subgroup(self.patients, column, classes)
+                column: by_subgroup(self._patients_with(column), column, classes)
                 for column in self.about.get("subgroups", [])
             },
         }
+
+    def _patients_with(self, column: str) -> pd.DataFrame:
+        """Give each patient the value that the cohort's characteristics count them under."""
+        values = patient_values(self.scans, self.scans[column])
+        return self.patients.assign(**{column: self.patients["patient"].map(values)})
 
     def _of_level(self, table: pd.DataFrame, level: str) -> dict[str, Metric]:
         # Each fold's rows keep the cuts of its own validation set.

@@ -1,50 +1,36 @@
 """The results for each value of a column."""
 
-import math
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from covnet.columns import category, is_numeric, number
+from covnet.columns import MIN_PATIENTS
 from covnet.evaluation.intervals import undefined
 from covnet.evaluation.metrics import estimates
+from covnet.evaluation.small_cells import divide
 
 BY_SUBGROUP = ("auc", "accuracy", "sensitivity", "specificity")
-_MIN_PATIENTS = 5
-_BINS = 3
+_HIDDEN = f"it could reveal fewer than {MIN_PATIENTS} patients"
 
 
-def subgroups_of(values: pd.Series) -> pd.Series:
-    """Name each value's subgroup, in their order. Numbers fall into three bins of similar size."""
-    if not is_numeric(values):
-        first = {category(text): text for text in values[::-1]} | {"": "missing"}
-        names = values.map(category).map(first)
-        return names.astype(
-            pd.CategoricalDtype(sorted(set(names), key=lambda n: (n == "missing", n)))
-        )
-    numbers = values.map(lambda text: math.nan if (n := number(text)) is None else n).astype(float)
-    inner = numbers.quantile(np.arange(1, _BINS) / _BINS)
-    edges = sorted({float(f"{edge:.2g}" if edge < 100 else f"{edge:.3g}") for edge in inner})
-    labels = [f"under {edges[0]:g}", *(f"{a:g} to under {b:g}" for a, b in pairwise(edges))]
-    bins = pd.cut(
-        numbers,
-        [-math.inf, *edges, math.inf],
-        right=False,
-        labels=[*labels, f"{edges[-1]:g} or more"],
-    )
-    return bins.cat.add_categories("missing").fillna("missing")
+def patient_values(scans: pd.DataFrame, values: pd.Series) -> pd.Series:
+    """Return each patient's value in a column: that of their first `scan` by name that has one."""
+    order = scans["scan"].astype(str).sort_values(kind="stable").index
+    return values.where(values != "")[order].groupby(scans["patient"]).first().fillna("")
 
 
 def by_subgroup(patients: pd.DataFrame, column: str, classes: Sequence[str]) -> dict[str, Any]:
-    """Return the number of patients and the main metrics, for each subgroup of a column."""
+    """Return the number of patients and the main metrics, for each subgroup of a column.
+
+    A metric and its interval tell how many patients each class has, so they are hidden with those.
+    """
     found = {}
-    for name, own in patients.groupby(subgroups_of(patients[column]), observed=True):
-        metrics = dict.fromkeys(BY_SUBGROUP, undefined(f"fewer than {_MIN_PATIENTS} patients"))
-        if (count := own["patient"].nunique()) >= _MIN_PATIENTS:
+    for group in divide(patients, patients[column]):
+        own, metrics = patients[group.members], dict.fromkeys(BY_SUBGROUP, undefined(_HIDDEN))
+        if group.by_class:
             each = estimates(own, classes)
             metrics = {metric: each[metric].metric() for metric in BY_SUBGROUP}
-        found[str(name)] = {"patients": int(count), **metrics}
+        found[group.name] = {"patients": int(own["patient"].nunique()), **metrics}
     return found

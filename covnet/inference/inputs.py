@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 
 from covnet import ranks, workers
 from covnet.columns import find_column
+from covnet.data.column_checks import refused_values
 from covnet.data.given_masks import attach_masks, is_mask, without_masks
 from covnet.data.items import Finder, Item, fault, report
 from covnet.data.label_table import LabelTable
@@ -18,6 +19,7 @@ from covnet.data.needs import in_lung_window
 from covnet.data.reading import Reading, batch_for, read_item
 from covnet.errors import CovnetError
 from covnet.imaging import MaskError, ReadOptions, Source
+from covnet.models.clinical import Clinical
 from covnet.segmentation import OTHER_WINDOW, unsuitable
 
 T = TypeVar("T")
@@ -125,7 +127,7 @@ def for_each_scan(
     inputs: Iterable[str | Path],
     read: Callable[[Item], Reading],
     job: Callable[[Item, Reading], T],
-    columns: Sequence[str] = (),
+    encoders: Sequence[Clinical] = (),
 ) -> Outcome[T]:
     """Run a job on every readable scan, while other processes read the next few.
 
@@ -133,9 +135,13 @@ def for_each_scan(
         inputs: Files and folders, and at most one table that lists or describes them.
         read: Reads a scan, on the CPU.
         job: What to do with it.
-        columns: Those that the table must have.
+        encoders: The clinical branches, whose columns and values the table must have.
     """
+    columns = list(dict.fromkeys(name for encoder in encoders for name in encoder.columns))
     items, faults = _find(inputs, columns)
+    refused = refused_values(items, encoders)
+    faults += [fault(items[at].source.path, reason) for at, reason in sorted(refused.items())]
+    items = [item for at, item in enumerate(items) if at not in refused]
     outcome, done = Outcome[T](failures=faults), 0
 
     def attempt_reading(item: Item) -> Reading | str:

@@ -17,6 +17,7 @@ from covnet.inference.familiarity import Familiar
 from covnet.inference.saliency import Explanation, explain
 from covnet.inference.table import slice_table, with_attention
 from covnet.models import FusionNetwork
+from covnet.models.clinical import Clinical
 from covnet.segmentation import Masker, OpenLungSVM
 
 
@@ -69,6 +70,11 @@ class Predictor(nn.Module):
     def networks(self) -> list[FusionNetwork]:
         """The networks whose probabilities are averaged."""
         return [self.network]
+
+    @property
+    def encoders(self) -> list[Clinical]:
+        """The clinical branches of all those networks."""
+        return [encoder for network in self.networks for encoder in network.clinical.values()]
 
     @property
     def common_branches(self) -> list[str]:

@@ -152,11 +152,12 @@ class Classifier(Task):
         """Learn to encode any clinical columns from the training set, or refuse them."""
         for encoder in self.model.network.clinical.values():
             ranks.on_first(partial(check_inputs, cohort, encoder.columns))
-            scans = cohort.table.loc[cohort.rows("train")].drop_duplicates("scan").index
+            scans = cohort.table.drop_duplicates(["scan", "part"])
             columns = {
-                str(name): values[scans].to_numpy() for name, values in cohort.columns.items()
+                str(name): values[scans.index].to_numpy() for name, values in cohort.columns.items()
             }
-            ranks.on_each(partial(encoder.fit, columns))
+            patients, training = scans["patient"].to_numpy(), scans["part"].eq("train").to_numpy()
+            ranks.on_each(partial(encoder.fit, columns, patients, training))
 
     def on_fit_start(self) -> None:
         """Fit to the training set all that gradients do not train."""

@@ -11,7 +11,7 @@ import pandas as pd
 from covnet import ranks
 from covnet.data.classes import match_classes
 from covnet.data.cohort import Cohort
-from covnet.data.column_checks import check_numbers, check_subgroups
+from covnet.data.column_checks import check_subgroups, without_unknown_values
 from covnet.data.items import fault
 from covnet.data.needs import Needs
 from covnet.data.open_slices import keep_open_slices
@@ -150,8 +150,7 @@ def _on_other_data(
         )
     cohort = everyone.select(~seen)
     if isinstance(model, Predictor):
-        names = [name for encoder in model.network.clinical.values() for name in encoder.columns]
-        check_numbers(cohort, names)
+        cohort = without_unknown_values(cohort, model.encoders)
         check_subgroups(cohort, settings.reporting.subgroups)
     results = _scored(model, cohort, list(range(len(cohort))), settings)
     about = {

@@ -145,8 +145,7 @@ def predict(
             model, slices, each, counted
         )
 
-    columns = [name for encoder in model.network.clinical.values() for name in encoder.columns]
-    outcome = for_each_scan(inputs, read, classify, columns)
+    outcome = for_each_scan(inputs, read, classify, model.encoders)
     slices, scans = _tables(outcome.results, model)
     if maps is not None:
         maps.write_shares()

@@ -67,7 +67,7 @@ def run(root, tmp_path_factory):
     return train(root, tmp_path_factory.mktemp("run"), table, CLINICAL, report, skip_missing=True)
 
 
-def test_patients_classes_and_subgroups_agree_with_scikit_learn(run):
+def test_patients_and_classes_agree_with_scikit_learn(run):
     metrics, table = metrics_of(run), pd.read_csv(run / "patients.csv", keep_default_na=False)
     assert len(table) == metrics["counts"]["patients"] == 12
     assert metrics["patient"]["auc"]["value"] == pytest.approx(
@@ -77,9 +77,13 @@ def test_patients_classes_and_subgroups_agree_with_scikit_learn(run):
         truth, called = table["label"] == name, table["predicted"] == name
         assert own["sensitivity"]["value"] == pytest.approx(recall_score(truth, called))
         assert own["specificity"]["value"] == pytest.approx(recall_score(~truth, ~called))
-    women, groups = table[table["'=Sex"].str.upper() == "F"], metrics["by_subgroup"]["=Sex"]
-    assert groups["F"]["accuracy"]["value"] == (women["label"] == women["predicted"]).mean()
-    assert groups["missing"]["auc"]["reason"] == "fewer than 5 patients"
+    # Six women, three men and three without a value: no class has five of either sex.
+    groups = metrics["by_subgroup"]["=Sex"]
+    assert {name: own["patients"] for name, own in groups.items()} == {
+        "F": 6,
+        "other or missing": 6,
+    }
+    assert groups["F"]["accuracy"]["reason"] == "it could reveal fewer than 5 patients"
     assert sum(own["patients"] for own in metrics["by_subgroup"]["Patient Age"].values()) == 12
     assert covnet.evaluate(run)["by_subgroup"] == metrics["by_subgroup"]
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from covnet.columns import under_common_headings
 from covnet.data.classes import Spellings, spelling
 from covnet.data.items import Finder, Item
 from covnet.data.module import SliceData
@@ -62,7 +63,13 @@ class Merged(SliceData):
             member.prepare_data()
 
     def list_items(self, root: Path, find: Finder) -> Iterator[Item]:
-        """List each member under the common classes."""
+        """List each member under the common classes and headings."""
+        listed = list(self._listed(find))
+        joined = under_common_headings([item.columns for _, item in listed])
+        for (key, item), columns in zip(listed, joined, strict=True):
+            yield replace(item, columns=columns | {_SOURCE: key})
+
+    def _listed(self, find: Finder) -> Iterator[tuple[str, Item]]:
         spelt = Spellings()
         for key, member in self._members.items():
             found = member.listing()
@@ -75,13 +82,15 @@ class Merged(SliceData):
                 if not any(map(common.get, item.labels)):
                     continue
                 clear, lesion = (common.get(str(n)) for n in item.slice_labels or (None, None))
-                yield replace(
-                    item,
-                    label=common.get(item.label) or item.label,
-                    slice_labels=(clear, lesion) if item.slice_labels else None,
-                    # A published split is set aside. A user's test set is never trained on.
-                    part="test" if item.screened and item.part == "test" else None,
-                    columns={**item.columns, _SOURCE: key},
+                yield (
+                    key,
+                    replace(
+                        item,
+                        label=common.get(item.label) or item.label,
+                        slice_labels=(clear, lesion) if item.slice_labels else None,
+                        # A published split is set aside. A user's test set is never trained on.
+                        part="test" if item.screened and item.part == "test" else None,
+                    ),
                 )
 
     def identify(self, items: Sequence[Item]) -> list[Item]:

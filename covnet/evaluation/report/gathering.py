@@ -46,8 +46,11 @@ class Reporting:
             mistakes = self._mistakes(results, model, cohort)
             appendix = replace(results.appendix, model=describe(model), mistakes=mistakes)
             if not appendix.flow:
+                inputs = [name for own in model.network.clinical.values() for name in own.columns]
+                named = [find_column(name, cohort.headings) for name in (*self.subgroups, *inputs)]
+                rows = characteristics(cohort, named, ordered=model.ordered)
                 appendix = replace(
-                    appendix, characteristics=characteristics(cohort), flow=flow(cohort)
+                    appendix, characteristics=rows, small_cells_hidden=True, flow=flow(cohort)
                 )
             if not self.audit:
                 return appendix if self.errors else replace(appendix, copies={})

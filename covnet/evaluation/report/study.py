@@ -1,17 +1,24 @@
 """Who was studied, in aggregate: the cohort's characteristics and the flow of scans."""
 
+import math
 from collections import Counter
+from collections.abc import Collection
 
 import pandas as pd
 
-from covnet.columns import category, is_numeric, number, words_of
+from covnet.columns import MIN_PATIENTS, heading_key, is_numeric, words_of
 from covnet.data.cohort import Cohort
+from covnet.data.labelling import labelled_scans, patient_labels
 from covnet.data.splits import HELD_OUT
+from covnet.evaluation.grouping import MISSING, numbers_of
+from covnet.evaluation.small_cells import OTHERS, Group, divide
+from covnet.evaluation.subgroups import patient_values
 
 Rows = list[list[str]]
 """A table of text, with its header first."""
 
-_MIN_PATIENTS = 5  # A rarer value could point to a person.
+_HIDDEN = "not shown"
+_EXPECTED = ("age", "sex")  # of every study
 _MAX_CATEGORIES = 10
 _PERSONAL = {"id", "mrn", "name", "number", "no", "nr", "date", "dob", "birth", "phone", "zip"}
 _NO_SCANS = (
@@ -24,47 +31,89 @@ _NO_SCANS = (
 _SETS = {"train": "Training", "val": "Validation", "test": "Test", HELD_OUT: "Held out"}
 
 
-def characteristics(cohort: Cohort) -> Rows:
-    """Return the number of patients by class, and a summary of each column that has one."""
-    table = cohort.table.assign(rank=cohort.labels.numpy())
-    first = table.sort_values("rank", ascending=False, kind="stable").drop_duplicates("patient")
-    groups = {"all": first.index, **{n: first.index[first["label"] == n] for n in cohort.classes}}
-    rows = [["", *groups], ["Patients", *(f"{len(own):,}" for own in groups.values())]]
-    for heading, values in cohort.columns.loc[first.index].items():
-        if words_of(str(heading)) & _PERSONAL or values.equals(first["label"]):
+def characteristics(cohort: Cohort, named: Collection[str], *, ordered: bool) -> Rows:
+    """Return the number of patients by class, and a summary of each column that may have one.
+
+    Args:
+        cohort: The cohort. Inferred groups are not people, so its scans are counted in their place.
+        named: The headings that the user chose. Other columns than these, age and sex appear only
+            if nothing of them has to be hidden, since even a heading can be sensitive.
+        ordered: Whether the classes are grades.
+    """
+    table = cohort.table
+    scans = labelled_scans(table, cohort.classes, ordered=ordered)
+    columns = cohort.columns.loc[scans.index]
+    if cohort.patients == "inferred":
+        title, units = "Scans", scans
+    else:
+        labels = patient_labels(table, cohort.classes, ordered=ordered)
+        title, units = "Patients", labels.rename_axis("patient").reset_index(name="label")
+    classes = [units["label"] == name for name in cohort.classes]
+    rows = [
+        ["", "all", *cohort.classes],
+        [title, f"{len(units):,}", *(f"{own.sum():,}" for own in classes)],
+    ]
+    for heading in map(str, columns):
+        values = columns[heading]
+        if cohort.patients == "given":
+            values = units["patient"].map(patient_values(scans, values))
+        chosen = heading in named or heading_key(heading) in _EXPECTED
+        if not chosen and _identifies(heading, values):
             continue
-        known = values.map(category)
-        if is_numeric(values):
-            numbers = values.map(number).astype(float)
-            if numbers.abs().max() >= 1e5:  # an id under another heading
-                continue
-            rows.append(
-                [f"{heading}, mean (SD)", *(_mean(numbers[own]) for own in groups.values())]
-            )
-        elif 0 < known[known != ""].nunique() <= _MAX_CATEGORIES:
-            sizes = known[known != ""].value_counts()
-            for value in sorted(sizes.index[sizes >= _MIN_PATIENTS]):
-                counts = (_share(known[own] == value) for own in groups.values())
-                rows.append([f"{heading}: {values[known == value].iloc[0]}", *counts])
+        groups = divide(units, values)
+        # The mean and SD of a few different values can be solved for the count of each.
+        if is_numeric(values) and (numbers := numbers_of(values)).nunique() > _MAX_CATEGORIES:
+            summary = _of_numbers(heading, numbers, units["patient"], groups, classes)
+        elif chosen or 1 < len(groups) <= _MAX_CATEGORIES:
+            summary = [_counts(heading, group, classes) for group in groups]
         else:
             continue
-        if (known == "").any():
-            rows.append(
-                [f"{heading}: missing", *(_share(known[own] == "") for own in groups.values())]
-            )
+        if chosen or not any(_HIDDEN in row or row[0].endswith(OTHERS) for row in summary):
+            rows += summary
     return rows
 
 
-def _mean(numbers: pd.Series) -> str:
-    return (
-        f"{numbers.mean():.3g} ({numbers.std():.3g})"
-        if numbers.count() >= _MIN_PATIENTS
-        else "too few"
-    )
+def _identifies(heading: str, values: pd.Series) -> bool:
+    """Say whether a column holds ids or the like, under any heading."""
+    return bool(words_of(heading) & _PERSONAL) or bool(numbers_of(values).abs().max() >= 1e5)
 
 
-def _share(members: pd.Series) -> str:
-    return f"{members.sum():,} ({members.mean():.0%})" if len(members) else "0"
+def _counts(heading: str, group: Group, classes: list[pd.Series]) -> list[str]:
+    def share(members: pd.Series) -> str:
+        return f"{members.sum():,} ({members.mean():.0%})" if len(members) else "0"
+
+    by_class = (share(group.members[own]) if group.by_class else _HIDDEN for own in classes)
+    return [f"{heading}: {group.name}", share(group.members), *by_class]
+
+
+def _of_numbers(
+    heading: str,
+    numbers: pd.Series,
+    patients: pd.Series,
+    groups: list[Group],
+    classes: list[pd.Series],
+) -> Rows:
+    missing = [group for group in groups if group.name == MISSING]
+    sizes_are_hidden = numbers.isna().any() and not any(group.by_class for group in missing)
+
+    def mean(own: pd.Series) -> str:
+        # Where nearly all have one or two values, the mean and SD give away the others'.
+        unusual = own[~own.isin(own.value_counts().index[:2])].dropna()
+        if patients[unusual.index].nunique() < MIN_PATIENTS:
+            return _HIDDEN
+        if not sizes_are_hidden:
+            return f"{own.mean():.3g} ({own.std():.3g})"
+        # The last digits of a mean of whole numbers tell how many there were.
+        digits = max(1 - math.floor(math.log10(own.std())), 0)
+        return f"{own.mean():.{digits}f} ({own.std():.{digits}f})"
+
+    overall, by_class = mean(numbers), [mean(numbers[own]) if own.any() else "" for own in classes]
+    if _HIDDEN in by_class:  # it would follow from the overall mean and the other classes'
+        by_class = [_HIDDEN] * len(classes)
+    elif sizes_are_hidden:  # it weighs the classes' means by how many values each has
+        overall = _HIDDEN
+    counts = (_counts(heading, group, classes) for group in missing)
+    return [[f"{heading}, mean (SD)", overall, *by_class], *counts]
 
 
 def flow(cohort: Cohort) -> Rows:
@@ -82,9 +131,10 @@ def flow(cohort: Cohort) -> Rows:
             *(f"{n:,}" for n in (own["item"].nunique(), len(own), own["patient"].nunique())),
         ]
 
+    people = "inferred groups" if cohort.patients == "inferred" else "patients"
     listed = table["item"].nunique() + reasons.total()
     return [
-        ["step", "images, volumes or series", "slices", "patients"],
+        ["step", "images, volumes or series", "slices", people],
         ["Listed", f"{listed:,}", "", ""],
         *([f"Excluded. {reason}", f"{count:,}", "", ""] for reason, count in reasons.items()),
         counted("Included", table),
