@@ -7,6 +7,7 @@ import argparse
 import logging
 import os
 import resource
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -41,7 +42,7 @@ def write_studies(root: Path, count: int, side: int) -> Path:
         hu += np.random.default_rng(number).integers(-8, 9, hu.shape, np.int16)
         write_dicom(root / f"study{number}", hu, spacing=(1, 360 / side, 360 / side))
 
-    list(workers.mapped(write, range(count)))
+    list(workers.mapped(write, range(count), lambda _, reason: sys.exit(reason), at_most=count))
     rows = [(f"study{number}", LABELS[number % 2]) for number in range(count)]
     pd.DataFrame(rows, columns=["path", "label"]).to_csv(root / "labels.csv", index=False)
     return root

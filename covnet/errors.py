@@ -1,6 +1,7 @@
 """The error that users can act on, and the wording that its messages share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -13,6 +14,16 @@ class CovnetError(Exception):
 
 class EchoedError(CovnetError):
     """The copy, on another rank, of an error that the first rank reports."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Say whether memory ran out. torch, OpenCV and the system each say so in their own way.
+
+    >>> is_out_of_memory(RuntimeError("DefaultCPUAllocator: can't allocate memory"))
+    True
+    """
+    words = r"(can't|cannot) allocate memory|(out of|not enough|insufficient) memory|bad_alloc"
+    return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from tests.runs import FULL_REPORT, TINY, TINY_UNET
 def pytest_configure():
     # No test reaches a model hub or W&B, and parallel workers do not fight over the cores.
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="disabled", OMP_NUM_THREADS="1")
-    os.environ.update(COVNET_WORKERS="1")
+    os.environ.update(COVNET_WORKERS="0")
     torch.set_num_threads(1)
 
 

@@ -16,7 +16,7 @@ from covnet.data.given_masks import KINDS, is_mask
 from covnet.data.items import Item, fault, refuse
 from covnet.data.likeness import COPY_SIDE, signature
 from covnet.data.needs import Needs, in_lung_window, open_by_area
-from covnet.data.reading import Reading, batch_for, is_long, read_item
+from covnet.data.reading import Reading, attempt, is_long, naming, read_item, workers_for
 from covnet.errors import CovnetError
 from covnet.imaging import MaskError, ReadOptions, Scan, read_scan, resize
 from covnet.segmentation import lung_box, unsuitable
@@ -102,7 +102,12 @@ class SliceStore:
         known = [self._recall(item) for item in items]
         missing = [item for item, decoded in zip(items, known, strict=True) if decoded is None]
         self.cache.reserve(len(missing) * ranks.world() * self.canvas.size**2)
-        with closing(workers.mapped(self._store, missing, batch=batch_for(missing))) as outcomes:
+
+        def lost(item: Item, reason: str) -> tuple[Decoded | str, int]:
+            return fault(item.source.path, reason), 0
+
+        outcomes = workers.mapped(self._store, missing, lost, at_most=workers_for(missing))
+        with closing(outcomes):
             for decoded in known:
                 before = self.cache.written
                 outcome, size = (decoded, 0) if decoded else next(outcomes)
@@ -111,10 +116,9 @@ class SliceStore:
 
     def _store(self, item: Item) -> tuple[Decoded | str, int]:
         """Decode an item into the cache, and count the bytes."""
-        try:
-            decoded, entries = self._decode(item)
-        except CovnetError as error:
-            return fault(item.source.path, str(error)), 0
+        if isinstance(outcome := attempt(item, lambda: self._decode(item)), str):
+            return outcome, 0
+        decoded, entries = outcome
         self._put(entries)
         return decoded, sum(map(len, entries.values()))
 
@@ -141,13 +145,15 @@ class SliceStore:
 
     def read(self, item: Item) -> Scan:
         """Read an item on its own grid."""
-        return read_scan(item.source, self.reading)
+        with naming(item):
+            return read_scan(item.source, self.reading)
 
     def _get(self, item: int, kind: str, key: str) -> np.ndarray:
         """Return an entry, decoding its item again if the cache has lost it."""
         payload: bytes | memoryview | None = self.cache.get(kind, key)
         if payload is None:
-            entries = self._decode(self.items[item])[1]
+            with naming(self.items[item]):
+                entries = self._decode(self.items[item])[1]
             self._put(entries)
             if (payload := entries.get((kind, key))) is None:
                 path = self.items[item].source.path

@@ -16,7 +16,7 @@ from covnet.data.given_masks import attach_masks, is_mask, without_masks
 from covnet.data.items import Finder, Item, fault, report
 from covnet.data.label_table import LabelTable
 from covnet.data.needs import in_lung_window
-from covnet.data.reading import Reading, batch_for, read_item
+from covnet.data.reading import Reading, attempt, read_item, workers_for
 from covnet.errors import CovnetError
 from covnet.imaging import MaskError, ReadOptions, Source
 from covnet.models.clinical import Clinical
@@ -111,18 +111,6 @@ def read_chest(
     return found
 
 
-def _attempt(item: Item, work: Callable[[], T]) -> T | str:
-    """Return the work's result, or a message on why there is none."""
-    try:
-        return work()
-    except CovnetError as error:
-        return fault(item.source.path, str(error))
-    except (MemoryError, RuntimeError, OSError, ValueError) as error:
-        return fault(
-            item.source.path, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        )
-
-
 def for_each_scan(
     inputs: Iterable[str | Path],
     read: Callable[[Item], Reading],
@@ -147,9 +135,14 @@ def for_each_scan(
     def attempt_reading(item: Item) -> Reading | str:
         if columns and item.row is None:
             return fault(item.source.path, "It has no row in the table.")
-        return _attempt(item, partial(read, item))
+        return attempt(item, partial(read, item))
 
-    readings = workers.mapped(attempt_reading, items, batch=batch_for(items), ahead=_READ_AHEAD)
+    def lost(item: Item, reason: str) -> Reading | str:
+        return fault(item.source.path, reason)
+
+    # A single scan has no other answers to lose, and is read here to save a copy of it.
+    at_most = min(workers_for(items), _READ_AHEAD) if len(items) > 1 else 0
+    readings = workers.mapped(attempt_reading, items, lost, at_most=at_most)
     try:
         with _terminating_like_ctrl_c(), closing(readings):
             for item in ranks.progress(items, "Scans", "scan"):
@@ -158,7 +151,7 @@ def for_each_scan(
                     result = found
                 else:
                     report("Read", [(item.source.path, note) for note in found.scan.notes])
-                    result = _attempt(item, partial(job, item, found))
+                    result = attempt(item, partial(job, item, found))
                 if isinstance(result, str):
                     outcome.failures.append(result)
                 else:

@@ -89,7 +89,7 @@ def prepare(
 def _chunks(items: Sequence[Item]) -> Iterator[range]:
     """Yield growing runs of items, which all ranks and all their workers can share evenly."""
     world, start, wanted = ranks.world(), 0, _FIRST_EFFORT
-    least, per_item = min(ranks.gather(workers.count())), effort(items) / len(items)
+    least, per_item = min(ranks.gather(workers.count() or 1)), effort(items) / len(items)
     while start < len(items):
         stop = start + world * max(round(wanted / per_item / world), least)
         yield range(start, min(stop, len(items)))

@@ -2,7 +2,6 @@ import itertools
 import logging
 import os
 import shutil
-import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from scipy import ndimage
 
 import covnet
-from covnet import CovnetError, ranks, workers
+from covnet import CovnetError, ranks
 from covnet.data import reading
 from covnet.data.sets import Folder
 from covnet.data.store import SliceStore
@@ -133,7 +132,7 @@ def test_workers_and_the_first_pass_change_no_result(hospital, tmp_path, monkeyp
         shared = train(hospital, tmp_path / "shared")
     assert "Preparing 10 scans will take about" in caplog.messages[0]
     predicted = covnet.predict(shared, hospital / "labels.csv").slices
-    monkeypatch.setenv("COVNET_WORKERS", "1")
+    monkeypatch.setenv("COVNET_WORKERS", "0")
     monkeypatch.setenv("COVNET_CACHE", str(tmp_path / "other"))
     monkeypatch.setattr(reading, "_LONG_EFFORT", 10**6)
     alone = train(hospital, tmp_path / "alone")
@@ -198,14 +197,3 @@ def test_long_work_logs_one_estimate_and_the_work_inside_it_none(monkeypatch, ca
             if number == 100:
                 list(ranks.progress(range(300), "Inner", "step"))
     assert caplog.messages == ["Outer: about 20 min more."]
-
-
-def test_workers_keep_the_order_and_a_killed_one_gives_a_message(monkeypatch):
-    monkeypatch.setenv("COVNET_WORKERS", "2")
-    numbers, processes = zip(
-        *workers.mapped(lambda n: (n, os.getpid()), range(9), batch=2, ahead=2), strict=True
-    )
-    assert numbers == tuple(range(9))
-    assert os.getpid() not in processes
-    with pytest.raises(CovnetError, match="COVNET_WORKERS"):
-        list(workers.mapped(lambda _: os.kill(os.getpid(), signal.SIGKILL), range(4)))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pydicom
 
-from covnet.errors import CovnetError
+from covnet.errors import CovnetError, is_out_of_memory
 from covnet.imaging.refusal import UnreadableError
 
 DAMAGED = "The DICOM file is truncated or damaged. Copy or export it again."
@@ -27,12 +27,14 @@ def unquoted(path: Path, reason: str = DAMAGED) -> Iterator[None]:
         logger.setLevel(logging.CRITICAL + 1)
         try:
             yield
-        except (CovnetError, MemoryError):
+        except CovnetError:
             raise
         except PermissionError:
             raise UnreadableError(path, "Permission denied. Make it readable.") from None
         # pydicom parses lazily, and a damaged value can surface as any built-in error.
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise MemoryError from None
             raise UnreadableError(path, reason) from None
         finally:
             logger.setLevel(level)

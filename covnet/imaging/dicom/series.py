@@ -41,7 +41,9 @@ def _read_all(
 ) -> tuple[list[Header], list[Path]]:
     """The headers of the images, and the files too damaged to tell which series they are of."""
     new, failures = [file for file in files if file not in parsed], {}
-    with closing(workers.mapped(_try_reading, new, batch=_FILES_PER_BATCH)) as outcomes:
+    worth = len(new) // _FILES_PER_BATCH
+    outcomes = workers.mapped(_try_reading, new, lambda _, reason: reason, at_most=worth)
+    with closing(outcomes):
         work = ranks.progress(outcomes, "Reading DICOM headers", "file", len(new))
         for file, outcome in zip(new, work, strict=True):
             if isinstance(outcome, str):

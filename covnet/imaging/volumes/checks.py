@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from covnet.errors import CovnetError
+from covnet.errors import CovnetError, is_out_of_memory
 from covnet.imaging.refusal import UnreadableError
 
 
@@ -15,10 +15,10 @@ def parsing(path: Path, name: str) -> Iterator[None]:
     """Turn whatever a parser raises into a refusal that does not quote the header."""
     try:
         yield
-    except (CovnetError, MemoryError):
-        raise
     # A damaged header can surface as any built-in error.
     except Exception as error:
+        if isinstance(error, CovnetError) or is_out_of_memory(error):
+            raise
         cause = getattr(error, "strerror", None) or f"It is truncated, damaged or not {name}"
         raise UnreadableError(path, f"{cause}. Copy or export it again.") from None
 
