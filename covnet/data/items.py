@@ -5,13 +5,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from covnet.errors import CovnetError, listing
-from covnet.imaging import Source, find_scans, is_litter, natural_key
-
-if TYPE_CHECKING:
-    from covnet.imaging.dicom.headers import Parsed
+from covnet.imaging import Source, is_litter, natural_key
+from covnet.imaging.finding import Search
 
 log = logging.getLogger(__name__)
 
@@ -77,22 +74,25 @@ def unwrap(root: Path, landmark: str) -> Path | None:
 
 
 class Finder:
-    """Finds scans, and keeps the faults for one message that lists them all."""
+    """Finds scans, and keeps the faults for one message that lists each of them once.
+
+    Attributes:
+        search: Finds scans too, but notes nothing about the other files.
+    """
 
     def __init__(self) -> None:
         self.faults: list[str] = []
         self.left_out: list[LeftOut] = []
-        self._parsed: Parsed = {}
-
-    def quietly(self, path: Path) -> list[Source]:
-        """Return the scans under a path, and note nothing about its other files."""
-        return find_scans(path, self._parsed).sources
+        self.search = Search()
+        self._noted: set[int] = set()
 
     def __call__(self, path: Path) -> list[Source]:
         """Return the scans under a path."""
-        found = find_scans(path, self._parsed)
-        self.faults += [fault(*failure) for failure in found.failed]
-        self.left_out += found.left_out
+        found = self.search(path)
+        if id(found) not in self._noted:
+            self._noted.add(id(found))
+            self.faults += [fault(*failure) for failure in found.failed]
+            self.left_out += found.left_out
         return found.sources
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -16,8 +17,9 @@ from covnet.data.sheets import read_sheet
 from covnet.data.splits import PART_NAMES
 from covnet.data.tags import KEYS, NARROWING, Tags
 from covnet.errors import CovnetError
-from covnet.imaging import Source, natural_key
+from covnet.imaging import Source
 from covnet.imaging.identifiers import identifier
+from covnet.imaging.names import path_key
 
 _HEADINGS = {
     "label": ["label", "class", "diagnosis"],
@@ -49,7 +51,7 @@ class LabelTable:
     def items(self, root: Path, find: Finder) -> list[Item]:
         """Return the scans that the table describes, in file order. Its paths start at `root`."""
         table, columns, match = self._read()
-        everything = find.quietly(root) if match == "path" else find(root)
+        everything = find.search(root).sources if match == "path" else find(root)
         tags = Tags(everything, None if match == "path" else match)
         lookup = (
             _by_path([root, self.path.parent], everything, find) if match == "path" else tags.find
@@ -76,9 +78,9 @@ class LabelTable:
             if self.labelled and "part" in row and part is None:
                 raise CovnetError(f"the part {row['part']!r} is not train, val or test")
             given = {tag: row[column] for tag, column in usable.items() if row[column]}
-            faults = len(find.faults)
-            sources = tags.narrow(lookup(row[columns[match]]), given)
-            if not sources and len(find.faults) == faults:
+            if (candidates := lookup(row[columns[match]])) is None:
+                return []
+            if not (sources := tags.narrow(candidates, given)):
                 # A tag's value identifies a person, so the row number has to do.
                 wanted = row["path"] if match == "path" else f"this {' and '.join([match, *given])}"
                 raise _AbsentError(f"no usable scan under {root} has {wanted}", "scan")
@@ -122,7 +124,7 @@ class LabelTable:
             find.left_out += [
                 (path, "It has no row with a label in the table.") for path in unlisted
             ]
-        return [items[key] for key in sorted(items, key=lambda p: tuple(map(natural_key, p.parts)))]
+        return [items[key] for key in sorted(items, key=path_key)]
 
     def _read(self) -> tuple[pd.DataFrame, dict[str, str], str]:
         """Return the table, its column for `path` and for each DICOM tag, and what to match by."""
@@ -168,28 +170,38 @@ def _missing_labels(labels: pd.Series) -> set[str]:
 
 def _by_path(
     roots: list[Path], everything: list[Source], find: Finder
-) -> Callable[[str], list[Source]]:
+) -> Callable[[str], list[Source] | None]:
+    """Return a search by a row's path. It gives None if `find` has noted why there is no scan."""
     # The search of the whole tree knows more about who is who than the search of one row.
-    in_context = {source.files: source for source in everything}
+    by_files = {source.files: source for source in everything}
+
+    @cache
+    def in_context(source: Source) -> Source:
+        return by_files.get(source.files, source)
 
     inside = subfolders(roots[0])  # unzipping may have added a level
     bases = [*roots, *(inside if len(inside) == 1 else [])]
 
     @cache
-    def entries(folder: Path) -> list[tuple[str, str]]:
-        return [(identifier(p.name), p.name) for p in folder.iterdir()] if folder.is_dir() else []
+    def spellings(folder: Path) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for path in folder.iterdir() if folder.is_dir() else ():
+            names[identifier(path.name)].append(path.name)
+        return names
 
     def on_disk(path: Path) -> Path:
         """Windows, macOS and spreadsheets all respell names."""
         if path.exists() or path == path.parent:
             return path
-        folder, wanted = on_disk(path.parent), identifier(path.name)
-        names = [name for spelt, name in entries(folder) if spelt == wanted]
+        folder = on_disk(path.parent)
+        names = spellings(folder).get(identifier(path.name), [])
         return folder / (names[0] if len(names) == 1 else path.name)
 
-    def lookup(text: str) -> list[Source]:
+    def lookup(text: str) -> list[Source] | None:
         paths = (on_disk(Path(os.path.normpath(base / text.replace("\\", "/")))) for base in bases)
-        found = next((find(path) for path in paths if path.exists()), [])
-        return [in_context.get(source.files, source) for source in found]
+        if (path := next(filter(Path.exists, paths), None)) is None:
+            return []
+        sources = list(map(in_context, find(path)))
+        return None if not sources and find.search(path).failed else sources
 
     return lookup

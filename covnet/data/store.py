@@ -23,7 +23,7 @@ from covnet.segmentation import lung_box, unsuitable
 from covnet.storage.cache import Cache, digest
 
 # Raise this when reading, the canvas, patient inference or the built-in segmenter change.
-VERSION = 3
+VERSION = 4
 _A_MASK = "It is a mask, not CT."
 
 Entries = dict[tuple[str, str], bytes]

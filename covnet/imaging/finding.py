@@ -12,37 +12,66 @@ from covnet.imaging.source import Found, Kind, Source
 
 if TYPE_CHECKING:
     from covnet.imaging.dicom.headers import Parsed
+    from covnet.imaging.dicom.series import SeriesByFile
 
 
-def find_scans(path: str | Path, parsed: "Parsed | None" = None) -> Found:
+def find_scans(path: str | Path) -> Found:
     """Find the scans in a file or a tree, and account for every other file but litter.
 
     An image or a volume is one scan. A DICOM study gives one, its main axial series; a single
     DICOM file stands for the series that it belongs to. Bad input is listed, never raised.
-    `parsed` keeps the DICOM headers, so that a later search need not read them again.
     """
-    path, parsed, found = Path(path), {} if parsed is None else parsed, Found()
-    # Counting the folders above as entered keeps a link from leading the search up and out.
-    if dicom := _sort_out(_walk(path, found, set(Path(os.path.realpath(path)).parents)), found):
-        from covnet.imaging.dicom import series
-
-        if dicom == [path]:
-            beside = _sort_out(_entries(path.parent), Found())
-            series.add_series_of(path, beside, found, parsed)
-        else:
-            series.add_studies(dicom, found, parsed)
-    found.sources.sort(key=lambda source: _path_key(source.path))
-    for notes in (found.left_out, found.failed):
-        notes.sort(key=lambda note: _path_key(note[0]))
-    return found
+    return Search()(Path(path))
 
 
-def find_scan(path: Path, parsed: "Parsed") -> Source:
-    """The one scan that a path stands for: a folder's own DICOM series, or else its only scan.
+class Search:
+    """Does `find_scans` for many paths, and repeats no work for those that share files.
 
-    The DICOM headers that were read on the way are left in `parsed`.
+    Paths that stand for the same thing, such as the files of one series, give the same object.
+
+    Attributes:
+        parsed: The DICOM headers that have been read.
     """
-    found = find_scans(path, parsed)
+
+    def __init__(self) -> None:
+        self.parsed: Parsed = {}
+        self._found: dict[Path, Found] = {}
+        self._folders: dict[Path, SeriesByFile] = {}
+
+    def __call__(self, path: Path) -> Found:
+        """Return what `find_scans` does."""
+        if path not in self._found:
+            self._found[path] = self._search(path)
+        return self._found[path]
+
+    def _search(self, path: Path) -> Found:
+        found = Found()
+        # Counting the folders above as entered keeps a link from leading the search up and out.
+        above = set(Path(os.path.realpath(path)).parents)
+        if dicom := _sort_out(_walk(path, found, above), found):
+            from covnet.imaging.dicom import series
+
+            if dicom != [path]:
+                series.add_studies(dicom, found, self.parsed)
+            elif series.is_image(path, found, self.parsed):
+                return self._series_of(path)
+        found.sort()
+        return found
+
+    def _series_of(self, file: Path) -> Found:
+        from covnet.imaging.dicom.series import SeriesByFile
+
+        folder = self._folders.get(file.parent)
+        # A file that was asked for counts even if its name is that of litter.
+        if folder is None or file not in folder:
+            beside = dict.fromkeys([*_sort_out(_entries(file.parent), Found()), file])
+            folder = self._folders[file.parent] = SeriesByFile(list(beside), self.parsed)
+        return folder.of(file)
+
+
+def find_scan(path: Path, search: Search) -> Source:
+    """The one scan that a path stands for: a folder's own DICOM series, or else its only scan."""
+    found = search(path)
     for source in found.sources:
         if source.path == path:
             return source
@@ -114,7 +143,3 @@ def _files(path: Path, kind: Kind) -> tuple[Path, ...]:
 
 def _denied(error: OSError) -> str:
     return f"{error.strerror}. Make it readable, or move it away."
-
-
-def _path_key(path: Path) -> list[tuple[tuple[str | int, ...], str]]:
-    return [natural_key(part) for part in path.parts]

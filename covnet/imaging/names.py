@@ -35,3 +35,8 @@ def free_name(path: Path, taken: set[str]) -> str:
     name = next(name for name in names if name.casefold() not in taken)
     taken.add(name.casefold())
     return name
+
+
+def path_key(path: Path) -> list[tuple[tuple[str | int, ...], str]]:
+    """A key that puts paths in natural order, folder by folder."""
+    return [natural_key(part) for part in path.parts]

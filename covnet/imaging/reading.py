@@ -1,21 +1,17 @@
 """Reading a scan or a mask of any format. A format's library is imported when first needed."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from covnet.imaging.finding import find_scan
+from covnet.imaging.finding import Search, find_scan
 from covnet.imaging.images import read_image, read_image_mask
 from covnet.imaging.options import ReadOptions
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.scan import Scan
 from covnet.imaging.source import Source
 from covnet.imaging.thinning import positions_in, thinned
-
-if TYPE_CHECKING:
-    from covnet.imaging.dicom.headers import Parsed
 
 _DEFAULTS = ReadOptions()
 
@@ -33,14 +29,14 @@ def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Sc
             remedy. For a volume of labels it is a `MaskError`.
     """
     # Parsing DICOM headers takes as long as decoding the pixels, so it is not done twice.
-    parsed: Parsed = {}
-    source = path if isinstance(path, Source) else find_scan(Path(path), parsed)
+    search = Search()
+    source = path if isinstance(path, Source) else find_scan(Path(path), search)
     if source.kind == "image":
         return read_image(source.path, options)
     if source.kind == "dicom":
         from covnet.imaging.dicom.reading import read_series
 
-        return read_series(source, options, parsed)
+        return read_series(source, options, search.parsed)
     from covnet.imaging.volumes.reading import read_volume
 
     return read_volume(source, options)
@@ -71,7 +67,7 @@ def read_mask(path: str | Path, like: Scan | None = None) -> Tensor:
     Raises:
         UnreadableError: If the mask cannot be read, or does not lie on the scan's grid.
     """
-    source = find_scan(Path(path), {})
+    source = find_scan(Path(path), Search())
     if source.kind == "dicom":
         raise UnreadableError(source.path, "DICOM masks are not supported. Convert it to NIfTI.")
     if source.kind == "image":

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from covnet.imaging.names import path_key
+
 Kind = Literal["image", "nifti", "metaimage", "nrrd", "dicom"]
 
 
@@ -23,7 +25,7 @@ class Source:
 
     path: Path
     kind: Kind
-    files: tuple[Path, ...]
+    files: tuple[Path, ...] = field(hash=False)  # a table may look a series up once for each file
     patient: str | None = field(default=None, repr=False)
     notes: tuple[str, ...] = ()
 
@@ -52,3 +54,9 @@ class Found:
     sources: list[Source] = field(default_factory=list)
     left_out: list[tuple[Path, str]] = field(default_factory=list)
     failed: list[tuple[Path, str]] = field(default_factory=list)
+
+    def sort(self) -> None:
+        """Put all three lists in natural order."""
+        self.sources.sort(key=lambda source: path_key(source.path))
+        for notes in (self.left_out, self.failed):
+            notes.sort(key=lambda note: path_key(note[0]))

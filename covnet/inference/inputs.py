@@ -71,14 +71,13 @@ def _find(inputs: Iterable[str | Path], columns: Sequence[str]) -> tuple[list[It
     if len(tables) > 1 or (columns and not tables):
         needed = f" It needs `path` and the columns {', '.join(columns)}." if columns else ""
         raise CovnetError(f"Give one table among the inputs.{needed}")
-    sources: dict[tuple[Path, ...], Item] = {}
     for path in paths:
-        faults = len(find.faults)
-        found = find(path)
-        if not found and len(find.faults) == faults:
+        if not (find(path) or find.search(path).failed):
             find.faults.append(f"{path}: It holds no image, volume or DICOM series.")
-        for source in found:  # a shell pattern names each file of a series
-            sources.setdefault(_files(source), Item(source, ""))
+    sources: dict[tuple[Path, ...], Item] = {}
+    # A shell pattern names each file of a series.
+    for source in dict.fromkeys(source for path in paths for source in find(path)):
+        sources.setdefault(_files(source), Item(source, ""))
     for table in tables:
         root = paths[0] if len(paths) == 1 and paths[0].is_dir() else table.parent
         # Beside other inputs, a table only describes those, and may have further rows.

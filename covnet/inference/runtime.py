@@ -1,5 +1,6 @@
 """The device and precision that this process computes with."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ import torch
 
 from covnet import ranks
 from covnet.errors import CovnetError
+from covnet.tf32 import without_tf32
 
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
-_CPU_INFO = Path("/proc/cpuinfo")
+_CPU_INFO, _DEVICE_FILES = Path("/proc/cpuinfo"), Path("/dev")
 
 
 def native_precision(device_type: str) -> str:
@@ -27,6 +29,30 @@ def native_precision(device_type: str) -> str:
         if "avx512_bf16" in _CPU_INFO.read_text(encoding="utf-8"):
             return "bf16-mixed"
     return "32-true"
+
+
+def has_gpu() -> bool:
+    """Say whether this process was given an NVIDIA GPU, even one that torch cannot use."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return visible.strip() not in ("", "-1", "NoDevFiles")  # the last is SLURM's word for none
+    # torch counts through NVML, which works with an old driver, but a build for CPUs counts none.
+    return torch.cuda.device_count() > 0 or any(_DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def _without_gpu() -> CovnetError:
+    """Word the cause, which torch gives only when CUDA is started."""
+    cause = "torch finds none"
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition(". ")[0]
+    built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
+    return CovnetError(
+        f"A GPU was asked for, and torch cannot use one ({cause}). This torch was built for "
+        f"{built}. Update the NVIDIA driver, or install a torch for the CUDA version that "
+        "nvidia-smi shows (see https://pytorch.org/get-started). To use the CPU, pass the "
+        "accelerator cpu, as in --trainer.accelerator=cpu."
+    )
 
 
 def _check_kernels() -> None:
@@ -68,10 +94,7 @@ class Runtime:
             raise CovnetError(f"The accelerator is {accelerator!r}; it can be auto, cpu or gpu.")
         on_gpu = accelerator != "cpu" and torch.cuda.is_available()
         if accelerator in ("gpu", "cuda") and not on_gpu:
-            raise CovnetError(
-                "A GPU was asked for, and torch finds none. Change --trainer.accelerator and "
-                "--trainer.devices."
-            )
+            raise _without_gpu()
         if on_gpu:
             _check_kernels()
         device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
@@ -82,7 +105,8 @@ class Runtime:
     def inference(self) -> Iterator[None]:
         """Compute without gradients, in the run's precision."""
         dtype = _AUTOCAST[self.precision]
-        with torch.no_grad(), torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+        autocast = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+        with torch.no_grad(), autocast, without_tf32():
             yield
 
     def place(self, model: torch.nn.Module) -> None:

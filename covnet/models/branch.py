@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from covnet.descriptors import DESCRIPTORS, descriptor_class
 from covnet.errors import CovnetError
+from covnet.gradients import reaching_all
 from covnet.imaging import resize
 from covnet.models import backbones
 from covnet.models.backbones import OTHER_CNNS, Output
@@ -174,6 +175,10 @@ class Branch(nn.Module):
 
     def pool(self, output: Output, masks: Mapping[str, Tensor]) -> Tensor:
         """Turn the extractor's output into (B, D) float32 features."""
+        features = self._pooled(output, masks)
+        return reaching_all(self.extractor, features) if self.learns else features
+
+    def _pooled(self, output: Output, masks: Mapping[str, Tensor]) -> Tensor:
         if isinstance(output, Tensor):
             return output.float()
         if not self.taps:

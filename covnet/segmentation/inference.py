@@ -12,6 +12,7 @@ from covnet.imaging import Canvas
 from covnet.segmentation.classical import fuzzy_lungs, outside_air
 from covnet.segmentation.open_lungs import spread
 from covnet.segmentation.unet import UNet
+from covnet.tf32 import without_tf32
 
 Box = tuple[slice, slice]
 
@@ -49,6 +50,7 @@ def lung_box(lungs: Tensor, margin: float = 0.04) -> Box:
     return span(shadow.any(1)), span(shadow.any(0))
 
 
+@without_tf32()
 def segment(
     unet: UNet, canvas: Canvas, slices: Tensor, *, crop: bool = True
 ) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from covnet.segmentation.inference import (
     strays,
 )
 from covnet.segmentation.unet import UNet
+from covnet.tf32 import without_tf32
 
 _BATCH = 8
 # Halving a slice puts many pixels exactly between two grey levels. Without this, rounding noise
@@ -57,6 +58,7 @@ class Masker(nn.Module):
         """Return the logits ``(N, 2, H, W)`` of one pass. The other methods give better masks."""
         return self.canvas.restore(self.unet(self.canvas(slices)), (slices.size(2), slices.size(3)))
 
+    @without_tf32()
     def probabilities(self, slices: Tensor) -> Tensor:
         """Return the probabilities of lung and lesion, float32 ``(N, 2, H, W)``, without gradient.
 
@@ -70,6 +72,7 @@ class Masker(nn.Module):
             maps = paste(*self._close_ups(slices, self.scout), (slices.size(2), slices.size(3)))
         return maps.minimum(maps[:, :1]).clamp(0, 1)
 
+    @without_tf32()
     def segment(self, scan: Tensor) -> tuple[Tensor, Tensor]:
         """Return the lungs and lesions of one scan, each bool ``(N, H, W)`` on the scan's device.
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
+from covnet.gradients import reaching_all
 from covnet.segmentation.pretrained import create_timm
 
 
@@ -88,7 +89,8 @@ class UNet(nn.Module):
     def forward(self, slices: Tensor) -> Tensor:
         """Return the logits of lungs and lesions for every pixel."""
         height, width = slices.shape[-2:]
-        return self.decode(self.encode(slices))[..., :height, :width].contiguous()
+        logits = self.decode(self.encode(slices))[..., :height, :width].contiguous()
+        return reaching_all(self.encoder, logits)
 
     def encode(self, slices: Tensor) -> list[Tensor]:
         """Return the encoder's features, finest first, of slices padded to fit its stride."""

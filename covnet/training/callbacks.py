@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from contextlib import ExitStack
 from typing import Any, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -14,6 +15,7 @@ from covnet.inference.runtime import Runtime
 from covnet.models.backbones import PretrainedCNN
 from covnet.ranks import duration
 from covnet.storage.run_folder import RunFolder
+from covnet.tf32 import without_tf32
 from covnet.training.launch import Options, listed
 from covnet.training.task import Task
 
@@ -39,7 +41,25 @@ def callbacks_for(task: Task, runtime: Runtime, run: RunFolder, options: Options
         elif not branches or any(branch.learns for branch in branches):
             callbacks.append(TimeEstimate())
     has_bar = any(isinstance(callback, AnyProgressBar) for callback in callbacks)
-    return {"callbacks": [*callbacks, KeepBest(run)], "enable_progress_bar": has_bar}
+    callbacks += [WithoutTF32(), KeepBest(run)]
+    return {"callbacks": callbacks, "enable_progress_bar": has_bar}
+
+
+class WithoutTF32(Callback):
+    """Makes float32 mean the same in training and validation as in testing and prediction."""
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        """Turn TF32 off."""
+        self._stack.enter_context(without_tf32())
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        """Restore the caller's settings."""
+        self._stack.close()
+
+    on_exception = teardown
 
 
 class KeepBest(Checkpoint):

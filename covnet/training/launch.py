@@ -21,7 +21,7 @@ from pytorch_lightning.strategies import DDPStrategy
 
 from covnet import ranks
 from covnet.errors import CovnetError
-from covnet.inference.runtime import Runtime
+from covnet.inference.runtime import Runtime, has_gpu
 from covnet.training.plugins import SafeCheckpointIO, SyncBatchNorm
 
 log = logging.getLogger(__name__)
@@ -82,8 +82,13 @@ def _launched() -> tuple[int, int] | None:
 
 def _resolve(options: Options) -> tuple[Options, Runtime]:
     """Settle what the user left to the hardware and the launcher."""
-    runtime = Runtime.choose(options.get("accelerator", "auto"), options.get("precision"))
-    on_gpu, launched = runtime.device.type == "cuda", _launched()
+    accelerator, launched = options.get("accelerator", "auto"), _launched()
+    asked = options.get("devices", "auto") != "auto" or "SLURM_GPUS_ON_NODE" in os.environ
+    # Whoever asks for devices on a machine with GPUs means those, even if torch cannot use them.
+    if accelerator == "auto" and (asked or launched) and has_gpu():
+        accelerator = "gpu"
+    runtime = Runtime.choose(accelerator, options.get("precision"))
+    on_gpu = runtime.device.type == "cuda"
     options = options | {"accelerator": runtime.device.type, "precision": runtime.precision}
     if options.get("devices", "auto") == "auto":  # never take all of a shared node's GPUs unasked
         options["devices"] = launched[1] if launched else 1
@@ -167,10 +172,16 @@ def start(options: Options) -> Runtime:
     return replace(runtime, device=strategy.root_device)
 
 
+def _own_job() -> str | None:
+    """Return SLURM's name for this job alone. One task of an array has the id of the whole."""
+    array, task = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
+    return f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID")
+
+
 @contextmanager
 def requeuing() -> Iterator[None]:
     """Answer SIGUSR1, SLURM's warning of the time limit, by putting the job back in the queue."""
-    job, process = os.environ.get("SLURM_JOB_ID"), os.getpid()
+    job, process = _own_job(), os.getpid()
     if not job or threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from PIL import Image
 from pytorch_lightning.loggers import Logger
-from requests.utils import get_netrc_auth
 
 from covnet import ranks
 from covnet.evaluation.metrics import confusions
@@ -190,13 +189,17 @@ def tracked(
 
 
 def _logged_in() -> bool:
-    """Look where `wandb login` keeps a key. Without one, W&B would prompt for it forever."""
+    """Let W&B look for a key. Without one, opening a run would prompt for it forever."""
     import wandb
 
+    if wandb.run is not None:  # beside a run of the user's own, `login` always says no
+        return not wandb.run.offline
     settings = wandb.setup().settings
-    return bool(
-        settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)
-    )
+    was_silent, settings.silent = settings.silent, True  # its greeting would wait for the server
+    try:
+        return wandb.login(prompt=False, verify=False)
+    finally:
+        settings.silent = was_silent
 
 
 def log_results(logger: RunLogger | None, results: Results, *, pictures: bool) -> None:

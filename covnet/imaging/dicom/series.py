@@ -21,19 +21,41 @@ _FILES_PER_BATCH = 500
 
 def add_studies(files: Sequence[Path], found: Found, parsed: Parsed) -> None:
     """Enter in `found` the main series of each study, and what became of every other file."""
-    export = _Export(*_read_all(files, found, parsed), found)
+    export = _Export(*_read_all(files, found, parsed))
     for study in groups(export.headers, _study):
-        export.add_study(study)
+        export.add_study(study, found)
 
 
-def add_series_of(file: Path, beside: Sequence[Path], found: Found, parsed: Parsed) -> None:
-    """Enter in `found` the series of one file, out of the files `beside` it in its folder."""
-    if own := _read_all([file], found, parsed)[0]:
-        others, damaged = _read_all([other for other in beside if other != file], Found(), parsed)
-        export = _Export([*own, *others], damaged, found)
-        keys = set(map(_series, export.headers[: len(own)]))
-        series = [header for header in export.headers if _series(header) in keys]
-        export.add_study(series, by_file=True)
+def is_image(file: Path, found: Found, parsed: Parsed) -> bool:
+    """Say whether a file holds slices. If not, enter the reason in `found`."""
+    return bool(_read_all([file], found, parsed)[0])
+
+
+class SeriesByFile:
+    """The series that each file of one folder belongs to. Each series is put together once."""
+
+    def __init__(self, files: Sequence[Path], parsed: Parsed) -> None:
+        self._export = _Export(*_read_all(files, Found(), parsed))
+        self._members = groups(self._export.headers, _series)
+        self._numbers: dict[Path, set[int]] = {file: set() for file in files}
+        for number, series in enumerate(self._members):
+            for header in series:
+                self._numbers[header.path].add(number)
+        self._found: dict[frozenset[int], Found] = {}
+
+    def __contains__(self, file: Path) -> bool:
+        return file in self._numbers
+
+    def of(self, file: Path) -> Found:
+        """The series of a file, as the same object for all of its files."""
+        if (numbers := frozenset(self._numbers[file])) not in self._found:
+            headers = [header for number in sorted(numbers) for header in self._members[number]]
+            # A fault then names the file that was asked for.
+            headers.sort(key=lambda header: header.path != file)
+            self._found[numbers] = found = Found()
+            self._export.add_study(headers, found, by_file=True)
+            found.sort()
+        return self._found[numbers]
 
 
 def _read_all(
@@ -68,40 +90,39 @@ def _try_reading(file: Path) -> list[Header] | str:
 
 
 class _Export:
-    """Files that came together, and the `Found` that their studies are entered in."""
+    """Files that came together."""
 
-    def __init__(self, headers: list[Header], damaged: list[Path], found: Found) -> None:
+    def __init__(self, headers: list[Header], damaged: list[Path]) -> None:
         self.headers = join_lone_slices(headers)
         self.damaged = {file.parent: file for file in damaged}
-        self.found = found
         self.patients = patient_keys(header.identity for header in self.headers)
         self.studies_in = _per_folder(self.headers, _study)
         self.series_in = _per_folder(self.headers, _series)
 
-    def add_study(self, study: list[Header], by_file: bool = False) -> None:
+    def add_study(self, study: list[Header], found: Found, by_file: bool = False) -> None:
         """Enter a study's main series; `by_file` names it by its first file, not its folder."""
         every = groups(study, _series)
         usable = [series for series in every if not series[0].unfit]
         if not usable:
             kinds = " and ".join(sorted({str(series[0].unfit) for series in every}))
             reason = f"There is no axial CT series, only {kinds}. Export the axial chest CT."
-            self.found.failed.append((_name(study, self.studies_in), reason))
+            found.failed.append((_name(study, self.studies_in), reason))
             return
         best = best_series(usable)
         # The same series in another folder is a copy that someone wants read, or a part of it.
         chosen = [series for series in usable if _label(series[0]) == _label(best[0])]
         for series in every:
             if not any(series is one for one in chosen):
-                self._pass_over(series, len(best))
+                self._pass_over(series, len(best), found)
         covered = {header.place for header in best}
         if any(covered.isdisjoint(header.place for header in series) for series in chosen):
             reason = "The series is spread over several folders. Put its files into one."
-            self.found.failed.append((_name(best, self.studies_in), reason))
+            found.failed.append((_name(best, self.studies_in), reason))
             return
         for series in chosen:
-            self._add_series(series, by_file)
+            self._add_series(series, found, by_file)
 
-    def _add_series(self, series: Series, by_file: bool) -> None:
+    def _add_series(self, series: Series, found: Found, by_file: bool) -> None:
         path = series[0].path if by_file else _name(series, self.studies_in)
         try:
             if damaged := self.damaged.get(series[0].path.parent):
@@ -114,7 +135,7 @@ class _Export:
                 raise UnreadableError(cut, DAMAGED)
             stack = stack_slices(without_repeats(series, path), path)
         except UnreadableError as error:
-            self.found.failed.append((error.path, error.reason))
+            found.failed.append((error.path, error.reason))
             return
         slices = stack.slices
         files = tuple(dict.fromkeys(header.path for header in slices))
@@ -125,15 +146,15 @@ class _Export:
             notes.append(f"Repeated slices were left out: {len(series) - len(slices)}.")
         patient = self.patients[series[0].identity]
         path = path if path == files[0].parent else files[0]
-        self.found.sources.append(Source(path, "dicom", files, patient, (*notes, *stack.notes)))
+        found.sources.append(Source(path, "dicom", files, patient, (*notes, *stack.notes)))
         repeats = {header.path for header in series}.difference(files)
-        self.found.left_out += [(file, "It repeats a slice of its series.") for file in repeats]
+        found.left_out += [(file, "It repeats a slice of its series.") for file in repeats]
 
-    def _pass_over(self, series: Series, chosen: int) -> None:
+    def _pass_over(self, series: Series, chosen: int, found: Found) -> None:
         kind = series[0].unfit or "another axial series"
         reason = f"It is {kind}. It has {len(series)} slice(s), and the series in use has {chosen}."
-        self.found.left_out.append((_name(series, self.series_in), reason))
-        self.found.failed += {(header.path, DAMAGED) for header in series if not header.whole}
+        found.left_out.append((_name(series, self.series_in), reason))
+        found.failed += {(header.path, DAMAGED) for header in series if not header.whole}
 
 
 def _study(header: Header) -> Hashable:
