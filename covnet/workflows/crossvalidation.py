@@ -87,7 +87,7 @@ def run_folds(
 
     Args:
         folder: The cross-validation.
-        numbers: The one fold to train, if not all.
+        only: The one fold to train, if not all.
         config_of: Gives a fold's settings.
         extractors: Your own extractor classes, by the name that a branch gives.
         found: The data's listing, if it has been made.

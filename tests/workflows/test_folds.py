@@ -82,7 +82,7 @@ def test_no_command_uses_the_rest_of_the_folds(settings, root, tmp_path):
         if not is_pooled:
             (run / "metrics.json").unlink()
         for command, *arguments in commands:
-            with pytest.raises(CovnetError, match="not a whole cross-validation.*--resume"):
+            with pytest.raises(CovnetError, match=r"not a whole cross-validation.*--resume"):
                 command(*arguments)
         assert covnet.load(run / f"fold-{(fold + 1) % 3}").classes == ["normal", "covid"]
 

@@ -79,7 +79,7 @@ def test_stored_runs_keep_their_rows(tmp_path, monkeypatch):
 
 def test_a_class_whose_scans_are_all_left_out_is_refused(tmp_path):
     root = write_cohort(tmp_path, range(20), odd=[0], label=["covid"] + ["normal"] * 19)
-    with pytest.raises(CovnetError, match="class 'covid' was left out.*lung window"):
+    with pytest.raises(CovnetError, match=r"class 'covid' was left out.*lung window"):
         train(root)
 
 
