@@ -7,7 +7,7 @@ on the scanner and the cropping. ``docs/patients.md`` has the method and its mea
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise, product
 
 import numpy as np
@@ -50,6 +50,8 @@ _DEVIATIONS = 3.0
 _MIN_DEVIATION = Likeness(anatomy=0.08, series=0.8)  # A few strangers understate their spread.
 _MIN_MATCH = Likeness(anatomy=0.55, series=7.0)
 _DUPLICATE_ANATOMY = 0.9
+_CLEAR_ANATOMY = 0.8  # Strangers from one scanner, at one level of the chest, reach 0.75.
+_MAX_DOUBTS = 2
 _SIZE_PENALTY = 0.6  # Per log slice: larger groups have more chances to match by luck.
 
 # Fragments, where file order says nothing.
@@ -90,11 +92,11 @@ def infer_patients(signatures: NDArray[np.uint8], folders: Sequence[str]) -> NDA
         by_folder[folders[row]].append(row)
     distinct = [rows[0] for rows in copies if informative[rows[0]]]
     unordered = _join_runs(groups, list(by_folder.values()))
-    _join_lookalikes(groups, distinct)
+    # A file alone in its folder, such as a whole scan, has no order to lose.
+    loose = {row: folders[row] for row in distinct if len(by_folder[folders[row]]) > 1}
+    _join_lookalikes(groups, distinct, None if unordered else _Doubts(groups, loose))
     if unordered:
-        # A file alone in its folder, such as a whole scan, has lost no order.
-        loose = [row for row in distinct if len(by_folder[folders[row]]) > 1]
-        _join_fragments(groups, loose, folders)
+        _join_fragments(groups, list(loose), folders)
     return groups.numbers()
 
 
@@ -214,7 +216,28 @@ def _run_threshold(neighbours: NDArray[np.float64], strangers: NDArray[np.float6
     return float(thresholds[np.argmax(_SPLIT_COST * right - wrong)])
 
 
-def _join_lookalikes(groups: _Groups, rows: list[int]) -> None:
+class _Doubts:
+    """Limits the joins that may be of strangers, so that they cannot form a chain.
+
+    On one scanner nearly everyone has a look-alike. Where the groups are whole scans already, a
+    doubtful join is worth its risk only for a repeated scan, which is filed in the same folder.
+    """
+
+    def __init__(self, groups: _Groups, folders: Mapping[int, str]) -> None:
+        self._sets, self._folders = groups.sets, folders
+        self._joined: Counter[int] = Counter()
+
+    def admit(self, pair: Pair) -> bool:
+        """Say whether a doubtful pair may be joined, and count it if so."""
+        members = self._sets.subset(pair[0]) | self._sets.subset(pair[1])
+        folders = {self._folders[row] for row in pair if row in self._folders}
+        if len(folders) > 1 or sum(self._joined[row] for row in members) >= _MAX_DOUBTS:
+            return False
+        self._joined[pair[0]] += 1
+        return True
+
+
+def _join_lookalikes(groups: _Groups, rows: list[int], doubts: _Doubts | None) -> None:
     """Join groups, wherever they lie, in which two slices are too alike to be strangers."""
     numbers = groups.numbers()[rows]
     if len(np.unique(numbers)) < 2:
@@ -238,7 +261,14 @@ def _join_lookalikes(groups: _Groups, rows: list[int]) -> None:
             sizes = [groups.sets.subset_size(row) for row in pair]
             series -= _SIZE_PENALTY * np.log(min(sizes))
             matches = anatomy >= match.anatomy or series >= match.series
-            if anatomy >= _DUPLICATE_ANATOMY or (matches and sum(sizes) <= largest):
+            is_clear = anatomy >= _CLEAR_ANATOMY or series >= _SURE_SERIES
+            if groups.sets.connected(*pair):
+                continue
+            if anatomy >= _DUPLICATE_ANATOMY or (
+                matches
+                and sum(sizes) <= largest
+                and (doubts is None or is_clear or doubts.admit(pair))
+            ):
                 groups.join([pair])
         # Slices whose group has grown have new nearest neighbours outside it.
         before, numbers = numbers, groups.numbers()[rows]
