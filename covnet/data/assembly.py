@@ -119,7 +119,7 @@ def outline(
     unread = Decoded([""], [True], lesion=[True])
     rows = _slice_rows(items, dict.fromkeys(range(len(items)), unread), root, needs.classes)
     names = [
-        identifier(item.patient) if item.patient else item.source.patient or f"#{number}"
+        identifier(item.patient) if item.patient else f"{item.site}/{item.source.patient or number}"
         for number, item in enumerate(items)
     ]
     store, table = SliceStore(items, needs, reading), _with_patients(rows, items, names)
@@ -206,7 +206,7 @@ def _with_lone_images(table: pd.DataFrame, items: Sequence[Item]) -> pd.DataFram
 def _visit(item: Item) -> str:
     """Return the folders between an image and its patient's folder. No label has a say in them."""
     names = item.source.path.parent.parts
-    own = identifier((item.patient or "").rpartition(":")[2])
+    own = identifier((item.patient or "").rpartition(":")[2].removeprefix(f"{item.site}/"))
     places = [at for at, name in enumerate(names) if own and identifier(name) == own]
     return "".join(f"/{name}" for name in names[places[-1] + 1 :]) if places else ""
 

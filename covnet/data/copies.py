@@ -1,7 +1,7 @@
 """Slices that appear twice, pixel for pixel or rescaled, brightened or recompressed."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ _SLICES_PER_VOLUME = 64
 # Rescaled, brightened and recompressed copies of real slices score 0.98 or more.
 _SAME_ANATOMY = 0.95
 
+Images = Callable[[int], np.ndarray]
+
 
 class Pair(NamedTuple):
     """Two rows that show the same slice."""
@@ -28,54 +30,64 @@ class Pair(NamedTuple):
     likeness: float
 
 
-def find_copies(*cohorts: Cohort) -> list[Pair]:
+def find_copies(cohort: Cohort) -> list[Pair]:
     """Pair each copy with its first occurrence, and each slice with its near copies.
 
     Blank slices, slices without open lungs and slices of one volume are no copies of each other.
-    The rows of several cohorts are numbered one after the other.
     """
-    tables = [
-        cohort.table.assign(cohort=n).reset_index(names="row") for n, cohort in enumerate(cohorts)
-    ]
-    table = pd.concat(tables, ignore_index=True)
+    table = cohort.table
     table = table[table["open"].astype(bool)]
-    table = table.assign(item=table.groupby(["cohort", "item"]).ngroup())
+    rows, items = table.index.tolist(), table.groupby("item").ngroup().to_numpy()
     # Each fold of a cross-validation asks again, and so does the audit.
-    key = digest(VERSION, "copies", table["fingerprint"].tolist(), table["item"].tolist())
-    cache = cohorts[0].store.cache
-    if (stored := cache.get("sources", key)) is None:
-        found = _search(table.reset_index(drop=True), cohorts)
+    key = digest(VERSION, "copies", table["fingerprint"].tolist(), items.tolist())
+    if (stored := cohort.store.cache.get("sources", key)) is None:
+        found = _search(table.reset_index(drop=True), lambda at: cohort.thumbnail(rows[at]))
         stored = memoryview(json.dumps(found, default=int).encode())
-        cache.put("sources", key, bytes(stored))
-    rows = table.index.tolist()
+        cohort.store.cache.put("sources", key, bytes(stored))
     return [Pair(rows[a], rows[b], *rest) for a, b, *rest in json.loads(bytes(stored))]
 
 
-def _search(table: pd.DataFrame, cohorts: Sequence[Cohort]) -> list[Pair]:
-    owners, rows, items = (table[name].to_numpy() for name in ("cohort", "row", "item"))
+def is_flat(image: np.ndarray) -> bool:
+    """Say whether a thumbnail is so empty that anybody's scan may have the same."""
+    return bool(np.ptp(image) <= 0.01)
 
-    def image(at: int) -> np.ndarray:
-        return cohorts[int(owners[at])].thumbnail(rows[at])
 
+def sampled_rows(table: pd.DataFrame) -> list[int]:
+    """Return the rows that are worth a search: every image, and many slices of each volume."""
+    each = table.groupby("item").groups.values()
+    return [int(own[at]) for own in each for at in spread(len(own), _SLICES_PER_VOLUME)]
+
+
+def near_copies(image: Images, groups: np.ndarray, first: int = 0) -> list[Pair]:
+    """Pair images with their near copies in other groups.
+
+    Args:
+        image: Gives each thumbnail.
+        groups: The group of each.
+        first: The first one whose copies are wanted.
+    """
+    if len(set(groups.tolist())) < 2:
+        return []
+    signatures = np.stack([signature(image(at)) for at in range(len(groups))])
+    if not (shown := np.flatnonzero(~is_blank(signatures))).size:
+        return []
+    search = Lookalikes(signatures, shown.tolist(), same_tones=False)
+    nearest = search.nearest(np.flatnonzero(shown >= first), groups[shown], range(_CANDIDATES))
+    return [
+        Pair(a, b, False, round(likeness, 3))
+        for a, b in sorted({(min(pair), max(pair)) for pair in nearest})
+        if (likeness := as_copies(image(a), image(b))) >= _SAME_ANATOMY
+    ]
+
+
+def _search(table: pd.DataFrame, image: Images) -> list[Pair]:
+    items = table["item"].to_numpy()
     first = table.index.to_series().groupby(table["fingerprint"]).transform("min").to_numpy()
-    pairs = [
+    exact = [
         Pair(a, b, True, 1.0)
         for b, a in enumerate(first)
-        if items[a] != items[b] and np.ptp(image(a)) > 0.01
+        if items[a] != items[b] and not is_flat(image(a))
     ]
-    sample = [
-        int(own[at])
-        for own in table.groupby("item").indices.values()
-        for at in spread(len(own), _SLICES_PER_VOLUME)
-        if first[own[at]] == own[at]
-    ]
-    if not sample:
-        return pairs
-    signatures = np.stack([signature(image(at)) for at in sample])
-    if shown := np.flatnonzero(~is_blank(signatures)).tolist():
-        search = Lookalikes(signatures, shown, same_tones=False)
-        nearest = search.nearest(np.arange(len(shown)), items[sample][shown], range(_CANDIDATES))
-        for a, b in sorted({(sample[min(pair)], sample[max(pair)]) for pair in nearest}):
-            if (likeness := as_copies(image(a), image(b))) >= _SAME_ANATOMY:
-                pairs.append(Pair(a, b, False, round(likeness, 3)))
-    return pairs
+    rows = [row for row in sampled_rows(table) if first[row] == row]
+    near = near_copies(lambda at: image(rows[at]), items[rows])
+    return exact + [Pair(rows[a], rows[b], *rest) for a, b, *rest in near]

@@ -31,6 +31,7 @@ class Item:
         slice_labels: The classes of its slices without and with a lesion, if its lesion mask
             labels each slice. None for a class leaves those slices out.
         folder: A folder that holds this patient's scans alone, whatever their ids say.
+        site: Within what its ids are numbered, if they are not unique in the dataset.
         row: Where a table describes it, for messages.
         screened: Whether it must show lungs to be used. Published datasets are used whole.
     """
@@ -44,6 +45,7 @@ class Item:
     columns: Mapping[str, str] = field(default_factory=dict)
     slice_labels: tuple[str | None, str | None] | None = None
     folder: Path | None = None
+    site: str | None = None
     row: str | None = None
     screened: bool = True
 

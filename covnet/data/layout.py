@@ -8,7 +8,9 @@ from pathlib import Path
 from statistics import median
 
 from covnet.data.classes import spelling
+from covnet.data.given_masks import stem_of
 from covnet.data.items import Item
+from covnet.data.numbering import SITE, under
 from covnet.data.splits import PART_NAMES
 from covnet.errors import CovnetError
 from covnet.imaging.identifiers import identifier
@@ -17,7 +19,6 @@ _MIN_PATIENTS = 6  # three folds of two classes
 _MAX_IDS = 2  # One person may have a second id. A folder with more holds several people.
 _MIN_CROWD = 3  # Scans in a typical folder, from which it may as well be a site as a patient.
 _DATE = r"(19|20)\d\d[-_.]?[01]\d([-_.]?[0-3]\d)?|\d\d?[-_.]\d\d?[-_.](19|20)\d\d"
-_SITE = re.compile(r"(?<![a-z])site|hospital|cent(er|re)|clinic|scanner|batch")
 _PERSON = re.compile(r"patient|subject|person|case|^(p|pt|pat|sub)[-_]?\d+$")
 _SCAN = re.compile(
     rf"study|series|visit|scan|session|ses-|follow|baseline|dicom|nifti|kernel|{_DATE}"
@@ -117,14 +118,13 @@ def _by_levels(item: Item, top: Path, levels: list[str]) -> Item:
             "data.patient_folders is true, false, or the folders inside a class, with one of them "
             "called `patient` or `number`: for example site/patient."
         )
-    names = item.source.path.relative_to(top).parts
-    if item.source.kind != "nifti":  # a volume can stand in the place of its patient's folder
-        names = _folders(item, top)
+    names = _folders(item, top)
+    if item.source.kind not in ("image", "dicom"):  # a volume can stand for its patient's folder
+        names += (stem_of(item.source.path).name,)
     found = dict(zip(levels, names, strict=False))
-    patient = found.pop("patient", None)
-    if found.pop("number", None):
-        patient = "/".join([top.name, *names[: levels.index("number") + 1]])
-    return replace(item, patient=patient, columns={**found, **item.columns})
+    patient, number = found.pop("patient", None), found.pop("number", None)
+    named = replace(item, patient=patient or number, columns={**found, **item.columns})
+    return under("/".join([top.name, *names[: levels.index("number")]]), named) if number else named
 
 
 def _named(placed: Sequence[Placed]) -> list[Item]:
@@ -163,7 +163,7 @@ def _check_not_sites(contents: dict[Path, list[Item]]) -> None:
         return
     size = median(map(len, scans.values()))
     crowded = size >= _MIN_CROWD and not mostly(_SCAN, inner)
-    if crowded or mostly(_SITE, outer) or (size > 1 and mostly(_PERSON, inner)):
+    if crowded or mostly(SITE, outer) or (size > 1 and mostly(_PERSON, inner)):
         example = max(contents, key=lambda folder: len(scans[folder]))
         raise CovnetError(
             f"It is ambiguous whether {example} is one patient or a site with several patients. "

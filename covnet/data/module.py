@@ -22,6 +22,7 @@ from covnet.data.classes import order_classes, order_grades
 from covnet.data.cohort import Cohort
 from covnet.data.items import Finder, Item, Listing, refuse, report
 from covnet.data.needs import Needs, OpenLungs
+from covnet.data.numbering import numbered
 from covnet.data.open_slices import keep_open_slices
 from covnet.data.siblings import NoSuchFoldError, check_siblings, has_fold
 from covnet.data.splits import PublishedSplit, Splitter, group_values
@@ -46,6 +47,8 @@ class SliceData(LightningDataModule):
         fold: The fold to test on. By default the dataset's own split, or else the first fold.
         folds: The number of folds.
         group: A column, such as the hospital. Each of its values is then a fold.
+        numbered_within: A column, such as the hospital, if each of its values numbers its own
+            patients; `folder` if each folder in the root does; `all` if ids are unique.
         seed: The split's seed. `seed_everything` never changes the split.
         positive: The positive class of a binary task, if the class names do not show it.
         order: The classes from the lowest to the highest, if they are grades.
@@ -79,6 +82,7 @@ class SliceData(LightningDataModule):
     views: int = 1
     batch_size: int = 32
     num_workers: int | None = None
+    numbered_within: str | None = field(default=None, kw_only=True)
 
     title: ClassVar[str]
     """The dataset's name in reports."""
@@ -115,6 +119,9 @@ class SliceData(LightningDataModule):
     def identify(self, items: Sequence[Item]) -> list[Item]:
         """Add what the layout says about patients, once masks and other files are left out."""
         return list(items)
+
+    def _identified(self, items: Sequence[Item]) -> list[Item]:
+        return numbered(self.identify(items), self.location, self.numbered_within, self.group)
 
     @property
     def location(self) -> Path:
@@ -175,7 +182,7 @@ class SliceData(LightningDataModule):
         """The most folds that a cross-validation can have. Reading may yet empty a group."""
         if self.group is None:
             return self.folds
-        return len(group_values(self.group, self.identify(self.found.items)))
+        return len(group_values(self.group, self._identified(self.found.items)))
 
     def needs(self, classes: Sequence[str]) -> Needs:
         """Return the needs of a classifier that takes the data as these settings give it."""
@@ -191,7 +198,9 @@ class SliceData(LightningDataModule):
 
         It has at least as many patients as the true cohort, so what it fails, that would fail too.
         """
-        cohort = outline(self.title, self.found, self.location, needs, self.reading, self.identify)
+        cohort = outline(
+            self.title, self.found, self.location, needs, self.reading, self._identified
+        )
         if self.protocol != "patient" or any(item.slice_labels for item in cohort.items):
             return cohort.with_parts(pd.Series("train", cohort.table.index))
         cohort = cohort.with_parts(self.splitter.parts(cohort))
@@ -216,7 +225,7 @@ class SliceData(LightningDataModule):
         settled: dict[str, str] = {}
         for split in map(require_columns, (self.siblings or {}).values()):
             settled = dict(zip(split["path"], split["patient"], strict=True)) | settled
-        return assemble(self.title, found, root, needs, reading, self.identify, stored, settled)
+        return assemble(self.title, found, root, needs, reading, self._identified, stored, settled)
 
     def split(self, needs: Needs) -> Cohort:
         """Return the slices that count, in their training, validation and test sets."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Hashable, Iterator
 
 import numpy as np
@@ -11,30 +10,17 @@ from scipy.cluster.hierarchy import DisjointSet
 from covnet.data.cohort import Cohort
 from covnet.data.copies import find_copies
 from covnet.data.items import Item
+from covnet.data.numbering import is_counter
 from covnet.data.patients import SIGNATURE_BYTES, infer_patients
 from covnet.data.store import VERSION, SliceStore
 from covnet.imaging.dicom.patients import key_of
 from covnet.imaging.identifiers import identifier
 from covnet.storage.cache import digest
 
-_COUNTER = re.compile(
-    r"(.*/)?((pt|pat|patient|paciente|sub|subj|subject|case|person|participant|id|no|study|scan"
-    r"|anon|anonymous|covid|normal|control|healthy)[\W_]*)*([pnsc][\W_]*)?(0*\d{1,3}|[a-z])"
-)
-
 
 def has_patient(item: Item) -> bool:
     """Say whether the dataset or a header tells whose an item is."""
     return bool(item.patient or item.source.patient)
-
-
-def is_counter(patient: str) -> bool:
-    """Say whether an id is one that any collection may give to somebody.
-
-    >>> [is_counter(text) for text in ("1", "patient_007", "4711", "NCP_277")]
-    [True, True, False, False]
-    """
-    return bool(_COUNTER.fullmatch(identifier(patient)))
 
 
 def name_patients(cohort: Cohort) -> list[str]:
@@ -83,7 +69,8 @@ def _links(cohort: Cohort) -> Iterator[tuple[int, Hashable]]:
             if (key := key_of(item.patient)) and (key in unnamed or not is_counter(item.patient)):
                 yield number, ("header", key)
         if item.source.patient and not (one_header and item.patient):
-            yield number, ("header", item.source.patient)
+            is_local = item.site and is_counter(item.source.tag("PatientID") or "")
+            yield number, (("header", item.site) if is_local else "header", item.source.patient)
         if item.folder:
             yield number, ("folder", item.folder)
     if not all(map(has_patient, items)):

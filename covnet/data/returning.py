@@ -1,30 +1,36 @@
 """Which patients of other data a model has already been trained on."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.stats import norm
 
 from covnet.data.cohort import Cohort
-from covnet.data.copies import find_copies
-from covnet.data.likeness import compare, signature
-from covnet.data.people import is_counter
-from covnet.imaging.dicom.patients import key_of
-from covnet.imaging.identifiers import identifier
+from covnet.data.copies import is_flat, near_copies, sampled_rows
+from covnet.data.likeness import Likeness, compare, signature
+from covnet.data.numbering import is_counter
+from covnet.data.roster import Roster, patient_ids
 from covnet.segmentation.open_lungs import spread
 
-_PSEUDONYM = re.compile(r"(patient|inferred)-\d{4,}x*")
 _SLICES = 5
-_RIVALS = 15
-_RISK = 0.01
+_RIVALS = 31
+_WITNESSES = 64  # So many namesakes settle whether two collections share their numbering.
+# A follow-up is among the share q of patients who look most like it with probability q ** 0.25.
+_FOLLOW_UP = 0.25
+_ODDS_OF_STRANGERS = 10
 _SAME_ANATOMY = 0.7
 
 
-def returning_patients(new: Cohort, trained: pd.DataFrame, old: Cohort | None) -> set[str]:
+class Overlap(NamedTuple):
+    """The patients who are known to a model, and whether the others are known to be new."""
+
+    patients: set[str]
+    is_settled: bool
+
+
+def returning_patients(new: Cohort, trained: pd.DataFrame, roster: Roster) -> Overlap:
     """Return the patients of `new` whom an id, a header or a copied slice shows to be known.
 
     Two collections may both have a patient `1`, so for such ids the anatomy decides.
@@ -32,83 +38,96 @@ def returning_patients(new: Cohort, trained: pd.DataFrame, old: Cohort | None) -
     Args:
         new: The other data.
         trained: The training and validation rows of the run's `split.csv`.
-        old: Those rows with their headers and pixels, if the training data is still there.
+        roster: What is known of the run's patients.
     """
-    table = new.table
-    known = set(table["patient"][table["fingerprint"].isin(trained["fingerprint"])])
-    holders: dict[str, str] = {}
-    for name in trained["patient"].unique():
-        if not _PSEUDONYM.fullmatch(name):
-            holders[_key(name.partition(":")[2] or name)] = holders[_key(name)] = name
-    if old is not None:
-        holders |= {key: name for name, key, _ in _ids(old)}
-        copies = (sorted(pair[:2]) for pair in find_copies(new, old))
-        known |= {table["patient"][int(a)] for a, b in copies if a < len(new) <= b}
-    namesakes = {}
-    for name, key, text in _ids(new):
-        if key not in holders:
+    table, learnt = new.table, set(trained["patient"])
+    equal = table[table["fingerprint"].isin(trained["fingerprint"]) & table["open"].astype(bool)]
+    known = {
+        str(name)
+        for name, rows in equal.groupby("patient").groups.items()
+        if not all(is_flat(new.thumbnail(row)) for row in rows)
+    }
+    known |= _with_near_copies(new, roster, learnt)
+    namesakes: dict[str, set[str]] = {}
+    for name, key, text in patient_ids(new):
+        if not (holders := roster.holders(key)):
             continue
-        if not is_counter(text):
+        if is_counter(text):
+            namesakes.setdefault(name, holders)  # the first id is the most specific
+        elif holders & learnt:
             known.add(name)
-        elif old is not None and holders[key] in set(old.table["patient"]):
-            namesakes[name] = holders[key]
-        elif not identifier(text).isdigit():
-            known.add(name)
-    if old is not None and namesakes:
-        known |= _alike(new, old, namesakes)
-    return known
+    suspects = {name for name, holders in namesakes.items() if holders & learnt} - known
+    is_whole = roster.covers(trained)
+    if not suspects:
+        return Overlap(known, is_whole)
+    alike, odds = _Faces(new, roster).weigh(namesakes)
+    if odds > 0:
+        return Overlap(known | suspects, is_whole)
+    return Overlap(known | (alike & suspects), is_whole and -odds > np.log(_ODDS_OF_STRANGERS))
 
 
-def _key(text: str) -> str:
-    return key_of(text) or identifier(text)
+def _with_near_copies(new: Cohort, roster: Roster, learnt: set[str]) -> set[str]:
+    table = new.table
+    old = [number for number, (name, *_) in enumerate(roster.images) if name in learnt]
+    rows = sampled_rows(table[table["open"].astype(bool)])
+
+    def image(at: int) -> np.ndarray:
+        return roster.image(old[at]) if at < len(old) else new.thumbnail(rows[at - len(old)])
+
+    sides = np.repeat([0, 1], [len(old), len(rows)])
+    pairs = near_copies(image, sides, first=len(old))
+    return {table["patient"][rows[pair.second - len(old)]] for pair in pairs}
 
 
-def _ids(cohort: Cohort) -> Iterator[tuple[str, str, str]]:
-    """Yield each patient with the key and the text of every id that they have."""
-    rows = cohort.table.drop_duplicates("item")
-    seen = set()
-    for number, name in zip(rows["item"], rows["patient"], strict=True):
-        item = cohort.items[number]
-        text = (item.patient or "").removeprefix(f"{item.columns.get('source')}:")
-        if text and (name, text) not in seen:
-            seen.add((name, text))
-            yield name, _key(text), text
-        if item.source.patient:
-            header = item.source.tag("PatientID") or ""
-            by_id = key_of(header) == item.source.patient
-            yield name, item.source.patient, header if by_id else item.source.patient
+class _Faces:
+    """Compares new patients with those of a roster."""
 
+    def __init__(self, new: Cohort, roster: Roster) -> None:
+        rows = new.table.groupby("patient").indices
+        self._images: dict[str, list[int]] = defaultdict(list)
+        for number, (name, *_) in enumerate(roster.images):
+            self._images[name].append(number)
+        self._labels = {name: label for name, label, _ in roster.images}
 
-def _alike(new: Cohort, old: Cohort, namesakes: dict[str, str]) -> set[str]:
-    """Return the new patients who look more like their namesakes than strangers would.
+        def signatures(name: str, *, is_new: bool) -> list[np.ndarray]:
+            own, image = (rows, new.thumbnail) if is_new else (self._images, roster.image)
+            return [signature(image(own[name][at])) for at in spread(len(own[name]), _SLICES)]
 
-    One follow-up scan may show little of that. So if the namesakes as a whole are alike, the two
-    collections share their numbering, and all count as known.
-    """
-    rows: dict[Cohort, dict[str, list[int]]] = {new: defaultdict(list), old: defaultdict(list)}
-    for cohort, by_patient in rows.items():
-        for row, name in enumerate(cohort.table["patient"]):
-            by_patient[name].append(row)
+        self._signatures = cache(signatures)
+        self._rng = np.random.default_rng(0)
 
-    @cache
-    def signatures(cohort: Cohort, name: str) -> list[np.ndarray]:
-        own = rows[cohort][name]
-        return [signature(cohort.thumbnail(own[at])) for at in spread(len(own), _SLICES)]
+    def weigh(self, namesakes: dict[str, set[str]]) -> tuple[set[str], float]:
+        """Return who is clearly their namesake, and the log-odds that all are.
 
-    def likeness(name: str, other: str) -> float:
-        return max(
-            compare(a, b).anatomy for a in signatures(new, name) for b in signatures(old, other)
-        )
+        One follow-up scan may show little likeness, and many together show much.
+        """
+        alike, odds = set(), 0.0
+        for count, name in enumerate(self._rng.permutation(sorted(namesakes)).tolist()):
+            if not (holders := sorted(namesakes[name] & self._images.keys())):
+                continue
+            own = self._likeness(name, holders)
+            if count >= _WITNESSES and own.anatomy < _SAME_ANATOMY:
+                continue
+            rivals = self._rivals(holders)
+            closer = sum(self._likeness(name, [rival]).series >= own.series for rival in rivals)
+            if not closer and own.anatomy >= _SAME_ANATOMY:
+                alike.add(name)
+            if count < _WITNESSES:
+                # Among strangers these shares are uniform, also for the best of several holders.
+                shares = 1 - (1 - np.array([closer, closer + 1]) / (len(rivals) + 1)) ** len(
+                    holders
+                )
+                shares = shares.clip([0, 1e-9], [1 - 1e-9, 1])
+                odds += float(np.log(np.ptp(shares**_FOLLOW_UP) / np.ptp(shares)))
+        return alike, odds
 
-    everyone, rng = list(rows[old]), np.random.default_rng(0)
-    places, sure = [], set()
-    for name, namesake in namesakes.items():
-        rivals = [str(n) for n in rng.permutation(everyone) if n != namesake][:_RIVALS]
-        own = likeness(name, namesake)
-        closer = sum(likeness(name, rival) >= own for rival in rivals)
-        places.append((closer + 0.5) / (len(rivals) + 1))
-        if not closer and own >= _SAME_ANATOMY:
-            sure.add(name)
-    # Among strangers the places are uniform, so their normal scores sum to a normal value.
-    together = norm.cdf(norm.ppf(places).sum() / np.sqrt(len(places))) < _RISK
-    return set(namesakes) if together else sure
+    def _likeness(self, name: str, others: list[str]) -> Likeness:
+        theirs = [each for other in others for each in self._signatures(other, is_new=False)]
+        pairs = [compare(a, b) for a in self._signatures(name, is_new=True) for b in theirs]
+        return Likeness(*np.max(pairs, axis=0))
+
+    def _rivals(self, holders: list[str]) -> list[str]:
+        """Draw others, first of the same class: both collections may number class by class."""
+        others = self._rng.permutation(sorted(self._images.keys() - set(holders))).tolist()
+        label = self._labels[holders[0]]
+        return sorted(others, key=lambda other: self._labels[other] != label)[:_RIVALS]

@@ -4,7 +4,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from importlib.util import find_spec
@@ -15,13 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from covnet.data.phantom import draw_patient
-from covnet.errors import CovnetError
+from covnet.errors import CovnetError, listing
 from covnet.inference.predictor import Predictor
 from covnet.models import FusionNetwork
 
 _TOLERANCE, _FEATURE_TOLERANCE = 1e-3, 0.05
 _OPSET = 18
 _PROBE_SIDE = 224
+_NO_PACKAGES = (
+    'The ONNX packages are not installed. In covnet\'s folder, run: pip install ".[onnx]"'
+)
 _WITHOUT_ONNX = "To export the checkpoint and the model card alone, pass --skip_onnx."
 
 
@@ -41,67 +44,86 @@ def to_onnx(model: Predictor) -> bytes:
 
     An attention head adds the output `attention`, (N,), whose softmax weighs a scan's slices.
     """
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise CovnetError(
-            'The ONNX packages are not installed. In covnet\'s folder, run: pip install ".[onnx]". '
-            + _WITHOUT_ONNX
-        )
-    for key, branch in model.network.branches.items():
-        if cause := _plain_obstacle(model.network, key):
-            raise _refusal(f"The branch {key!r} ({branch.name})", cause)
+    if has_obstacles(model):
+        raise refusal(obstacles(model))
     names = ["probabilities", *["attention"] * (model.network.spec.head.kind == "attention")]
 
     def answer(slices: Tensor) -> tuple[Tensor, ...]:
         each = model.each(model.canvas(slices))
-        return (each[..., :-1].softmax(2).mean(1), each[..., -1].mean(1))[: len(names)]
+        risks = model.as_risks(each[..., :-1].log_softmax(2).logsumexp(1)).softmax(1)
+        return (risks, each[..., -1].mean(1))[: len(names)]
 
-    phantoms = (draw_patient(n, diseased=n > 0, slices=2, size=_PROBE_SIDE).slices for n in (0, 1))
-    probes = model.canvas(torch.from_numpy(np.concatenate(list(phantoms)))[:, None] / 255)
     try:
-        graph = _checked(_Graph(model, answer), probes, names, _TOLERANCE)
+        graph = _checked(_Graph(model, answer), _probes(model), names, _TOLERANCE)
     except _Failure as failure:
-        raise _blame(model.network, probes, str(failure)) from failure
+        head = _reason(f"The {model.network.spec.head.kind} head", str(failure))
+        raise refusal(obstacles(model) or [head]) from failure
     graph.metadata_props.add(key="classes", value=json.dumps(model.classes))
     return bytes(graph.SerializeToString())
 
 
-def _refusal(part: str, cause: str) -> CovnetError:
-    return CovnetError(f"{part} cannot be exported to ONNX: {cause}. {_WITHOUT_ONNX}")
+def has_obstacles(model: Predictor) -> bool:
+    """Say whether it is plain, without trying, that a model cannot become a graph."""
+    network = model.network
+    return not _has_packages() or any(any(_plain_causes(network, key)) for key in network.branches)
 
 
-def _plain_obstacle(network: FusionNetwork, key: str) -> str | None:
-    spec = network.branches[key].spec
-    sources = {name.partition("/")[0] for name in spec.masks.values()}
-    if spec.columns:
-        return "it needs the columns of a table, and the graph takes only slices"
-    if "given" in sources:
-        return "it needs masks that come with each scan, and the graph takes only slices"
-    if classical := sorted(sources - {"unet"}):
-        return f"its {classical[0]} mask is computed outside torch. Train it with `mask: unet`"
-    if "unet/field" in spec.masks.values():
-        return "the outline around the lungs is computed outside torch"
-    if sources and network.spec.unet_scout is None:
-        return "its U-Net's masks are cleaned outside torch. Train it with the built-in segmenter"
-    return None
-
-
-class _Failure(Exception):
-    """Why a module did not become a faithful graph."""
-
-
-def _blame(network: FusionNetwork, probes: Tensor, cause: str) -> CovnetError:
-    """Find the branch that fails by itself. If there is none, it is the head."""
+def obstacles(model: Predictor) -> list[str]:
+    """Return a sentence for everything that keeps any branch out of a graph."""
+    network = model.network
+    reasons = [] if _has_packages() else [_NO_PACKAGES]
 
     def block(key: str, slices: Tensor) -> tuple[Tensor]:
         branch = network.branches[key]
         return (branch.scaler(branch.selection(network.extract(slices, [key])[key])),)
 
     for key, branch in network.branches.items():
-        try:
-            _checked(_Graph(network, partial(block, key)), probes, ["features"], _FEATURE_TOLERANCE)
-        except _Failure as failure:
-            return _refusal(f"The branch {key!r} ({branch.name})", str(failure))
-    return _refusal(f"The {network.spec.head.kind} head", cause)
+        if not (causes := list(_plain_causes(network, key))) and _has_packages():
+            graph = _Graph(network, partial(block, key))
+            try:
+                _checked(graph, _probes(model), ["features"], _FEATURE_TOLERANCE)
+            except _Failure as failure:
+                causes = [str(failure)]
+        reasons += [_reason(f"The branch {key!r} ({branch.name})", cause) for cause in causes]
+    return reasons
+
+
+def refusal(reasons: Sequence[str]) -> CovnetError:
+    """Return the error for a model that has no graph."""
+    return CovnetError(f"There is no graph for this model. {_WITHOUT_ONNX}{listing(reasons)}")
+
+
+def _has_packages() -> bool:
+    return all(map(find_spec, ("onnx", "onnxscript", "onnxruntime")))
+
+
+def _probes(model: Predictor) -> Tensor:
+    phantoms = (draw_patient(n, diseased=n > 0, slices=2, size=_PROBE_SIDE).slices for n in (0, 1))
+    probes: Tensor = model.canvas(torch.from_numpy(np.concatenate(list(phantoms)))[:, None] / 255)
+    return probes
+
+
+def _reason(part: str, cause: str) -> str:
+    return f"{part} cannot be exported to ONNX: {cause}."
+
+
+def _plain_causes(network: FusionNetwork, key: str) -> Iterator[str]:
+    spec = network.branches[key].spec
+    sources = {name.partition("/")[0] for name in spec.masks.values()}
+    if spec.columns:
+        yield "it needs the columns of a table, and the graph takes only slices"
+    if "given" in sources:
+        yield "it needs masks that come with each scan, and the graph takes only slices"
+    for classical in sorted(sources - {"unet", "given"}):
+        yield f"its {classical} mask is computed outside torch. Train it with `mask: unet`"
+    if "unet/field" in spec.masks.values():
+        yield "the outline around the lungs is computed outside torch"
+    if "unet" in sources and network.spec.unet_scout is None:
+        yield "its U-Net's masks are cleaned outside torch. Train it with the built-in segmenter"
+
+
+class _Failure(Exception):
+    """Why a module did not become a faithful graph."""
 
 
 def _checked(module: _Graph, probes: Tensor, names: list[str], tolerance: float) -> Any:
@@ -122,6 +144,7 @@ def _checked(module: _Graph, probes: Tensor, names: list[str], tolerance: float)
                 verbose=False,
             )
             assert program is not None
+            _avoid_double_matmul(program.model)
             graph = _without_notes(program.model_proto)
             options = onnxruntime.SessionOptions()
             options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
@@ -135,6 +158,26 @@ def _checked(module: _Graph, probes: Tensor, names: list[str], tolerance: float)
     if not difference <= tolerance:
         raise _Failure(f"onnxruntime's results differ from covnet's by {difference:.1g}")
     return graph
+
+
+def _avoid_double_matmul(model: Any) -> None:
+    """Write float64 products as `Einsum`.
+
+    Before 1.26, onnxruntime fuses a `MatMul` with its neighbours into an operation that takes no
+    float64, and then cannot load the graph.
+    """
+    from onnxscript import ir
+
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        if node.op_type == "MatMul" and node.outputs[0].dtype == ir.DataType.DOUBLE:
+            left, right = (len(getattr(value, "shape", ())) for value in node.inputs)
+            first, second = (
+                ("j", "ij", "...ij")[min(left, 3) - 1],
+                ("j", "jk", "...jk")[min(right, 3) - 1],
+            )
+            result = "..." * (max(left, right) > 2) + "i" * (left > 1) + "k" * (right > 1)
+            node.op_type = "Einsum"
+            node.attributes["equation"] = ir.AttrString("equation", f"{first},{second}->{result}")
 
 
 def _asinh(x: Any) -> Any:

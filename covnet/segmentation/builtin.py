@@ -12,6 +12,7 @@ from torch import Tensor
 from covnet.imaging import Canvas
 from covnet.segmentation.masker import Masker
 from covnet.segmentation.open_lungs import has_lungs, lung_area, spread
+from covnet.segmentation.polarity import is_inverted
 from covnet.segmentation.views import VIEWS, describe
 from covnet.segmentation.weights import BUILTIN_WEIGHTS, read_weights
 
@@ -34,6 +35,7 @@ _BLANK_RANGE = 0.05
 OTHER_WINDOW = "It does not look like a lung window."
 """The one reason of :func:`unsuitable` under which a scan is still an axial chest CT."""
 _NO_LUNGS = "It shows no lungs."
+_INVERTED = "It does not look like a chest CT with dark air: its grey levels may be inverted."
 _REASONS = {
     "reformat": "It looks like a coronal or sagittal view, not an axial one.",
     "window": OTHER_WINDOW,
@@ -71,6 +73,8 @@ def unsuitable(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> str | None:
     probes = slices[spread(len(slices), _PROBED_SLICES)]
     if not probes.numel() or probes.max() - probes.min() < _BLANK_RANGE:
         return "It is blank."
+    if is_inverted(probes):
+        return _INVERTED
     areas, views = _look(probes, weights)
     least = _MIN_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _MIN_IN_IMAGE
     # The slices with the most lung show the view best.

@@ -80,6 +80,11 @@ class RunFolder:
         return self.path / "split.csv"
 
     @property
+    def roster(self) -> Path:
+        """What it takes to recognise the patients. The folds of a cross-validation share it."""
+        return (self.parent if self.is_fold else self).path / "roster.zip"
+
+    @property
     def best(self) -> Path:
         """The model of the best epoch."""
         return self.path / "best.ckpt"

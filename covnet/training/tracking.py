@@ -20,7 +20,7 @@ from covnet import ranks
 from covnet.evaluation.metrics import confusions
 from covnet.evaluation.report.curves import charts
 from covnet.evaluation.results import Results
-from covnet.evaluation.summary import levels
+from covnet.evaluation.summary import LEVELS
 from covnet.storage.atomic import write_text
 from covnet.storage.checkpoint import read_checkpoint
 from covnet.storage.run_folder import RunFolder
@@ -213,7 +213,7 @@ def log_results(logger: RunLogger | None, results: Results, *, pictures: bool) -
 
     run, metrics = logger.experiment, results.metrics
     run.summary.update({"protocol": metrics["protocol"], "patients": metrics["patients"]})
-    for level in levels(metrics):
+    for level in (level for level in LEVELS if level in metrics):
         for name, metric in metrics[level].items():
             for key, suffix in (("value", ""), ("low", "_low"), ("high", "_high")):
                 run.summary[f"test/{level}/{name}{suffix}"] = metric[key]

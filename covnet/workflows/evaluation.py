@@ -13,10 +13,8 @@ from covnet.data.classes import match_classes
 from covnet.data.cohort import Cohort
 from covnet.data.column_checks import check_subgroups, without_unknown_values
 from covnet.data.items import fault
-from covnet.data.needs import Needs
 from covnet.data.open_slices import keep_open_slices
 from covnet.data.reading import is_long
-from covnet.data.returning import returning_patients
 from covnet.errors import CovnetError, listing
 from covnet.evaluation.results import Results, read_appendix
 from covnet.evaluation.scoring import limited, score
@@ -27,6 +25,7 @@ from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv, write_csv
 from covnet.training.launch import start
 from covnet.workflows.configs import Config, Overrides, Source, layers, leaves, stack
+from covnet.workflows.overlap import overlap_with
 from covnet.workflows.preparation import prepare
 from covnet.workflows.settings import Settings
 from covnet.workflows.stored import stored_config
@@ -141,7 +140,7 @@ def _on_other_data(
         match_classes(settings.data.label_names, model.classes)
         prepare(settings.data, needs, model, runtime)
     everyone = keep_open_slices(settings.data.read(needs), needs).with_parts(None)
-    known = _known_patients(everyone, run, needs) if run else set()
+    known, is_settled = overlap_with(everyone, run, needs)
     seen = everyone.table["patient"].isin(known)
     if seen.all():
         ranks.fail(
@@ -154,7 +153,7 @@ def _on_other_data(
         check_subgroups(cohort, settings.reporting.subgroups)
     results = _scored(model, cohort, list(range(len(cohort))), settings)
     about = {
-        "protocol": "external",
+        "protocol": "external" if is_settled else "unverified",
         "fold": None,
         "left_out": int(seen.sum()),
         "known_patients": len(known),
@@ -171,22 +170,3 @@ def _on_other_data(
         refused["path"] = [os.path.relpath(p, settings.data.location) for p in refused["path"]]
         ranks.on_first(lambda: write_csv(target.path / "refused.csv", refused))
     return results
-
-
-def _known_patients(new: Cohort, run: RunFolder, needs: Needs) -> set[str]:
-    """Return the patients of other data that any fold of a run has trained or validated on."""
-    splits = pd.concat([read_csv(each.split) for each in run.folds or [run]])
-    trained = splits[splits["part"].isin(["train", "val"])].drop_duplicates(["path", "slice"])
-    data, old = Settings([_stored(run, "data")]).data, None
-    if data.location.is_dir():
-        present = trained[[(data.location / path).exists() for path in trained["path"]]]
-        try:
-            old = data.read(needs, present.reset_index(drop=True), only_stored=True)
-        except CovnetError as error:
-            log.info("%s", str(error).partition(".")[0])
-    if old is None:
-        log.info(
-            "The run's own data cannot be read, so its patients are recognised only by the ids in "
-            "split.csv and by equal pixels, and not by DICOM headers."
-        )
-    return ranks.on_first_patiently(lambda: returning_patients(new, trained, old))

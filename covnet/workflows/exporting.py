@@ -13,7 +13,7 @@ from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.report.card import model_card
 from covnet.evaluation.results import read_appendix
 from covnet.inference.checkpoints import load, save
-from covnet.inference.onnx_graph import to_onnx
+from covnet.inference.onnx_graph import obstacles, refusal, to_onnx
 from covnet.inference.predictor import Predictor
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.branch import Extractors
@@ -51,7 +51,7 @@ def export(
         raise CovnetError(
             f"The {head} head stores the features of training slices, which are patient data, so "
             "it is not exported. Train again with --model.head.kind=logistic or linear_svm. The "
-            "features are cached, so that is quick."
+            f"features are cached, so that is quick.{'' if skip_onnx else _besides(model)}"
         )
     card = _card(model, Path(run).expanduser(), onnx=not skip_onnx)
     graph = None if skip_onnx else to_onnx(model)
@@ -61,6 +61,12 @@ def export(
             scratch.write_bytes(graph)
     write_text(target.path / "README.md", card)
     return target.path
+
+
+def _besides(model: Predictor) -> str:
+    """Say now what would be refused after that training too."""
+    reasons = obstacles(model)
+    return f" {refusal(reasons)}" if reasons else ""
 
 
 def _card(model: Predictor, path: Path, *, onnx: bool) -> str:

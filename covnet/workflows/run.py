@@ -28,6 +28,7 @@ from covnet.training.launch import listed, make_trainer, quiet_lightning, requeu
 from covnet.training.task import Task
 from covnet.training.tracking import RunLogger, log_results, tracked
 from covnet.workflows.configs import Config, write_config
+from covnet.workflows.overlap import keep_roster
 from covnet.workflows.preliminary import Preliminaries
 from covnet.workflows.progress import (
     can_continue,
@@ -91,6 +92,7 @@ def run(
                 run(own_config, own_folder, extractors, split=own_split)
             task = make_task(settings, extractors, None, earlier.results)
             cohort = new_cohort(settings, task, runtime, split, final=True)
+        ranks.on_first_patiently(lambda: keep_roster(folder, cohort))
         _announce(settings, task, cohort, runtime, folder)
         with _tracked(settings, runtime, folder) as tracker:
             # A fitted head has nothing to continue.
