@@ -85,9 +85,7 @@ def _check_unique(
     divisions = {
         heading: [item.columns.get(heading, "") for item in items]
         for heading in headings
-        if heading == chosen
-        or SITE.search(identifier(heading))
-        or _COLLECTION.match(plain(heading))
+        if heading == chosen or SITE.search(heading.casefold()) or _COLLECTION.match(plain(heading))
     }
     if any(item.row for item in items):  # without a table, the layout has been asked about
         divisions[_FOLDER] = [_folder(item, root) for item in items]

@@ -19,7 +19,7 @@ _RIVALS = 31
 _WITNESSES = 64  # So many namesakes settle whether two collections share their numbering.
 # A follow-up is among the share q of patients who look most like it with probability q ** 0.25.
 _FOLLOW_UP = 0.25
-_ODDS_OF_STRANGERS = 10
+_CLEAR_ODDS = 10
 _SAME_ANATOMY = 0.7
 
 
@@ -48,22 +48,26 @@ def returning_patients(new: Cohort, trained: pd.DataFrame, roster: Roster) -> Ov
         if not all(is_flat(new.thumbnail(row)) for row in rows)
     }
     known |= _with_near_copies(new, roster, learnt)
-    namesakes: dict[str, set[str]] = {}
-    for name, key, text in patient_ids(new):
-        if not (holders := roster.holders(key)):
+    # Folders and an anonymiser may both count from 1, so each pair of origins is weighed apart.
+    numberings: dict[tuple[str, str], dict[str, set[str]]] = defaultdict(dict)
+    for name, own in patient_ids(new):
+        holders = roster.holders(own.key)
+        if not is_counter(own.text):
+            known |= {name for _, holder in holders if holder in learnt}
             continue
-        if is_counter(text):
-            namesakes.setdefault(name, holders)  # the first id is the most specific
-        elif holders & learnt:
-            known.add(name)
-    suspects = {name for name, holders in namesakes.items() if holders & learnt} - known
-    is_whole = roster.covers(trained)
-    if not suspects:
-        return Overlap(known, is_whole)
-    alike, odds = _Faces(new, roster).weigh(namesakes)
-    if odds > 0:
-        return Overlap(known | suspects, is_whole)
-    return Overlap(known | (alike & suspects), is_whole and -odds > np.log(_ODDS_OF_STRANGERS))
+        for origin in {origin for origin, _ in holders}:
+            same = {holder for theirs, holder in holders if theirs == origin}
+            numberings[own.origin, origin].setdefault(name, same)  # the most specific comes first
+    faces, doubtful, placed = _Faces(new, roster), set[str](), set[str]()
+    for _, namesakes in sorted(numberings.items()):
+        suspects = {name for name, holders in namesakes.items() if holders & learnt} - known
+        alike, odds = faces.weigh(namesakes) if suspects else (set(), 0.0)
+        known |= suspects if odds > 0 else suspects & alike
+        if odds > 0:
+            placed |= namesakes.keys()
+        elif odds > -np.log(_CLEAR_ODDS):
+            doubtful |= suspects
+    return Overlap(known, roster.covers(trained) and doubtful <= known | placed)
 
 
 def _with_near_copies(new: Cohort, roster: Roster, learnt: set[str]) -> set[str]:

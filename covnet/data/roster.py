@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
@@ -29,6 +30,16 @@ _QUALITY = 90
 _SCRYPT = {"n": 2**11, "r": 8, "p": 1, "dklen": 16}
 _INDEX = "index.json"
 
+Holders = dict[str, list[tuple[str, str]]]
+
+
+class Id(NamedTuple):
+    """An id from the `dataset` or from a `header`, as a key to compare and as text."""
+
+    origin: str
+    key: str
+    text: str
+
 
 @dataclass(frozen=True)
 class Roster:
@@ -36,13 +47,13 @@ class Roster:
 
     Attributes:
         owners: The patient of each path.
-        ids: The patients who have each key of an id. `holders` looks one up.
+        ids: For the key of each id, its origins and patients. `holders` looks one up.
         salt: For the keys of patients with a pseudonym, whose ids are written nowhere.
         images: The patient, the label and the JPEG file of each thumbnail.
     """
 
     owners: dict[str, str]
-    ids: dict[str, list[str]]
+    ids: Holders
     salt: str | None
     images: list[tuple[str, str, bytes]]
 
@@ -51,10 +62,10 @@ class Roster:
         """Return a cohort's roster."""
         table = cohort.table
         salt = secrets.token_hex(16)
-        ids, is_sealed = dict[str, list[str]](), False
-        for name, key, _ in patient_ids(cohort):
+        ids, is_sealed = Holders(), False
+        for name, (origin, key, _) in patient_ids(cohort):
             is_sealed |= (secret := bool(_PSEUDONYM.fullmatch(name)))
-            ids.setdefault(_sealed(key, salt) if secret else key, []).append(name)
+            ids.setdefault(_sealed(key, salt) if secret else key, []).append((origin, name))
         shown = table[table["open"].astype(bool)]
         rows = [
             own[at]
@@ -68,16 +79,16 @@ class Roster:
     @classmethod
     def of_split(cls, split: pd.DataFrame) -> "Roster":
         """Return the little that a split alone tells: the ids that are no pseudonyms."""
-        ids: dict[str, list[str]] = {}
+        ids = Holders()
         for name in split["patient"].unique():
             for text in () if _PSEUDONYM.fullmatch(name) else _spellings(name):
-                ids.setdefault(_key(text), []).append(name)
+                ids.setdefault(_key(text), []).append(("dataset", name))
         return cls({}, ids, None, [])
 
-    def holders(self, key: str) -> set[str]:
-        """Return the patients who have an id."""
+    def holders(self, key: str) -> list[tuple[str, str]]:
+        """Return the patients who have an id, each after its origin."""
         sealed = self.ids.get(_sealed(key, self.salt), ()) if self.salt else ()
-        return {*self.ids.get(key, ()), *sealed}
+        return [*self.ids.get(key, ()), *sealed]
 
     def covers(self, table: pd.DataFrame) -> bool:
         """Say whether it has all files of a table, under the same patients."""
@@ -113,21 +124,21 @@ def owners_in(table: pd.DataFrame) -> dict[str, str]:
     return dict(zip(table["path"], table["patient"], strict=True))
 
 
-def patient_ids(cohort: Cohort) -> Iterator[tuple[str, str, str]]:
-    """Yield each patient with the key and the text of every id that they have."""
+def patient_ids(cohort: Cohort) -> Iterator[tuple[str, Id]]:
+    """Yield each patient with every id that they have."""
     rows = cohort.table.drop_duplicates("item")
     pairs = zip(rows["item"], rows["patient"], strict=True)
     yield from dict.fromkeys(
-        (name, *each) for number, name in pairs for each in _ids_of(cohort.items[number])
+        (name, each) for number, name in pairs for each in _ids_of(cohort.items[number])
     )
 
 
-def _ids_of(item: Item) -> Iterator[tuple[str, str]]:
+def _ids_of(item: Item) -> Iterator[Id]:
     if item.patient:
-        yield from ((_key(text), text) for text in _spellings(item.patient))
+        yield from (Id("dataset", _key(text), text) for text in _spellings(item.patient))
     if key := item.source.patient:
         header = item.source.tag("PatientID") or ""
-        yield key, header if key_of(header) == key else key
+        yield Id("header", key, header if key_of(header) == key else key)
 
 
 def _spellings(patient: str) -> list[str]:

@@ -73,7 +73,7 @@ def unsuitable(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> str | None:
     probes = slices[spread(len(slices), _PROBED_SLICES)]
     if not probes.numel() or probes.max() - probes.min() < _BLANK_RANGE:
         return "It is blank."
-    if is_inverted(probes):
+    if is_inverted(probes) and _look(1 - probes, weights)[0].max() >= _MIN_IN_IMAGE:
         return _INVERTED
     areas, views = _look(probes, weights)
     least = _MIN_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _MIN_IN_IMAGE

@@ -4,8 +4,12 @@ import pandas as pd
 import pytest
 
 from covnet import CovnetError
+from covnet.data.items import Finder
+from covnet.data.label_table import LabelTable
 from covnet.data.sets.folder import Folder
-from tests.runs import write_images
+from covnet.imaging.dicom import series
+from tests.runs import phantom_hu, write_images
+from tests.scans import write_dicom
 
 ROWS = [
     ["path", "label", "patient", "split"],
@@ -88,3 +92,17 @@ def test_an_ambiguous_table_names_the_cause(root, content, message):
     (root / "labels.csv").write_bytes(content)
     with pytest.raises(CovnetError, match=message):
         listed(root)
+
+
+def test_a_row_for_each_dicom_file_puts_each_series_together_once(tmp_path, monkeypatch):
+    for number in range(4):
+        write_dicom(tmp_path / f"{number}", phantom_hu(number), PatientID=f"MRN7{number}")
+        for file in (tmp_path / f"{number}").iterdir():
+            (tmp_path / "all").mkdir(exist_ok=True)
+            file.rename(tmp_path / "all" / f"{number}_{file.name}")
+    rows = [f"all/{file.name},{'ab'[int(file.name[0]) % 2]}" for file in tmp_path.glob("all/*")]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label", *rows]))
+    stack, calls = series.stack_slices, []
+    monkeypatch.setattr(series, "stack_slices", lambda *given: calls.append(1) or stack(*given))
+    assert len(LabelTable(tmp_path / "labels.csv").items(tmp_path, Finder())) == 4
+    assert (len(rows), len(calls)) == (24, 8)  # once for the tree, and once for the rows

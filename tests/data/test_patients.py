@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 from sklearn.metrics.cluster import pair_confusion_matrix
 
+from covnet.data import patients
+from covnet.data.likeness import Likeness
 from covnet.data.patients import SIGNATURE_BYTES, infer_patients, signature
 from covnet.data.phantom import draw_patient
 from covnet.data.sets.covid_ct import patient_ids
@@ -11,6 +13,7 @@ from covnet.imaging.identifiers import identifier
 
 PATIENTS, SLICES = 12, 8
 TRUTH = np.repeat(np.arange(PATIENTS), SLICES)
+RUNS = [(row, row + 1) for row in range(len(TRUTH) - 1) if TRUTH[row] == TRUTH[row + 1]]
 
 
 @pytest.fixture(scope="module")
@@ -184,3 +187,15 @@ def test_covid_ct_with_its_ids_hidden(real_data):
     assert precision > 0.45
     group = {path.name: number for path, number in zip(paths, groups, strict=True)}
     assert group["kjr-21-e24-p5-29.png"] == group["71%0.jpg"]
+
+
+def test_look_alikes_of_one_scanner_form_no_chain(monkeypatch, slices):
+    """Each patient is made a doubtful match for every other, in two class folders."""
+    real = patients.compare
+    monkeypatch.setattr(patients, "_join_runs", lambda groups, _: groups.join(RUNS) or False)
+    monkeypatch.setattr(patients, "_match_threshold", lambda _: Likeness(0.55, 7.0))
+    monkeypatch.setattr(patients, "compare", lambda a, b: real(a, b)._replace(anatomy=0.6))
+    folders = ["ab"[patient % 2] for patient in TRUTH]
+    groups = infer(slices, folders)
+    assert np.bincount(groups).max() == 3 * SLICES
+    assert len(set(zip(groups, folders, strict=True))) == len(set(groups))

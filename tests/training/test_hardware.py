@@ -3,8 +3,11 @@ import torch
 
 import covnet
 from covnet import CovnetError
+from covnet.imaging import Canvas
 from covnet.inference import runtime
-from covnet.inference.runtime import native_precision
+from covnet.inference.runtime import Runtime, native_precision
+from covnet.models import BranchSpec, FusionNetwork, NetworkSpec
+from covnet.segmentation import builtin_masker
 from covnet.training.launch import start
 from tests.runs import TINY, assert_same_weights, metrics_of
 
@@ -34,6 +37,44 @@ def test_precision_follows_the_cpu(native, expected, monkeypatch, tmp_path):
 def test_what_the_machine_cannot_do_is_refused(options):
     with pytest.raises(CovnetError, match=r"trainer\.(devices|precision)"):
         start(options)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use a GPU")
+def test_devices_that_an_old_driver_hides_do_not_become_cpu_processes(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    for devices in (1, 4):
+        with pytest.raises(CovnetError, match="Update the NVIDIA driver"):
+            start({"accelerator": "auto", "devices": devices})
+    assert start({"accelerator": "cpu", "devices": 1}).device.type == "cpu"
+
+
+def test_no_convolution_may_round_to_tf32():
+    allowed = []
+
+    def note(module, *_):
+        if isinstance(module, torch.nn.Conv2d):
+            allowed.append(torch.backends.cudnn.allow_tf32)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        builtin_masker().segment(torch.rand(1, 1, 64, 64))
+    assert set(allowed) == {False}
+    with Runtime.choose("cpu").inference():
+        assert not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize("name", ["test_efficientnet", "mobilenetv3_small_050"])
+def test_ddp_trains_a_backbone_whose_last_blocks_are_unused(name, tmp_path):
+    spec = BranchSpec(name=name, pretrained=False, pooling="stages", stages=[1, 2])
+    network = FusionNetwork(NetworkSpec(["a", "b"], {"backbone": spec}, Canvas(64)))
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        parallel = torch.nn.parallel.DistributedDataParallel(network)
+        for _ in range(2):  # the second step is the one that fails
+            parallel(torch.rand(4, 1, 64, 64)).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert next(network.parameters()).grad.abs().sum() > 0
 
 
 @pytest.mark.gpu

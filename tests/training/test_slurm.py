@@ -61,14 +61,17 @@ def test_a_tasks_cores_are_not_divided_again(job, monkeypatch):
     assert ranks.cores(4) == 8
 
 
-def test_sigusr1_requeues_the_job(job, tmp_path, monkeypatch):
-    job(NTASKS=1)
+@pytest.mark.parametrize(
+    ("array", "name"), [({}, "42"), ({"ARRAY_JOB_ID": 42, "ARRAY_TASK_ID": 4}, "42_4")]
+)
+def test_sigusr1_requeues_the_job_and_no_other(array, name, job, tmp_path, monkeypatch):
+    job(NTASKS=1, **array)
     (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/asked\n')
     (tmp_path / "scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(Classifier, "on_train_end", lambda _: signal.raise_signal(signal.SIGUSR1))
     assert (covnet.train(TINY) / "metrics.json").exists()
-    assert (tmp_path / "asked").read_text() == "requeue 42\n"
+    assert (tmp_path / "asked").read_text() == f"requeue {name}\n"
 
 
 def test_a_gpu_without_kernels_gets_a_remedy(monkeypatch):

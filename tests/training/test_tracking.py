@@ -1,6 +1,8 @@
 import os
 import subprocess
+import sys
 
+import pytest
 import yaml
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -96,3 +98,15 @@ def test_the_sweep_selects_on_validation_and_sets_real_settings():
     for key, choice in sweep["parameters"].items():
         overrides.append(f"--{key}={choice['values'][-1] if 'values' in choice else choice['max']}")
     assert Settings(configs, overrides).config["test"] is False
+
+
+@pytest.mark.parametrize(
+    ("machine", "expected"), [("localhost:8765", True), ("localhost:1", False)]
+)
+def test_a_login_is_found_under_its_port(machine, expected, tmp_path):
+    (tmp_path / "netrc").write_text(f"machine {machine}\n  login user\n  password {'a' * 40}\n")
+    own = {"NETRC": str(tmp_path / "netrc"), "HOME": str(tmp_path), "WANDB_MODE": "online"}
+    own |= {"WANDB_BASE_URL": "http://localhost:8765", "WANDB_ERROR_REPORTING": "false"}
+    code = "from covnet.training.tracking import _logged_in; print(_logged_in())"
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | own, text=True)
+    assert printed.strip() == str(expected)

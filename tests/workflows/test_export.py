@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pandas as pd
 import pytest
@@ -20,7 +21,8 @@ from covnet.data.phantom import draw_patient
 from covnet.imaging import Canvas
 from covnet.inference import onnx_graph
 from covnet.models import BranchSpec, FusionNetwork, NetworkSpec
-from tests.runs import ROOT, TINY, contents, own_data, write_images
+from tests.cohorts import write_cohort
+from tests.runs import QUICKEST, ROOT, TINY, contents, own_data, write_images
 
 PLANTED = "Winterbottom"
 ALONE = """
@@ -187,11 +189,44 @@ def test_the_branch_that_prevents_a_graph_is_named(spec, cause, tmp_path):
     own = {"brightest": Brightest}
     network = FusionNetwork(NetworkSpec(["a", "b"], {"mine": spec}, Canvas(32)), own)
     covnet.save(network, tmp_path / "own.ckpt")
-    with pytest.raises(CovnetError, match=f"branch 'mine'.*{cause}.*--skip_onnx"):
+    with pytest.raises(CovnetError, match=f"(?s)--skip_onnx.*branch 'mine'.*{cause}"):
         covnet.export(tmp_path / "own.ckpt", tmp_path / "out", extractors=own)
     out = covnet.export(tmp_path / "own.ckpt", tmp_path / "out", skip_onnx=True, extractors=own)
     assert sorted(path.name for path in out.iterdir()) == ["README.md", "model.ckpt"]
     assert "onnx" not in (out / "README.md").read_text().lower()
+
+
+def test_a_refusal_gives_all_its_reasons_at_once(tmp_path):
+    branches = {
+        "a": BranchSpec(name="hu", region="lungs"),
+        "b": BranchSpec(columns=["age"]),
+        "c": BranchSpec(name="brightest"),
+        "d": BranchSpec(name="hu"),
+    }
+    own = {"brightest": Brightest}
+    spec = NetworkSpec(["a", "b"], branches, Canvas(32))
+    covnet.save(FusionNetwork(spec, own), tmp_path / "own.ckpt")
+    with pytest.raises(CovnetError) as refusal:
+        covnet.export(tmp_path / "own.ckpt", tmp_path / "out", extractors=own)
+    assert re.findall(r"branch '(\w)'", str(refusal.value)) == ["a", "b", "c"]
+
+
+def test_the_graph_gives_risks_and_has_no_float64_matmul(tmp_path):
+    rows = [{"patient": f"MRN{n}", "label": "covid" if n % 4 == 0 else "normal"} for n in range(40)]
+    root = write_cohort(tmp_path / "in", rows)
+    settings = {"model.head.kind": "logistic", "data.canvas.size": 64, "run_dir": tmp_path / "run"}
+    run = covnet.train(QUICKEST, own_data(root), overrides=settings)
+    assert covnet.load(run).decision.slice_factors is not None
+    graph = covnet.export(run, tmp_path / "out") / "model.onnx"
+    slices = covnet.read_scan(root / "0.png").slices.numpy()
+    (found,) = onnxruntime.InferenceSession(graph).run(None, {"slices": slices})
+    expected = covnet.predict(run, root / "0.png", precision="32-true").slices["p_covid"]
+    np.testing.assert_allclose(found[:, 1], expected, atol=1e-3)
+    inferred = onnx.shape_inference.infer_shapes(onnx.load(graph)).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in inferred.value_info}
+    products = [node for node in inferred.node if node.op_type in ("MatMul", "Einsum")]
+    doubles = {n.op_type for n in products if types[n.output[0]] == onnx.TensorProto.DOUBLE}
+    assert doubles == {"Einsum"}
 
 
 def test_the_head_that_prevents_a_graph_is_named(tmp_path):

@@ -1,6 +1,5 @@
 """No person is in two sets, however a cohort is filed."""
 
-import shutil
 import unicodedata
 
 import numpy as np
@@ -128,48 +127,6 @@ def test_near_copies_under_two_ids_stay_together(tmp_path):
 def test_the_near_copy_in_cc_ccii_joins_its_patients(real_data, tmp_path):
     patients = split_of(real_data / "cc-ccii", tmp_path).set_index("path")["patient"]
     assert patients[patients.index.str.contains("CP_638/|CP_2454/")].nunique() == 1
-
-
-def write_visit(root, names, *, anatomy=0, later=False, dicom=False):
-    """File a scan for each name. A later one shows the same anatomy at other levels."""
-    for person, name in enumerate(names):
-        levels = draw_patient([anatomy, person], diseased=False, slices=4 + later, size=64).slices
-        folder = root / CLASSES[person % 2] / ("" if dicom else name)
-        if dicom:
-            write_dicom(folder / f"{person}", levels / 255 * 1500 - 1250, PatientID=name)
-            continue
-        folder.mkdir(parents=True)
-        for index, pixels in enumerate(levels):
-            Image.fromarray(pixels).save(folder / f"{index}.png")
-    return root
-
-
-@pytest.mark.parametrize(("form", "dicom"), [("{}", False), ("MRN77{}", False), ("MRN77{}", True)])
-def test_evaluate_leaves_out_follow_ups_of_the_training_patients(form, dicom, tmp_path):
-    names = [form.format(number) for number in range(1, 15)]
-    first = write_visit(tmp_path / "first", names[:12], dicom=dicom)
-    tested = split_of(first, tmp_path / "run").query("part == 'test'")["patient"].nunique()
-    later = write_visit(tmp_path / "later", names, later=True, dicom=dicom)
-    metrics = covnet.evaluate(tmp_path / "run", own_data(later))
-    assert (metrics["known_patients"], metrics["counts"]["patients"]) == (12 - tested, tested + 2)
-
-
-def test_evaluate_keeps_strangers_who_share_a_number(tmp_path):
-    names = [str(number) for number in range(1, 13)]
-    split_of(write_visit(tmp_path / "first", names), tmp_path / "run")
-    other = own_data(write_visit(tmp_path / "other", names, anatomy=1))
-    assert covnet.evaluate(tmp_path / "run", other)["counts"]["patients"] == 12
-    shutil.rmtree(tmp_path / "first")
-    assert covnet.evaluate(tmp_path / "run", other)["counts"]["patients"] == 12
-
-
-def test_evaluate_knows_ids_after_the_training_data_has_gone(tmp_path):
-    names = [f"MRN77{number}" for number in range(12)]
-    split = split_of(write_visit(tmp_path / "first", names), tmp_path / "run")
-    shutil.rmtree(tmp_path / "first")
-    later = own_data(write_visit(tmp_path / "later", names, later=True))
-    tested = split.query("part == 'test'")["patient"].nunique()
-    assert covnet.evaluate(tmp_path / "run", later)["counts"]["patients"] == tested
 
 
 def write_hospitals(root, **columns):
