@@ -35,7 +35,7 @@ def test_precision_follows_the_cpu(native, expected, monkeypatch, tmp_path):
     [{"devices": 4096}, {"accelerator": "gpu", "devices": 64}, {"precision": "bf16-true"}],
 )
 def test_what_the_machine_cannot_do_is_refused(options):
-    with pytest.raises(CovnetError, match=r"trainer\.(devices|precision)"):
+    with pytest.raises(CovnetError, match=r"trainer\.(accelerator|devices|precision)"):
         start(options)
 
 
