@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from covnet.config.merging import write_config
+from covnet.config.settings import Settings
 from covnet.storage.tables import write_csv
-from covnet.workflows.configs import write_config
-from covnet.workflows.settings import Settings
 
 FOLDER = Path("runs", "development")
 SOURCES = ("sars_cov_2", "covid_ct", "cc_ccii")

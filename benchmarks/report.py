@@ -8,9 +8,9 @@ from collections import Counter
 import covnet
 from benchmarks.fresh import clock, scratch
 from benchmarks.measure import hardware, markdown_table
+from covnet.commands import evaluate
 from covnet.evaluation.report import gathering
 from covnet.evaluation.results import Results
-from covnet.workflows import evaluation
 
 PHANTOMS = {"data": {"name": "phantoms", "people": 20, "depth": 2}, "test": False}
 
@@ -18,7 +18,7 @@ PHANTOMS = {"data": {"name": "phantoms", "people": 20, "depth": 2}, "test": Fals
 def main() -> None:
     """Print the table."""
     spent = Counter[str]()
-    clock(spent, "inference", evaluation, "score")
+    clock(spent, "inference", evaluate, "score")
     clock(spent, "audit", gathering, "audit_cohort")
     clock(spent, "saliency", gathering.Reporting, "_mistakes")
     clock(spent, "metrics, tables and page", Results, "write")

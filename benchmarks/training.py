@@ -55,7 +55,7 @@ class Stopwatch(Callback):
 
 def with_covnet(backbone: str, people: int, epochs: int, folder: Path) -> tuple[float, float]:
     """Return covnet's slices per second, and its peak GPU megabytes."""
-    from covnet.workflows import run
+    from covnet.runs import run
 
     watch, make_trainer = Stopwatch(), run.make_trainer
     run.make_trainer = lambda o: make_trainer(o | {"callbacks": [*o["callbacks"], watch]})

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from covnet.errors import CovnetError
 
 if TYPE_CHECKING:
+    from covnet.commands.audit import audit
+    from covnet.commands.compare import compare
+    from covnet.commands.evaluate import evaluate
+    from covnet.commands.export import export
+    from covnet.commands.features import features
+    from covnet.commands.predict import predict
+    from covnet.commands.segment import segment
     from covnet.imaging import read_scan
     from covnet.inference.checkpoints import load, save
-    from covnet.workflows.auditing import audit
-    from covnet.workflows.comparison import compare
-    from covnet.workflows.crossvalidation import crossval
-    from covnet.workflows.evaluation import evaluate
-    from covnet.workflows.exporting import export
-    from covnet.workflows.features import features
-    from covnet.workflows.prediction import predict
-    from covnet.workflows.resumption import resume
-    from covnet.workflows.segmentation import segment
-    from covnet.workflows.training import train
+    from covnet.runs.crossvalidation import crossval
+    from covnet.runs.resumption import resume
+    from covnet.runs.training import train
 
 __all__ = [
     "CovnetError",
@@ -38,19 +38,19 @@ __all__ = [
 
 # Imported on first use, so that `covnet.descriptors` never loads Lightning or timm.
 _HOMES = {
-    "audit": "workflows.auditing",
-    "compare": "workflows.comparison",
-    "crossval": "workflows.crossvalidation",
-    "evaluate": "workflows.evaluation",
-    "export": "workflows.exporting",
-    "features": "workflows.features",
+    "audit": "commands.audit",
+    "compare": "commands.compare",
+    "crossval": "runs.crossvalidation",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
+    "features": "commands.features",
     "load": "inference.checkpoints",
-    "predict": "workflows.prediction",
+    "predict": "commands.predict",
     "read_scan": "imaging",
-    "resume": "workflows.resumption",
+    "resume": "runs.resumption",
     "save": "inference.checkpoints",
-    "segment": "workflows.segmentation",
-    "train": "workflows.training",
+    "segment": "commands.segment",
+    "train": "runs.training",
 }
 
 

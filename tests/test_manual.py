@@ -10,9 +10,9 @@ import yaml
 
 import covnet
 from covnet.cli import main
-from covnet.workflows.configs import read_config, stack
-from covnet.workflows.recipes import BUNDLED
-from covnet.workflows.settings import Settings
+from covnet.config.merging import read_config, stack
+from covnet.config.recipes import BUNDLED
+from covnet.config.settings import Settings
 from tests.runs import (
     COVNET,
     ROOT,

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import yaml
 
-from covnet.workflows.recipes import bundled_names
+from covnet.config.recipes import bundled_names
 from tests.runs import ROOT
 
 

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from covnet.cli.arguments import make_parser
+from covnet.config.recipes import BUNDLED, catalogue
 from covnet.errors import CovnetError, EchoedError
-from covnet.workflows.recipes import BUNDLED, catalogue
 
 
 def main(argv: Sequence[str] | None = None) -> int:

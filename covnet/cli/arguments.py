@@ -1,4 +1,4 @@
-"""The commands and their own arguments. Settings are left to the workflows."""
+"""The commands and their own arguments. Settings are left to `covnet.config`."""
 
 import argparse
 from importlib.metadata import version

@@ -12,13 +12,13 @@ import yaml
 
 import covnet
 from covnet import ranks
+from covnet.commands.predict import scans_path
+from covnet.config.settings import Settings
 from covnet.errors import CovnetError, listing
 from covnet.evaluation.results import read_appendix
 from covnet.evaluation.summary import comparison_summary, summary
 from covnet.storage.cache import Cache
 from covnet.storage.run_folder import RunFolder
-from covnet.workflows.prediction import scans_path
-from covnet.workflows.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ import pandas as pd
 
 from covnet import ranks
 from covnet.data.changes import changed_files, describe, require_columns
-from covnet.data.classes import match_classes
 from covnet.data.cohort import Cohort
 from covnet.data.given_masks import without_masks
 from covnet.data.items import Item, Listing, refuse, report
 from covnet.data.needs import Needs
-from covnet.data.people import has_patient, name_patients
+from covnet.data.patients.naming import has_patient, name_patients
 from covnet.data.screening import exclusion, takes_any_window
 from covnet.data.siblings import adopted
-from covnet.data.store import Decoded, SliceStore
+from covnet.data.store.slices import Decoded, SliceStore
+from covnet.data.tables.classes import match_classes
 from covnet.errors import CovnetError
 from covnet.imaging import ReadOptions
 from covnet.imaging.identifiers import identifier

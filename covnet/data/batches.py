@@ -11,8 +11,8 @@ from torch.utils.data import Dataset, DistributedSampler
 from covnet import ranks
 from covnet.data.cohort import Cohort
 from covnet.data.given_masks import KINDS
-from covnet.data.mask_cache import MaskCache
 from covnet.data.needs import Augment, Needs
+from covnet.data.store.masks import MaskCache
 
 
 class Batch(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from covnet.columns import find_column
 from covnet.data.items import Item, LeftOut
-from covnet.data.store import SliceStore
+from covnet.data.store.slices import SliceStore
 
 ROW_COLUMNS = ["path", "slice", "scan", "patient", "label"]
 SPLIT_COLUMNS = [*ROW_COLUMNS, "part", "fingerprint"]

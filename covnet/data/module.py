@@ -18,14 +18,14 @@ from covnet import ranks
 from covnet.data.assembly import assemble, outline, relative_path
 from covnet.data.batches import Batch, Batcher, OrderedBatches, Steps, TrainingBatches
 from covnet.data.changes import require_columns
-from covnet.data.classes import order_classes, order_grades
 from covnet.data.cohort import Cohort
 from covnet.data.items import Finder, Item, Listing, refuse, report
 from covnet.data.needs import Needs, OpenLungs
-from covnet.data.numbering import numbered
 from covnet.data.open_slices import keep_open_slices
+from covnet.data.patients.numbering import numbered
 from covnet.data.siblings import NoSuchFoldError, check_siblings, has_fold
 from covnet.data.splits import PublishedSplit, Splitter, group_values
+from covnet.data.tables.classes import order_classes, order_grades
 from covnet.errors import CovnetError
 from covnet.imaging import SLICE_STEP, Canvas, ReadOptions
 

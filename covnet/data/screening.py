@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from covnet.data.needs import Needs
-from covnet.data.store import Decoded
+from covnet.data.store.slices import Decoded
 from covnet.segmentation import OTHER_WINDOW
 
 _MIN_ODD_SHARE = 0.1

@@ -9,7 +9,7 @@ from covnet.data.changes import changed_files, describe
 from covnet.data.cohort import Cohort
 from covnet.data.items import Item
 from covnet.data.needs import Needs
-from covnet.data.people import has_patient
+from covnet.data.patients.naming import has_patient
 from covnet.data.splits import Splitter, group_values, used_items
 from covnet.errors import CovnetError
 from covnet.storage.coverage import HELD_OUT, SLICE

@@ -34,10 +34,10 @@ def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Sc
     if source.kind == "image":
         return read_image(source.path, options)
     if source.kind == "dicom":
-        from covnet.imaging.dicom.reading import read_series
+        from covnet.imaging.dicom.pixels import read_series
 
         return read_series(source, options, search.parsed)
-    from covnet.imaging.volumes.reading import read_volume
+    from covnet.imaging.volumes.voxels import read_volume
 
     return read_volume(source, options)
 
@@ -45,7 +45,7 @@ def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Sc
 def read_thinned(source: Source, options: ReadOptions, step: float) -> tuple[Scan, range]:
     """Read a slice every `step` millimetres. Return them, and their places in the whole scan."""
     if source.kind == "dicom" and step:
-        from covnet.imaging.dicom.reading import read_some_files
+        from covnet.imaging.dicom.pixels import read_some_files
 
         if found := read_some_files(source, options, step):
             return found

@@ -11,12 +11,12 @@ from typing import Generic, TypeVar
 
 from covnet import ranks, workers
 from covnet.columns import find_column
-from covnet.data.column_checks import refused_values
 from covnet.data.given_masks import attach_masks, is_mask, without_masks
+from covnet.data.intake import Reading, attempt, read_item, workers_for
 from covnet.data.items import Finder, Item, fault, report
-from covnet.data.label_table import LabelTable
 from covnet.data.needs import in_lung_window
-from covnet.data.reading import Reading, attempt, read_item, workers_for
+from covnet.data.tables.checks import refused_values
+from covnet.data.tables.labels import LabelTable
 from covnet.errors import CovnetError
 from covnet.imaging import MaskError, ReadOptions, Source
 from covnet.models.clinical import Clinical

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from covnet.errors import CovnetError
 from covnet.models.specs import BranchSpec
 from covnet.models.weights import load_all, read_state
-from covnet.segmentation import create_timm
+from covnet.pretrained import create_timm
 
 _TORCHVISION = {"googlenet": "googlenet", "shufflenet": "shufflenet_v2_x1_0"}
 _LAST_LAYERS = {"googlenet": "inception5b", "shufflenet": "conv5"}

@@ -19,8 +19,8 @@ from covnet.models.scaling import Scaler
 from covnet.models.selection import EntropySelection
 from covnet.models.specs import LESION_MAP, BranchSpec
 from covnet.models.weights import branch_state, is_covnets, load_all, read_state
+from covnet.pretrained import check_timm_name
 from covnet.segmentation import CLASSICAL_MASKS
-from covnet.segmentation.pretrained import check_timm_name
 
 Extractors = Mapping[str, Callable[..., nn.Module]]
 """A user's own extractor classes, by the name that a branch gives."""

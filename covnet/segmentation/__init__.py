@@ -8,7 +8,6 @@ from covnet.segmentation.grading import Involvement, involvement
 from covnet.segmentation.inference import lung_box, segment
 from covnet.segmentation.masker import Masker
 from covnet.segmentation.open_lungs import OpenLungSVM, has_lungs, is_open, lung_area
-from covnet.segmentation.pretrained import create_timm
 from covnet.segmentation.unet import UNet, UNetSpec, segmentation_loss
 
 __all__ = [
@@ -21,7 +20,6 @@ __all__ = [
     "UNet",
     "UNetSpec",
     "builtin_masker",
-    "create_timm",
     "fuzzy_lungs",
     "has_lungs",
     "involvement",

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 from covnet.gradients import reaching_all
-from covnet.segmentation.pretrained import create_timm
+from covnet.pretrained import create_timm
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from covnet import ranks
 from covnet.data.augmentation import Augmentation
 from covnet.data.batches import Batch
 from covnet.data.cohort import Cohort
-from covnet.data.column_checks import check_inputs
 from covnet.data.labelling import labelled_scans
 from covnet.data.needs import OpenLungs
+from covnet.data.tables.checks import check_inputs
 from covnet.errors import CovnetError
 from covnet.imaging import LUNG_WINDOW, SLICE_STEP, Canvas
 from covnet.inference.checkpoints import load

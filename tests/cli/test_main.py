@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from covnet.cli import main
-from covnet.workflows.recipes import bundled_names
+from covnet.config.recipes import bundled_names
 from tests.runs import COVNET, ROOT, TINY, as_file, contents
 
 

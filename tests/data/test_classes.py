@@ -1,7 +1,7 @@
 import pytest
 
 from covnet import CovnetError
-from covnet.data.classes import match_classes, order_classes
+from covnet.data.tables.classes import match_classes, order_classes
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 
 from covnet import CovnetError
 from covnet.data.items import Finder
-from covnet.data.label_table import LabelTable
 from covnet.data.sets.folder import Folder
+from covnet.data.tables.labels import LabelTable
 from covnet.imaging.dicom import series
 from tests.runs import phantom_hu, write_images
 from tests.scans import write_dicom

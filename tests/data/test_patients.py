@@ -3,9 +3,8 @@ import numpy as np
 import pytest
 from sklearn.metrics.cluster import pair_confusion_matrix
 
-from covnet.data import patients
-from covnet.data.likeness import Likeness
-from covnet.data.patients import SIGNATURE_BYTES, infer_patients, signature
+from covnet.data.patients import SIGNATURE_BYTES, infer_patients, inferring, signature
+from covnet.data.patients.likeness import Likeness
 from covnet.data.phantom import draw_patient
 from covnet.data.sets.covid_ct import patient_ids
 from covnet.imaging import find_scans, read_scan
@@ -191,10 +190,10 @@ def test_covid_ct_with_its_ids_hidden(real_data):
 
 def test_look_alikes_of_one_scanner_form_no_chain(monkeypatch, slices):
     """Each patient is made a doubtful match for every other, in two class folders."""
-    real = patients.compare
-    monkeypatch.setattr(patients, "_join_runs", lambda groups, _: groups.join(RUNS) or False)
-    monkeypatch.setattr(patients, "_match_threshold", lambda _: Likeness(0.55, 7.0))
-    monkeypatch.setattr(patients, "compare", lambda a, b: real(a, b)._replace(anatomy=0.6))
+    real = inferring.compare
+    monkeypatch.setattr(inferring, "_join_runs", lambda groups, _: groups.join(RUNS) or False)
+    monkeypatch.setattr(inferring, "_match_threshold", lambda _: Likeness(0.55, 7.0))
+    monkeypatch.setattr(inferring, "compare", lambda a, b: real(a, b)._replace(anatomy=0.6))
     folders = ["ab"[patient % 2] for patient in TRUTH]
     groups = infer(slices, folders)
     assert np.bincount(groups).max() == 3 * SLICES

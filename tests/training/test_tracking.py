@@ -6,10 +6,10 @@ import pytest
 import yaml
 from wandb.proto.wandb_internal_pb2 import Record
 
+from covnet.config.settings import Settings
 from covnet.evaluation.results import Results
 from covnet.storage.run_folder import RunFolder
 from covnet.training.tracking import Tracking, log_results, tracked
-from covnet.workflows.settings import Settings
 from tests.runs import COVNET, FULL_REPORT, ROOT, TINY, contents, write_class_folders
 
 NAME = "Winterbottom"

@@ -13,8 +13,8 @@ import torch
 import covnet
 from covnet import CovnetError, workers
 from covnet.cli import main
-from covnet.data import reading
-from covnet.workflows import preparation
+from covnet.data import intake
+from covnet.runs import first_pass
 from tests.runs import QUICKEST, own_data, phantom_hu, write_images
 from tests.scans import write_nifti
 
@@ -45,7 +45,7 @@ def on_reading(monkeypatch):
                 event()
             return original(source, *args)
 
-        monkeypatch.setattr(reading, "read_thinned", read)
+        monkeypatch.setattr(intake, "read_thinned", read)
         monkeypatch.setenv("COVNET_WORKERS", str(processes))
 
     return plant
@@ -105,8 +105,8 @@ def test_training_names_the_scan_that_needs_too_much_memory(
 ):
     on_reading("scan7", event, processes)
     if is_long:
-        monkeypatch.setattr(reading, "_LONG_EFFORT", 100)
-        monkeypatch.setattr(preparation, "_FIRST_EFFORT", 100)
+        monkeypatch.setattr(intake, "_LONG_EFFORT", 100)
+        monkeypatch.setattr(first_pass, "_FIRST_EFFORT", 100)
     for _ in range(2):  # the second time, the cache has the other scans
         with pytest.raises(CovnetError, match=r"(?s)^1 file.*scan7\.nii: .*more memory"):
             covnet.train(QUICKEST, own_data(scans), overrides={"run_dir": tmp_path / "run"})

@@ -5,12 +5,12 @@ from PIL import Image
 
 import covnet
 from covnet import CovnetError
+from covnet.config.settings import Settings
 from covnet.data.phantom import draw_patient
 from covnet.models import HeadSpec
 from covnet.models.fitted import FITTED_HEADS
+from covnet.runs.tasks import make_task
 from covnet.training import classifier
-from covnet.workflows.settings import Settings
-from covnet.workflows.tasks import make_task
 from tests.runs import (
     TINY,
     TINY_UNET,

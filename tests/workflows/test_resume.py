@@ -14,10 +14,10 @@ from pytorch_lightning import Callback
 
 import covnet
 from covnet import CovnetError
+from covnet.config.merging import stack
 from covnet.storage import run_folder
 from covnet.storage.run_folder import RunFolder
 from covnet.training.classifier import Classifier
-from covnet.workflows.configs import stack
 from tests.runs import (
     COVNET,
     ROOT,

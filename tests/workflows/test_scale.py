@@ -12,16 +12,16 @@ from scipy import ndimage
 
 import covnet
 from covnet import CovnetError, ranks
-from covnet.data import reading
+from covnet.config.merging import read_config
+from covnet.data import intake
 from covnet.data.sets import Folder
-from covnet.data.store import SliceStore
+from covnet.data.store.slices import SliceStore
 from covnet.imaging import ReadOptions, find_scans, read_scan, read_thinned
 from covnet.imaging.dicom import series
 from covnet.imaging.thinning import spaced
 from covnet.models import FusionNetwork
+from covnet.runs import first_pass
 from covnet.training import head_fitting
-from covnet.workflows import preparation
-from covnet.workflows.configs import read_config
 from tests.runs import ROOT, TINY, contents, own_data, phantom_hu
 from tests.scans import chest_hu, write_dicom, write_nifti
 
@@ -120,8 +120,8 @@ def test_a_run_of_format_1_keeps_taking_every_slice(tmp_path):
 @pytest.fixture
 def as_long(monkeypatch):
     """Treat ten scans as a large dataset."""
-    monkeypatch.setattr(reading, "_LONG_EFFORT", 100)
-    monkeypatch.setattr(preparation, "_FIRST_EFFORT", 100)
+    monkeypatch.setattr(intake, "_LONG_EFFORT", 100)
+    monkeypatch.setattr(first_pass, "_FIRST_EFFORT", 100)
 
 
 @pytest.mark.usefixtures("as_long")
@@ -134,7 +134,7 @@ def test_workers_and_the_first_pass_change_no_result(hospital, tmp_path, monkeyp
     predicted = covnet.predict(shared, hospital / "labels.csv").slices
     monkeypatch.setenv("COVNET_WORKERS", "0")
     monkeypatch.setenv("COVNET_CACHE", str(tmp_path / "other"))
-    monkeypatch.setattr(reading, "_LONG_EFFORT", 10**6)
+    monkeypatch.setattr(intake, "_LONG_EFFORT", 10**6)
     alone = train(hospital, tmp_path / "alone")
     for name in ("split.csv", "predictions.csv"):
         assert (shared / name).read_text() == (alone / name).read_text()

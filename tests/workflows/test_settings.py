@@ -6,9 +6,9 @@ import yaml
 from benchmarks.results_page import cell, page
 from covnet import CovnetError
 from covnet.cli.arguments import make_parser
+from covnet.config.recipes import bundled_names
+from covnet.config.settings import Settings
 from covnet.models import BranchSpec
-from covnet.workflows.recipes import bundled_names
-from covnet.workflows.settings import Settings
 from tests.runs import ROOT
 
 

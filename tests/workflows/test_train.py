@@ -9,9 +9,9 @@ from sklearn.metrics import roc_auc_score
 
 import covnet
 from covnet import CovnetError
-from covnet.workflows.configs import read_config
-from covnet.workflows.recipes import BUNDLED
-from covnet.workflows.settings import Settings
+from covnet.config.merging import read_config
+from covnet.config.recipes import BUNDLED
+from covnet.config.settings import Settings
 from tests.runs import (
     TINY,
     assert_same_weights,

@@ -7,8 +7,8 @@ from pathlib import Path
 from covnet.data.download import download
 from covnet.data.items import Finder, Item, unwrap
 from covnet.data.module import SliceData
-from covnet.data.sheets import read_file_list, read_sheet
 from covnet.data.splits import PARTS
+from covnet.data.tables.sheets import read_file_list, read_sheet
 from covnet.errors import CovnetError
 from covnet.imaging.identifiers import identifier
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from covnet.data import layout
-from covnet.data.classes import Spellings, is_common_class
 from covnet.data.given_masks import attach_masks
 from covnet.data.items import Finder, Item, subfolders
-from covnet.data.label_table import LabelTable
 from covnet.data.module import SliceData
+from covnet.data.patients import folders
 from covnet.data.splits import part_folders
+from covnet.data.tables.classes import Spellings, is_common_class
+from covnet.data.tables.labels import LabelTable
 from covnet.errors import CovnetError
 
 
@@ -57,10 +57,10 @@ class Folder(SliceData):
         """Add what the folders say about who is who."""
         base, table = self._base_and_table()
         if table:
-            return layout.beside_a_table(items, base, self.patient_folders)
+            return folders.beside_a_table(items, base, self.patient_folders)
         classes = _class_folders(base)
         placed = [(item, _class_folder(item.source.path, classes) or base) for item in items]
-        return layout.in_class_folders(placed, self.patient_folders)
+        return folders.in_class_folders(placed, self.patient_folders)
 
     def _base_and_table(self) -> tuple[Path, Path | None]:
         base = self.location

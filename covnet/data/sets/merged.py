@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from covnet.columns import under_common_headings
-from covnet.data.classes import Spellings, spelling
 from covnet.data.items import Finder, Item
 from covnet.data.module import SliceData
 from covnet.data.sets.names import dataset_class
+from covnet.data.tables.classes import Spellings, spelling
 from covnet.errors import CovnetError, suggestion
 
 _SOURCE = "source"

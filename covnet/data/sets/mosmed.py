@@ -6,7 +6,7 @@ from pathlib import Path
 
 from covnet.data.items import Finder, Item, unwrap
 from covnet.data.module import SliceData
-from covnet.data.sheets import read_sheet
+from covnet.data.tables.sheets import read_sheet
 from covnet.errors import CovnetError
 
 _REGISTRY = "dataset_registry.xlsx"

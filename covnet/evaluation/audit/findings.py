@@ -10,7 +10,7 @@ import pandas as pd
 from PIL import Image
 
 from covnet.data.cohort import Cohort
-from covnet.data.copies import find_copies
+from covnet.data.patients.copies import find_copies
 from covnet.evaluation.audit.shortcuts import shortcut_aucs
 from covnet.evaluation.intervals import Metric
 from covnet.evaluation.saliency import as_jpeg

@@ -8,7 +8,7 @@ from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
 
 from covnet.columns import category, is_numeric, number, words_of
 from covnet.data.cohort import Cohort
-from covnet.data.likeness import sizes, tones
+from covnet.data.patients.likeness import sizes, tones
 from covnet.evaluation.intervals import Metric, undefined
 from covnet.evaluation.metrics import estimates
 from covnet.imaging import Source, resize

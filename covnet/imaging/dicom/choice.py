@@ -11,7 +11,7 @@ from scipy import ndimage
 
 from covnet.imaging.dicom.frames import decode
 from covnet.imaging.dicom.headers import Header
-from covnet.imaging.dicom.reading import series_units_
+from covnet.imaging.dicom.pixels import series_units_
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.window import LUNG_WINDOW
 

@@ -10,7 +10,7 @@ from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.scan import Grid
 from covnet.imaging.source import Source
 from covnet.imaging.volumes.grid import Affine, VolumeGrid
-from covnet.imaging.volumes.reading import read_voxels
+from covnet.imaging.volumes.voxels import read_voxels
 
 Labels = NDArray[np.int32]
 

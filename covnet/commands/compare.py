@@ -1,0 +1,131 @@
+"""`covnet compare`."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+
+from covnet.config.merging import read_config
+from covnet.data.cohort import ROW_COLUMNS
+from covnet.errors import CovnetError
+from covnet.evaluation.comparison import compare_tables
+from covnet.evaluation.results import Results
+from covnet.storage.run_folder import RunFolder
+from covnet.storage.tables import read_csv, write_csv
+
+log = logging.getLogger(__name__)
+
+# None of these changes what a recipe learns, beyond chance.
+_INCIDENTAL = (
+    *("seed_everything", "recipe", "run_dir", "wandb", "report", "data.root", "data.num_workers"),
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
+    *("trainer.default_root_dir", "trainer.enable_progress_bar", "trainer.log_every_n_steps"),
+)
+
+
+def compare(
+    *runs: str | Path,
+    metrics: Sequence[str] = ("accuracy", "auc"),
+    level: Literal["patient", "scan", "slice"] = "patient",
+    margin: float = 0.02,
+    out: str | Path | None = None,
+) -> pd.DataFrame:
+    """Compare runs with the first, paired over patients. Those that differ in seed are pooled.
+
+    Args:
+        *runs: Runs, cross-validations or folders that `evaluate` wrote, with one test set. Runs
+            with `test=false` are compared on their validation sets.
+        metrics: Any of accuracy, auc, balanced_accuracy, sensitivity and specificity.
+        level: What is counted. Inferred groups are no patients, so their scans are counted.
+        margin: The largest difference that counts as equal.
+        out: A new CSV file for the table.
+
+    Returns:
+        A row per model and metric, with the `difference`, its interval and the `verdict`.
+    """
+    if out is not None and Path(out).expanduser().exists():
+        raise CovnetError(f"{out} already exists. Choose another --out.")
+    folders = {f.path.resolve(): f for f in (RunFolder(Path(run).expanduser()) for run in runs)}
+    if len(folders) < 2:
+        raise CovnetError("Give at least two different runs. The first is the baseline.")
+    results = {folder: _read(folder) for folder in folders.values()}
+    if level not in ("patient", "scan", "slice"):
+        raise CovnetError(f"The level is patient, scan or slice, and not {level!r}.")
+    first, *others = results
+    if level == "patient" and results[first].about["patients"] == "inferred":
+        level = "scan"
+    for other in others:
+        _check_same_test(first, other, results, level)
+    if results[first].about.get("set") == "validation":
+        log.info("These are validation results: choose by them, but do not report them.")
+    if any(result.about["protocol"] == "published" for result in results.values()):
+        log.info("This split is by slice: the verdicts do not hold for new patients.")
+    if any(result.about["protocol"] == "unverified" for result in results.values()):
+        log.info("The overlap with a model's training patients is unknown, and may favour it.")
+
+    models = {
+        str(group[0].path): [getattr(results[run], f"{level}s") for run in group]
+        for group in _by_recipe(list(results))
+    }
+    found = compare_tables(
+        models, results[first].about["classes"], list(dict.fromkeys(metrics)), margin
+    ).assign(level=level)
+    if out is not None:
+        write_csv(Path(out).expanduser(), found.round(6))
+    return found
+
+
+def _read(run: RunFolder) -> Results:
+    if not run.results.metrics.is_file():
+        raise CovnetError(
+            f"{run.path} has no metrics.json. Give a run that has finished, or "
+            "the --out folder of `covnet evaluate`."
+        )
+    results = Results.read(run.results.path)
+    if results.about["task"] != "classification":
+        raise CovnetError(f"{run.path} is a U-Net, and only classifiers are compared.")
+    return results
+
+
+def _test_pixels(run: RunFolder) -> set[str]:
+    splits = [read_csv(each.split) for each in run.folds or [run] if each.split.exists()]
+    return {mark for split in splits for mark in split["fingerprint"][split["part"] == "test"]}
+
+
+def _check_same_test(
+    first: RunFolder, other: RunFolder, results: dict[RunFolder, Results], level: str
+) -> None:
+    columns = [name for name in ROW_COLUMNS if name != "scan" or level == "scan"]
+    a, b = (set(results[run].slices[columns].itertuples(index=False)) for run in (first, other))
+    pixels = _test_pixels(first), _test_pixels(other)
+    if results[first].about["classes"] != results[other].about["classes"]:
+        cause = "their classes, or the positive one, differ"
+    elif a != b:
+        cause = f"they have {len(a):,} and {len(b):,} slices, {len(a & b):,} of them alike"
+    elif all(pixels) and pixels[0] != pixels[1]:
+        cause = "the same files held other pixels"
+    else:
+        return
+    raise CovnetError(
+        f"{first.path} and {other.path} have different test sets: {cause}. Train both with the "
+        "same data, protocol, fold and data.seed, or evaluate both on the same other data."
+    )
+
+
+def _by_recipe(runs: list[RunFolder]) -> list[list[RunFolder]]:
+    """Group the runs that differ in seed alone. If that is all of them, each stands by itself."""
+    groups: dict[object, dict[object, RunFolder]] = {}
+    for run in runs:
+        if not run.config.exists():
+            groups[run] = {None: run}
+            continue
+        config = read_config(run.config)
+        flat = pd.json_normalize(config).iloc[0].items()
+        recipe = repr(sorted((k, repr(v)) for k, v in flat if not str(k).startswith(_INCIDENTAL)))
+        # A repeat of one seed is the same model, and would understate the spread between seeds.
+        groups.setdefault(recipe, {}).setdefault(config.get("seed_everything"), run)
+    if len(groups) == 1:
+        return [[run] for run in runs]
+    return [list(seeds.values()) for seeds in groups.values()]

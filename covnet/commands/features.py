@@ -1,0 +1,124 @@
+"""`covnet features`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from covnet.config.merging import Overrides, Source
+from covnet.config.settings import Settings
+from covnet.data.intake import Reading
+from covnet.data.items import Item
+from covnet.errors import CovnetError
+from covnet.imaging import ReadOptions
+from covnet.inference.checkpoints import load
+from covnet.inference.inputs import for_each_scan, read_chest
+from covnet.inference.loop import scan_batches
+from covnet.inference.predictor import Predictor
+from covnet.inference.runtime import Runtime
+from covnet.models.branch import Branch, Extractors
+from covnet.storage.tables import write_csv
+from covnet.training import Classifier
+
+
+@dataclass(frozen=True)
+class Features:
+    """What `features` found.
+
+    Attributes:
+        slices: A row per slice, with `path`, `slice` and a column for each feature.
+        failures: A message for each input that gave no rows.
+    """
+
+    slices: pd.DataFrame
+    failures: list[str]
+
+
+def features(
+    run: str | Path | None,
+    *inputs: str | Path,
+    configs: Sequence[Source] = (),
+    overrides: Overrides = (),
+    out: str | Path | None = None,
+    orientation: str | None = None,
+    accelerator: str = "auto",
+    precision: str | None = "32-true",
+    extractors: Extractors = {},
+) -> Features:
+    """Compute every branch's features of each slice, before any selection or scaling.
+
+    Args:
+        run: A run or a checkpoint; or None, to take the branches of a recipe.
+        *inputs: Files and folders.
+        configs: That recipe, and any overlays.
+        overrides: Its settings by dotted key.
+        out: A new CSV file for the table.
+        orientation: The directions of the axes, for volumes whose header states none.
+        accelerator: `auto`, `cpu` or `gpu`.
+        precision: By default full precision, as statistics should not depend on the hardware.
+        extractors: Your own extractor classes, by the name that a branch gives.
+    """
+    if (run is None) == (not configs) or (run is not None and overrides):
+        raise CovnetError("Give either a run, or a recipe with --config and its settings.")
+    target = None if out is None else Path(out).expanduser()
+    if target is not None and target.exists():
+        raise CovnetError(f"{out} already exists. Choose another --out.")
+    model = _untrained(configs, overrides, extractors) if run is None else load(run, extractors)
+    if not isinstance(model, Predictor):
+        raise CovnetError(f"{run} is a U-Net. `covnet segment` gives its measurements.")
+    branches = {k: b for k, b in model.network.branches.items() if not b.spec.columns}
+    if len(model.networks) > 1 and (own := branches.keys() - model.common_branches):
+        raise CovnetError(f"Each fold has its own {min(own)!r}. Choose one, such as {run}/fold-0.")
+    names = [name for key, branch in branches.items() for name in _names(key, branch)]
+    runtime = Runtime.choose(accelerator, precision or "32-true")
+    runtime.place(model.eval())
+
+    def describe(item: Item, read: Reading) -> pd.DataFrame:
+        scan, blocks = read.scan, []
+        for batch in scan_batches(model, scan.slices, read.masks, {}, runtime):
+            with runtime.inference():
+                found = model.network.extract(batch.slices, list(branches), batch.masks)
+            blocks.append(torch.cat([values.cpu() for values in found.values()], 1))
+        rows = pd.DataFrame({"path": str(item.source.path), "slice": range(len(scan.slices))})
+        return rows.join(pd.DataFrame(torch.cat(blocks).numpy(), columns=names))
+
+    reading = ReadOptions(model.hu_window, orientation)
+    read = partial(
+        read_chest, reading=reading, masks=bool(model.network.masks.given), any_window=True
+    )
+    outcome = for_each_scan(inputs, read, describe)
+    table = pd.concat(
+        outcome.results or [pd.DataFrame(columns=["path", "slice", *names])], ignore_index=True
+    )
+    if target is not None and outcome.results:
+        write_csv(target, table)
+    outcome.raise_if_stopped(outcome.results and target)
+    return Features(table, outcome.failures)
+
+
+def _names(key: str, branch: Branch) -> list[str]:
+    own = getattr(branch.extractor, "names", range(1, branch.features + 1))
+    return [f"{key}_{name}" for name in own]
+
+
+def _untrained(
+    configs: Sequence[Source], overrides: Overrides, extractors: Extractors
+) -> Predictor:
+    settings = Settings(configs, overrides)
+    if settings.task is not Classifier:
+        raise CovnetError("That recipe trains a U-Net, which has no features to list.")
+    options = {k: v for k, v in settings.model.items() if k not in ("head", "pretrain", "window")}
+    options |= {"canvas": settings.data.canvas, "hu_window": settings.data.reading.window}
+    with torch.random.fork_rng(devices=[]):
+        model = Classifier(["a", "b"], **options, extractors=extractors).model
+    for key, branch in model.network.branches.items():
+        from_scratch = branch.name in ("small_cnn", "norm_vgg16") or not branch.spec.pretrained
+        if branch.has_weights and from_scratch and not branch.spec.weights:
+            raise CovnetError(
+                f"The branch {key!r} has random weights until it is trained. Give a run, or drop "
+                "that branch."
+            )
+    return model

@@ -1,0 +1,224 @@
+"""`covnet predict`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from covnet.commands.saliency_folder import SaliencyFolder
+from covnet.data.intake import Reading
+from covnet.data.items import Item
+from covnet.data.needs import in_lung_window, open_by_area
+from covnet.errors import CovnetError
+from covnet.evaluation.summary import track_record
+from covnet.imaging import ReadOptions
+from covnet.imaging.thinning import positions_in
+from covnet.inference import loop
+from covnet.inference.cautions import Evidence
+from covnet.inference.checkpoints import load
+from covnet.inference.inputs import for_each_scan, read_chest
+from covnet.inference.predictor import Predictor, needs_of
+from covnet.inference.runtime import Runtime
+from covnet.inference.table import probability_columns, with_attention
+from covnet.models.branch import Extractors
+from covnet.storage.run_folder import RunFolder
+from covnet.storage.tables import write_csv
+
+_EXPLAINED = 4
+_SLICE_COLUMNS = ["path", "slice", "scan", "pooled"]
+_SCAN_COLUMNS = ["scan", "slices"]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What `predict` found.
+
+    Attributes:
+        slices: A row per slice. `pooled` says whether it counts towards its scan's answer, and
+            under a head of that kind `attention` says how much. A slice that does not count has
+            no probabilities, unless `all_slices` was set.
+        scans: A row per scan. `caution` is empty, or says why the answer is doubtful.
+        failures: A message for each input that got no answer.
+        positive: The positive class of a binary model.
+        track_record: The model's own test results, in a sentence or two.
+    """
+
+    slices: pd.DataFrame
+    scans: pd.DataFrame
+    failures: list[str]
+    positive: str | None
+    track_record: str
+
+
+def scans_path(out: Path) -> Path:
+    """Return where the scan table goes, beside the slice table."""
+    return out.with_name(f"{out.stem}_scans.csv")
+
+
+def predict(
+    run: str | Path,
+    *inputs: str | Path,
+    out: str | Path | None = None,
+    folder_scans: bool = False,
+    saliency: str | Path | None = None,
+    orientation: str | None = None,
+    accelerator: str = "auto",
+    precision: str | None = None,
+    all_slices: bool = False,
+    extractors: Extractors = {},
+) -> Predictions:
+    """Classify images, volumes and DICOM series. Ctrl-C keeps the scans that are done.
+
+    Args:
+        run: A run, a checkpoint, or a cross-validation, whose folds are averaged.
+        *inputs: Files and folders, and at most one table, which lists them or has their columns.
+        out: The CSV for the slices. The scans go beside it, in `<name>_scans.csv`.
+        folder_scans: Take the images in one folder as one scan, not each as its own.
+        saliency: A new folder for `shares.csv` and saliency maps: of each image, and of the four
+            slices of a volume that speak most for its answer.
+        orientation: The directions of the axes, for volumes whose header states none.
+        accelerator: `auto`, `cpu` or `gpu`.
+        precision: By default, chosen from the hardware.
+        all_slices: Also score the slices of a volume that do not count towards its answer.
+        extractors: Your own extractor classes, by the name that a branch gives.
+    """
+    table_path = None if out is None else Path(out).expanduser()
+    if table_path is not None:
+        _check_replaceable(table_path, inputs)
+    maps = None if saliency is None else SaliencyFolder(Path(saliency).expanduser())
+    if not isinstance(model := load(run, extractors), Predictor):
+        raise CovnetError(f"{run} is a U-Net. Use `covnet segment` with it.")
+    runtime, reading = (
+        Runtime.choose(accelerator, precision),
+        ReadOptions(model.hu_window, orientation),
+    )
+    runtime.place(model)
+
+    needs = needs_of(model)
+    step, any_window = needs.step, bool(needs.any_window)
+    options = {"masks": bool(model.network.masks.given), "any_window": any_window}
+
+    def read(item: Item) -> Reading:
+        found = read_chest(item, reading, 0 if all_slices else step, **options)
+        if item.source.kind == "image" or model.open_lungs == "all":
+            return found
+        seen = in_lung_window(found.scan, reading)[candidates(found)]
+        return found._replace(open=open_by_area(seen, model.open_lungs))
+
+    def candidates(found: Reading) -> slice:
+        taken = positions_in(found.scan, step if all_slices else 0)
+        return slice(taken.start, None, taken.step)
+
+    def classify(item: Item, found: Reading) -> tuple[pd.DataFrame, Evidence]:
+        path, slices = item.source.path, found.scan.slices
+        counted = np.full(len(slices), found.open is None)
+        if found.open is not None:
+            some = candidates(found)
+            counted[some] = model.open_slices(slices[some], found.open).numpy()
+        if not counted.any():
+            raise CovnetError("No slice shows enough lung.")
+        scored = np.flatnonzero(counted | all_slices).tolist()
+        slices, counted = slices if all_slices else slices[scored], counted[scored]
+        given = {kind: mask[scored] for kind, mask in found.masks.items()}
+        batches = loop.scan_batches(model, slices, given, item.columns, runtime)
+        each = loop.by_row([loop.answer(model, batches, runtime)])[1]
+        name = path.parent if item.source.kind == "image" and folder_scans else path
+        places = [found.positions[at] for at in scored]
+        rows = (str(path), places, str(name), counted)
+        table = pd.DataFrame(dict(zip(_SLICE_COLUMNS, rows, strict=True)))
+        answers = each.mean(1)
+        answers[~counted, -1] = -np.inf
+        table = model.table(table, answers).assign(score=answers[:, -1])
+        if maps is not None:
+            answer = model.decision.scan_table(table[counted], model.classes)["predicted"].item()
+            by = "attention" if "attention" in table else f"p_{answer}"
+            telling = sorted(table[counted].nlargest(_EXPLAINED, by).index)
+            values = {name: np.array([text]) for name, text in item.columns.items()}
+            own = {at: {kind: mask[at, None] for kind, mask in given.items()} for at in telling}
+            maps.add(
+                item.source,
+                {places[at]: model.explain(slices[at], answer, own[at], values) for at in telling},
+            )
+        return _with_unscored(table, found.positions.stop), Evidence.of(
+            model, slices, each, counted
+        )
+
+    outcome = for_each_scan(inputs, read, classify, model.encoders)
+    slices, scans = _tables(outcome.results, model)
+    if maps is not None:
+        maps.write_shares()
+    # Without one answer, earlier predictions stay as they are.
+    if table_path is not None and outcome.results:
+        write_csv(table_path, slices)
+        write_csv(scans_path(table_path), scans)
+    outcome.raise_if_stopped(outcome.results and table_path)
+    positive = model.classes[1] if len(model.classes) == 2 else None
+    return Predictions(slices, scans, outcome.failures, positive, _track_record(Path(run)))
+
+
+def _with_unscored(table: pd.DataFrame, length: int) -> pd.DataFrame:
+    """Give every slice of a scan a row. Those that were not scored have no probabilities."""
+    whole = table.set_index(table["slice"].to_numpy()).reindex(range(length))
+    whole = whole.assign(path=table["path"][0], slice=whole.index, scan=table["scan"][0])
+    return whole.assign(pooled=whole["pooled"].eq(True), score=whole["score"].fillna(-np.inf))
+
+
+def _tables(
+    found: list[tuple[pd.DataFrame, Evidence]], model: Predictor
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    answers = ["predicted", *probability_columns(model.classes)]
+    scan_columns = [*_SCAN_COLUMNS, *answers, "caution"]
+    if not found:
+        return pd.DataFrame(columns=_SLICE_COLUMNS + answers), pd.DataFrame(columns=scan_columns)
+    slices = pd.concat([table for table, _ in found], ignore_index=True)
+    scores = slices.pop("score").to_numpy()
+    if "attention" in slices:  # a folder's images share their scan's attention
+        slices = with_attention(slices, scores)
+    evidence: dict[str, list[Evidence]] = {}
+    for table, own in found:
+        evidence.setdefault(table["scan"][0], []).append(own)
+    scans = model.decision.scan_table(slices[slices["pooled"]], model.classes)
+    cautions = [Evidence.caution(model, evidence[name]) for name in scans["scan"]]
+    scans = scans.assign(caution=cautions)[scan_columns]
+    if "attention" in slices:
+        top = slices.loc[slices.groupby("scan")["attention"].idxmax()].set_index("scan")
+        named = (
+            top["path"]
+            .map(lambda path: Path(path).name)
+            .where(top["path"] != top.index, top["slice"])
+        )
+        scans.insert(len(scan_columns) - 1, "deciding_slice", scans["scan"].map(named))
+    return slices, scans
+
+
+def _track_record(run: Path) -> str:
+    folder = RunFolder.around(run.expanduser())
+    exported = RunFolder.checkpoint_of(run) if folder is None else run
+    if exported.name == RunFolder(run).exported.name and exported.with_name("README.md").exists():
+        return f"The model's test results are in {exported.with_name('README.md')}."
+    if folder is None or not folder.results.metrics.exists():
+        return "No test results came with this model."
+    return track_record(json.loads(folder.results.metrics.read_text(encoding="utf-8")))
+
+
+def _check_replaceable(out: Path, inputs: tuple[str | Path, ...]) -> None:
+    """Let earlier predictions be replaced, but no other file, and not because of a typing error."""
+    for path, columns in ((out, _SLICE_COLUMNS), (scans_path(out), _SCAN_COLUMNS)):
+        if path.is_dir():
+            raise CovnetError(
+                f"{path} is a folder. Give --out a file name, such as predictions.csv."
+            )
+        if not (path.is_file() and path.stat().st_size):
+            continue
+        with path.open("rb") as file:
+            if not file.readline(200).startswith(",".join(columns).encode()):
+                raise CovnetError(
+                    f"{path} exists and was not made by predict. Choose another --out."
+                )
+        if missing := [str(each) for each in inputs if not Path(each).expanduser().exists()]:
+            raise CovnetError(
+                f"There is no such file or folder: {', '.join(missing)}. Check the path. The "
+                f"earlier predictions in {out} were left as they are."
+            )

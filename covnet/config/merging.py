@@ -1,0 +1,166 @@
+"""Reading config files and overrides, and stacking them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader
+
+from covnet.config.recipes import find_config
+from covnet.data.module import SliceData
+from covnet.errors import CovnetError, suggestion
+from covnet.storage.atomic import write_text
+from covnet.storage.text import read_text
+from covnet.training.launch import listed
+
+Config = dict[str, Any]
+Source = str | Path | Config
+"""A config file, or its contents."""
+Overrides = Mapping[str, Any] | Sequence[str]
+"""Values by dotted key, or command-line arguments."""
+
+DEFAULT_DATASET = "sars_cov_2"
+_SECTIONS = ("model", "data", "trainer", "report", "wandb")
+_OBJECTS = ("callbacks", "logger", "plugins", "profiler")
+_OTHER_COMMANDS = {"test": "evaluate", "validate": "evaluate", "predict": "predict"}
+
+
+def parse_value(text: str) -> Any:
+    """Read YAML as jsonargparse does, to which `1e-3` is a number."""
+    return get_loader("yaml")(text)
+
+
+def read_config(path: Path) -> Config:
+    """Read one YAML file of settings."""
+    text = read_text(path)
+    try:
+        _refuse_repeats(yaml.compose(text, yaml.SafeLoader), path)
+        config = parse_value(text) if text.strip() else None
+    except yaml.YAMLError as error:
+        raise CovnetError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(config, dict):
+        raise CovnetError(f"{path} must hold `key: value` settings, as the recipes do.")
+    return config
+
+
+def write_config(path: Path, config: Config) -> None:
+    """Write one YAML file of settings."""
+    write_text(path, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+
+
+def _refuse_repeats(node: yaml.Node | None, path: Path) -> None:
+    """YAML loaders let a repeated key replace the first one without a word."""
+    if isinstance(node, yaml.MappingNode):
+        seen = set()
+        for key, value in node.value:
+            if str(key.value) in seen:
+                line = key.start_mark.line + 1
+                raise CovnetError(f"{path}, line {line}: {key.value!r} is set twice. Join the two.")
+            seen.add(str(key.value))
+            _refuse_repeats(value, path)
+
+
+def layers(configs: Sequence[Source], overrides: Overrides = ()) -> list[Config]:
+    """Return configs and then overrides, as the dicts that `stack` takes."""
+    read = [c if isinstance(c, dict) else read_config(find_config(c)) for c in configs]
+    if not isinstance(overrides, Mapping):
+        return [*read, *_arguments(overrides)]
+    return [*read, {k: str(v) if isinstance(v, Path) else v for k, v in overrides.items()}]
+
+
+def _arguments(words: Sequence[str]) -> Iterator[Config]:
+    """Read `--key=value` and `--key value`. Plain values stay text, for their settings to read."""
+    rest = iter(words)
+    for word in rest:
+        if word == "fit":  # LightningCLI's name for what train does
+            continue
+        if word in _OTHER_COMMANDS:
+            raise CovnetError(
+                f"covnet's command for `{word}` is `covnet {_OTHER_COMMANDS[word]} RUN`."
+            )
+        key, has_value, text = word.removeprefix("--").partition("=")
+        if not word.startswith("--") or not (has_value or (text := next(rest, ""))):
+            raise CovnetError(f"{word!r} is not a setting. Write one as --KEY=VALUE.")
+        try:
+            is_data = text.lstrip()[:1] in ("[", "{") or text in ("null", "~")
+            yield {key: parse_value(text) if is_data else text}
+        except yaml.YAMLError:
+            raise CovnetError(f"--{key} needs a value, written as in a YAML file.") from None
+
+
+def leaves(config: Mapping[Any, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value under its dotted key.
+
+    >>> list(leaves({"data": {"canvas": {"size": 8}}, "model.branches.hu": {}}))
+    [('data.canvas.size', 8), ('model.branches.hu', {})]
+    """
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, f"{above}{key}.")
+        else:
+            yield f"{above}{key}", value
+
+
+def _merge(base: Config, layer: Mapping[Any, Any], *, dotted: bool = True) -> Config:
+    merged = dict(base)
+    for name, value in layer.items():
+        key, _, rest = str(name).partition(".") if dotted else (str(name), "", "")
+        inner = {rest: value} if rest else value
+        if isinstance(inner, Mapping):
+            earlier = merged.get(key)
+            # A class's name may hold a dot.
+            inner = _merge(
+                earlier if isinstance(earlier, dict) else {}, inner, dotted=key != "labels"
+            )
+        merged[key] = inner
+    return merged
+
+
+def _merge_objects(before: Config, given: Config) -> None:
+    """Follow LightningCLI: `callbacks+` appends, and `callbacks.KEY` sets a key of the last."""
+    for key in _OBJECTS:
+        earlier, value = listed(before.get(key)), given.get(key)
+        if f"{key}+" in given:
+            given[key] = [*earlier, *listed(given.pop(f"{key}+"))]
+        elif isinstance(value, dict) and "class_path" not in value and earlier:
+            last = earlier.pop()
+            last = {"class_path": last} if isinstance(last, str) else last
+            last = _merge(last, value if "init_args" in value else {"init_args": value})
+            given[key] = [*earlier, last] if isinstance(before[key], list) else last
+        if key in given:
+            before.pop(key, None)
+
+
+def stack(given: Iterable[Mapping[str, Any]]) -> Config:
+    """Merge settings key by key, at every depth, so that an overlay can add one branch or option.
+
+    Keys may be dotted. A branch set to null is dropped. Changing the dataset forgets the settings
+    that belonged to the previous one.
+
+    >>> stack([{"model": {"branches": {"hu": {}}}}, {"model.branches.hog.size": 64}])["model"]
+    {'branches': {'hu': {}, 'hog': {'size': 64}}}
+    """
+    portable = {field.name for field in fields(SliceData)} - {"root", "positive", "group", "order"}
+    stacked: Config = {section: {} for section in _SECTIONS} | {"data": {"name": DEFAULT_DATASET}}
+    for dotted in given:
+        layer = _merge({}, dotted)
+        for section in _SECTIONS:
+            layer[section] = {} if layer.get(section) is None else layer[section]
+            if not isinstance(layer[section], dict):
+                raise CovnetError(f"`{section}` holds settings, such as --{section}.KEY=VALUE.")
+        if layer["data"].get("name", stacked["data"]["name"]) != stacked["data"]["name"]:
+            stacked["data"] = {k: v for k, v in stacked["data"].items() if k in portable}
+        _merge_objects(stacked["trainer"], layer["trainer"])
+        before = stacked["model"].get("branches") or {}
+        stacked = _merge(stacked, layer)
+        branches = stacked["model"].get("branches")
+        for key in [k for k in branches if branches[k] is None] if type(branches) is dict else []:
+            if key not in before:
+                raise CovnetError(
+                    f"The branch {key!r} is set to null, but the model has none of that name to "
+                    f"drop.{suggestion(key, before)} To add it, write `{key}: {{}}`."
+                )
+            del stacked["model"]["branches"][key]
+    return stacked

@@ -1,0 +1,1 @@
+"""The slices and masks of a cohort, kept in the cache."""

@@ -1,0 +1,235 @@
+"""Decoded slices on the canvas, kept in the cache so that memory does not grow with the data."""
+
+import hashlib
+import json
+import math
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covnet import ranks, workers
+from covnet.data.given_masks import KINDS, is_mask
+from covnet.data.intake import Reading, attempt, is_long, naming, read_item, workers_for
+from covnet.data.items import Item, fault, refuse
+from covnet.data.needs import Needs, in_lung_window, open_by_area
+from covnet.data.patients.likeness import COPY_SIDE, signature
+from covnet.errors import CovnetError
+from covnet.imaging import MaskError, ReadOptions, Scan, read_scan, resize
+from covnet.segmentation import lung_box, unsuitable
+from covnet.storage.cache import Cache, digest
+
+# Raise this when reading, the canvas, patient inference or the built-in segmenter change.
+VERSION = 4
+_A_MASK = "It is a mask, not CT."
+
+Entries = dict[tuple[str, str], bytes]
+"""Cache entries by their kind and key."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """What is known of an item once it has been read.
+
+    Attributes:
+        fingerprints: A hash of each slice's pixels, before the canvas.
+        open: Whether each slice shows open lungs. A loose image always counts as open.
+        marks: A hash of each slice's own masks, if they were read.
+        lesion: Whether each slice's lesion mask marks anything, if it was read.
+        unsuitable: Why it is not a chest CT in a lung window, if it was screened.
+        notes: What the reader decided or noticed.
+        first: The place of the first of these slices in the whole scan.
+        stride: The distance from one to the next there.
+    """
+
+    fingerprints: list[str] = field(default_factory=list)
+    open: list[bool] = field(default_factory=list)
+    marks: list[str] = field(default_factory=list)
+    lesion: list[bool] = field(default_factory=list)
+    unsuitable: str | None = None
+    notes: list[str] = field(default_factory=list)
+    first: int = 0
+    stride: int = 1
+
+
+def _levels(values: Tensor) -> bytes:
+    return (values * 255).round().to(torch.uint8).numpy().tobytes()
+
+
+def _hash(layers: Tensor) -> str:
+    content = repr(tuple(layers.shape[-2:])).encode() + _levels(layers)
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+class SliceStore:
+    """Decodes each item once, and serves its slices as uint8.
+
+    Args:
+        items: The dataset.
+        needs: The canvas, and which masks to read.
+        reading: How files become slices.
+    """
+
+    def __init__(self, items: Sequence[Item], needs: Needs, reading: ReadOptions) -> None:
+        self.items = tuple(items)
+        self.canvas, self.rule, self.reading = needs.canvas, needs.open_lungs, reading
+        self.for_unet = needs.classes is None
+        self.with_masks = self.for_unet or bool(needs.masks and needs.masks.given)
+        self.step, self.cache = needs.step, Cache()
+        self._keys: dict[int, str] = {}
+
+    def fill(self, faults: Sequence[str] = ()) -> list[Decoded]:
+        """Decode what the cache lacks, shared among the ranks.
+
+        Unreadable files are refused in one list, with the `faults` that were found earlier.
+        """
+        if is_long(self.items):  # the rest of the list is not worth the wait
+            ranks.on_first(lambda: refuse(faults))
+
+        def fill_share() -> list[Decoded | str]:
+            with closing(self.decoding(items := ranks.share(self.items))) as outcomes:
+                return list(ranks.progress(outcomes, "Reading", "file", len(items)))
+
+        outcomes = ranks.dealt_back(ranks.on_each(fill_share))
+        ranks.on_first(lambda: refuse([*faults, *(o for o in outcomes if isinstance(o, str))]))
+        return [outcome for outcome in outcomes if isinstance(outcome, Decoded)]
+
+    def decoding(self, items: Sequence[Item]) -> Generator[Decoded | str, None, None]:
+        """Yield what is known of each item, or its fault, while other processes decode ahead."""
+        known = [self._recall(item) for item in items]
+        missing = [item for item, decoded in zip(items, known, strict=True) if decoded is None]
+        self.cache.reserve(len(missing) * ranks.world() * self.canvas.size**2)
+
+        def lost(item: Item, reason: str) -> tuple[Decoded | str, int]:
+            return fault(item.source.path, reason), 0
+
+        outcomes = workers.mapped(self._store, missing, lost, at_most=workers_for(missing))
+        with closing(outcomes):
+            for decoded in known:
+                before = self.cache.written
+                outcome, size = (decoded, 0) if decoded else next(outcomes)
+                self.cache.written = before + size  # whichever process wrote them
+                yield outcome
+
+    def _store(self, item: Item) -> tuple[Decoded | str, int]:
+        """Decode an item into the cache, and count the bytes."""
+        if isinstance(outcome := attempt(item, lambda: self._decode(item)), str):
+            return outcome, 0
+        decoded, entries = outcome
+        self._put(entries)
+        return decoded, sum(map(len, entries.values()))
+
+    def slice(self, item: int, fingerprint: str) -> Tensor:
+        """Return one slice as (1, S, S). For a U-Net, its masks follow as further channels."""
+        payload = self._get(item, "slices", digest(VERSION, fingerprint, self.canvas))
+        return torch.from_numpy(payload).view(-1, self.canvas.size, self.canvas.size)
+
+    def given(self, item: int, mark: str) -> Tensor:
+        """Return the lung and lesion mask that came with a slice, as (2, S, S)."""
+        payload = self._get(item, "masks", digest(VERSION, mark, self.canvas))
+        return torch.from_numpy(payload).view(-1, self.canvas.size, self.canvas.size)
+
+    def thumbnail(self, item: int, fingerprint: str) -> np.ndarray:
+        """Return a small square image of a slice in [0, 1], which no setting changes."""
+        payload = self._get(item, "sources", digest(VERSION, fingerprint, "thumbnail"))
+        return payload.reshape(math.isqrt(len(payload)), -1).astype(np.float32) / 255
+
+    def signature(self, item: int) -> np.ndarray:
+        """Return the signature of an item's middle slice, for inferring patients."""
+        if item not in self._keys:  # making one looks at every file of a series
+            self._keys[item] = self._source_key(self.items[item])
+        return self._get(item, "sources", digest(self._keys[item], "signature"))
+
+    def read(self, item: Item) -> Scan:
+        """Read an item on its own grid."""
+        with naming(item):
+            return read_scan(item.source, self.reading)
+
+    def _get(self, item: int, kind: str, key: str) -> np.ndarray:
+        """Return an entry, decoding its item again if the cache has lost it."""
+        payload: bytes | memoryview | None = self.cache.get(kind, key)
+        if payload is None:
+            with naming(self.items[item]):
+                entries = self._decode(self.items[item])[1]
+            self._put(entries)
+            if (payload := entries.get((kind, key))) is None:
+                path = self.items[item].source.path
+                raise CovnetError(f"{path} changed during the run. Start a new run.")
+        return np.frombuffer(bytearray(payload), np.uint8)
+
+    def _put(self, entries: Entries) -> None:
+        for (kind, key), payload in entries.items():
+            self.cache.put(kind, key, payload)
+
+    def _reads_masks(self, item: Item) -> bool:
+        return self.with_masks or item.slice_labels is not None
+
+    def _source_key(self, item: Item) -> str:
+        masks = [path for path in (item.lungs, item.lesions) if path and self._reads_masks(item)]
+        stats = [(str(path.absolute()), path.stat()) for path in (*item.source.files, *masks)]
+        # The change time catches an edit that restores the size and the modification time.
+        files = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
+        rule = None if item.source.kind == "image" else (self.rule, self.step)
+        return digest(VERSION, files, self.reading, rule, item.screened, self.for_unet)
+
+    def _recall(self, item: Item) -> Decoded | None:
+        try:
+            key = self._source_key(item)
+        except OSError:  # reading the item reports the cause
+            return None
+        if (payload := self.cache.get("sources", key)) is None:
+            return None
+        self.cache.touch("sources", key)
+        self.cache.touch("sources", digest(key, "signature"))
+        decoded = Decoded(**json.loads(bytes(payload)))
+        keys = (digest(VERSION, mark, self.canvas) for mark in decoded.fingerprints)
+        return decoded if all(self.cache.touch("slices", key) for key in keys) else None
+
+    def _decode(self, item: Item) -> tuple[Decoded, Entries]:
+        try:
+            found = read_item(item, self.reading, self.step, masks=self._reads_masks(item))
+        except MaskError:
+            decoded, entries = Decoded(unsuitable=_A_MASK), Entries()
+        else:
+            decoded, entries = self._slices(item, found)
+        entries["sources", self._source_key(item)] = json.dumps(asdict(decoded)).encode()
+        return decoded, entries
+
+    def _slices(self, item: Item, found: Reading) -> tuple[Decoded, Entries]:
+        scan, positions, masks, _ = found
+        slices, seen = scan.slices, in_lung_window(scan, self.reading)
+        reason = None
+        if item.screened and not self.for_unet:
+            reason = _A_MASK if is_mask(seen) else unsuitable(seen)
+        whole = item.source.kind == "image" or self.for_unet
+        decoded = Decoded(
+            open=[True] * len(slices) if whole else open_by_area(seen, self.rule).tolist(),
+            lesion=masks["lesions"].flatten(1).any(1).tolist() if "lesions" in masks else [],
+            unsuitable=reason,
+            notes=list(scan.notes),
+            first=positions.start,
+            stride=positions.step,
+        )
+        entries = Entries()
+        # `segment` shows the U-Net a scan's lungs alone, so it has to train on the same crop.
+        cropped = self.for_unet and masks
+        rows, columns = lung_box(next(iter(masks.values()))) if cropped else (slice(None),) * 2
+        side = min(COPY_SIDE, *slices.shape[2:])
+        for index, image in enumerate(slices):
+            own = {kind: mask[index, None].float() for kind, mask in masks.items()}
+            layers = torch.stack([image, *(own.values() if self.for_unet else ())])
+            decoded.fingerprints.append(mark := _hash(layers))
+            on_canvas = self.canvas(layers[..., rows, columns])
+            entries["slices", digest(VERSION, mark, self.canvas)] = _levels(on_canvas)
+            small = resize(image[None], (side, side)).clamp(0, 1)
+            entries["sources", digest(VERSION, mark, "thumbnail")] = _levels(small)
+            if own and not self.for_unet:
+                given = torch.stack([own.get(kind, image * 0) for kind in KINDS])
+                decoded.marks.append(mark := _hash(given))
+                entries["masks", digest(VERSION, mark, self.canvas)] = _levels(self.canvas(given))
+        middle = signature(slices[len(slices) // 2, 0].numpy())
+        entries["sources", digest(self._source_key(item), "signature")] = middle.tobytes()
+        return decoded, entries

@@ -1,0 +1,1 @@
+"""A user's spreadsheets: their cells, labels, classes and columns."""

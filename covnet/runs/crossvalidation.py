@@ -1,0 +1,159 @@
+"""`covnet crossval`."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import pandas as pd
+
+from covnet import ranks
+from covnet.config.merging import Config, Overrides, Source, read_config, write_config
+from covnet.config.settings import Settings
+from covnet.data.changes import require_columns
+from covnet.data.items import Listing
+from covnet.data.siblings import NoSuchFoldError
+from covnet.errors import CovnetError
+from covnet.evaluation.results import Results
+from covnet.models.branch import Extractors
+from covnet.runs.progress import is_outdated
+from covnet.runs.run import run
+from covnet.runs.training import begin
+from covnet.storage.coverage import SLICE
+from covnet.storage.run_folder import RunFolder
+from covnet.storage.tables import read_csv
+
+log = logging.getLogger(__name__)
+
+_WAIT_SECONDS = 600  # for another task of an array job
+
+
+def crossval(*configs: Source, overrides: Overrides = (), extractors: Extractors = {}) -> Path:
+    """Train a run per fold, so that every patient is tested once, and join the results.
+
+    With `data.fold` and `run_dir` set, only that fold is trained, as one task of an array job. The
+    task that finishes last joins them all.
+
+    Args:
+        *configs: Recipes and overlays, as names, paths or dicts. Later ones win.
+        overrides: Settings by dotted key, which win over all configs.
+        extractors: Your own extractor classes, by the name that a branch gives.
+
+    Returns:
+        The cross-validation's folder.
+    """
+    settings = Settings(configs, overrides)
+    folder, requeued = begin(settings)
+    only, common = settings.data.fold, with_fold(settings.config, None)
+    if only is not None and settings.run_dir is None:
+        ranks.fail("One fold of a cross-validation needs --run_dir, the folder that all share.")
+    most = settings.data.fold_count
+    if only is not None and only >= most:
+        ranks.fail(f"data.fold is {only}, and there are {most} folds. Folds count from 0.")
+
+    def lay_out() -> None:
+        shared = (only is not None or requeued) and folder.is_crossval and folder.config.exists()
+        if not (shared and read_config(folder.config) == common):
+            folder.require_empty()
+            for fold in range(most):
+                write_config(folder.fold(fold).config, with_fold(common, fold))
+            write_config(folder.config, common)
+
+    with folder.locked(_WAIT_SECONDS):
+        ranks.on_first(lay_out)
+    try:
+        run_folds(folder, only, partial(with_fold, common), extractors, settings.data.found)
+    except CovnetError:
+        if only is None and ranks.rank() == 0:
+            folder.discard_if_unused()
+        raise
+    return folder.path
+
+
+def with_fold(config: Config, fold: int | None) -> Config:
+    """Return the settings of one fold, or with None those of the whole cross-validation."""
+    return config | {"data": config["data"] | {"fold": fold}}
+
+
+def run_folds(
+    folder: RunFolder,
+    only: int | None,
+    config_of: Callable[[int], Config],
+    extractors: Extractors,
+    found: Listing | None = None,
+) -> None:
+    """Take folds to their end, up to the last that there is, and join all that have finished.
+
+    Args:
+        folder: The cross-validation.
+        only: The one fold to train, if not all.
+        config_of: Gives a fold's settings.
+        extractors: Your own extractor classes, by the name that a branch gives.
+        found: The data's listing, if it has been made.
+    """
+    for number in count() if only is None else [only]:
+        fold = folder.fold(number)
+        if ranks.on_first(partial(_is_past_last, folder, number)):
+            break
+        try:
+            found = run(config_of(number), fold, extractors, found=found)
+        except NoSuchFoldError as error:
+            log.info("%s", error)
+            break
+    with folder.locked(_WAIT_SECONDS):
+        ranks.on_first(lambda: _join(folder, is_one_task=only is not None))
+
+
+def _is_past_last(folder: RunFolder, number: int) -> bool:
+    """Say whether a fold is not needed. By group, folds go on until everyone is tested."""
+    data = read_config(folder.config)["data"]
+    if not data.get("group"):
+        return bool(number >= data["folds"])
+    return not folder.fold(number).has_begun and folder.gap() is None
+
+
+def _join(folder: RunFolder, *, is_one_task: bool) -> None:
+    """Write the results over all folds, if all have theirs and these cover everyone once."""
+    folds = [fold for fold in folder.fold_folders.values() if fold.has_begun]
+    tested = all(fold.metrics.exists() for fold in folds)
+    sources = [fold if tested else fold.validation for fold in folds]
+    target = folder if tested else folder.validation
+    pairs = zip(folds, sources, strict=True)
+    if any(not own.metrics.exists() or is_outdated(fold, own) for fold, own in pairs):
+        log.info("No pooled results yet. --resume %s finishes every fold.", folder.path)
+        return
+    gap = folder.gap()
+    if gap and is_one_task:
+        log.info("No pooled results yet, as %s. --resume %s trains the rest.", gap, folder.path)
+        target.discard_results()
+        return
+    results = [Results.read(source.path) for source in sources]
+    if fault := gap or _misfit(folds, results, "test" if tested else "val"):
+        target.discard_results()
+        raise CovnetError(
+            f"The folds in {folder.path} cannot be pooled: {fault}. They were split differently, "
+            "so the data or a fold's files have changed. Start a new cross-validation."
+        )
+    Results.joined(results).write(target.path)
+    for fold in folder.fold_folders.values():
+        fold.discard_if_unused()
+
+
+def _misfit(folds: list[RunFolder], results: list[Results], part: str) -> str | None:
+    """Say how folds differ in their cohort, or how results differ from their fold's split."""
+    cohorts = []
+    for fold, own in zip(folds, results, strict=True):
+        split = require_columns(read_csv(fold.split))
+        due = set(split.loc[split["part"] == part, SLICE].itertuples(index=False))
+        scored = set(own.slices[SLICE].itertuples(index=False))
+        unscored = own.about.get("unscored", 0)  # under trainer.limit_test_batches
+        if not (scored <= due and len(own.slices) == len(scored) == len(due) - unscored):
+            return f"the results of {fold.path.name} are not those of its {part} set"
+        cohorts.append(split)
+    rows = pd.concat(cohorts)
+    versions = rows.groupby(SLICE)[["patient", "label", "fingerprint"]].nunique()
+    if len(differing := versions.index[versions.max(axis=1) > 1]):
+        return f"they differ in the patient, label or pixels of {differing[0][0]}"
+    files = pd.concat([split["path"].drop_duplicates() for split in cohorts]).value_counts()
+    return None if files.min() == len(folds) else f"only some of them have {files.idxmin()}"

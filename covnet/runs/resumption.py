@@ -1,0 +1,64 @@
+"""`--resume`: continuing a run or a cross-validation from its last whole epoch."""
+
+from pathlib import Path
+
+from covnet.config.merging import Config, Overrides, layers, leaves, stack
+from covnet.config.stored import stored_config
+from covnet.errors import CovnetError
+from covnet.models.branch import Extractors
+from covnet.runs.crossvalidation import run_folds, with_fold
+from covnet.runs.run import run as run_to_end
+from covnet.storage.run_folder import RunFolder
+from covnet.training.launch import check_allocation
+
+_MAY_CHANGE = (
+    "trainer.",
+    "wandb.",
+    "report.",
+    "data.root",
+    "data.labels",
+    "data.num_workers",
+    "test",
+)
+
+
+def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = {}) -> Path:
+    """Continue a run, or train a cross-validation's missing folds and join them.
+
+    Args:
+        run: The folder.
+        overrides: Changes to the hardware, the length, W&B or where the data lies.
+        extractors: Your own extractor classes, by the name that a branch gives.
+
+    Returns:
+        The folder.
+    """
+    changes = layers([], overrides)
+    keys = [key for layer in changes for key, _ in leaves(layer)]
+    if fixed := [key for key in keys if not key.startswith(_MAY_CHANGE)]:
+        raise CovnetError(
+            f"A resumed run keeps its settings, so {', '.join(fixed)} cannot change. Start a new "
+            f"run from them with --config {Path(run) / 'config.yaml'}."
+        )
+    path = Path(run)
+    folder = RunFolder.existing(path.parent if path.name == "last.ckpt" else path)
+
+    def config_in(stored: RunFolder) -> Config:
+        config = stack([stored_config(stored.config, keys), *changes])
+        config["data"].setdefault("slice_step", 0)  # the runs of format 1 take every slice
+        check_allocation(config["trainer"])
+        return config
+
+    if not (folder.is_crossval or folder.is_fold):
+        run_to_end(config_in(folder), folder, extractors)
+        return folder.path
+    whole = folder.parent if folder.is_fold else folder
+    # Its siblings know where the data has moved to, and for how long folds now train.
+    begun = [f for f in whole.fold_folders.values() if f.has_begun and f.config.exists()]
+
+    def config_of(number: int) -> Config:
+        own = whole.fold(number)
+        return with_fold(config_in(own if own in begun else [*begun, whole][0]), number)
+
+    run_folds(whole, folder.number, config_of, extractors)
+    return folder.path

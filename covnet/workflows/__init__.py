@@ -1,1 +1,0 @@
-"""From settings to a run: the Python API behind every command."""
