@@ -24,7 +24,7 @@ def fit() -> tuple[float, float]:
     def draw() -> torch.Tensor:
         return (torch.randn(BATCH, WIDTH) + offset) / WIDTH**0.5
 
-    head = LinearSVM(HeadSpec("linear_svm"), 2)
+    head = LinearSVM(WIDTH, 2, HeadSpec("linear_svm"))
     with tempfile.TemporaryFile() as file:
         features = FeatureFile(file, WIDTH)
         while features.rows < ROWS:

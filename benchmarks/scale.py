@@ -22,7 +22,7 @@ import covnet
 from benchmarks.fresh import clock, in_fresh_process, scratch
 from benchmarks.measure import hardware, markdown_table, seconds
 from covnet import workers
-from covnet.commands import predict
+from covnet.commands import predict as command
 from covnet.data.module import SliceData
 from covnet.data.sets import Folder
 from covnet.data.store.slices import SliceStore
@@ -62,7 +62,7 @@ def predict(model: Path, study: Path) -> list[list[str]]:
     with torch.no_grad():
         one_pass = seconds(lambda: network(batch), budget=3) / len(batch)
     rows, spent = [["ResNet50, one pass in float32", "", f"{1e3 * one_pass:.1f}", "1"]], Counter()
-    clock(spent, "all", predict, "for_each_scan")
+    clock(spent, "all", command, "for_each_scan")
     for name, options in {
         "default settings": {},
         "`--precision 32-true`": {"precision": "32-true"},

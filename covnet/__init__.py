@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from covnet.errors import CovnetError
+from covnet.registry import register
 
 if TYPE_CHECKING:
     from covnet.commands.audit import audit
@@ -30,6 +31,7 @@ __all__ = [
     "load",
     "predict",
     "read_scan",
+    "register",
     "resume",
     "save",
     "segment",

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from covnet.errors import CovnetError, suggestion
 from covnet.imaging.identifiers import identifier
@@ -65,7 +66,7 @@ def under_common_headings(rows: Sequence[Mapping[str, str]]) -> list[dict[str, s
     alike: dict[str, list[str]] = {}
     for heading in dict.fromkeys(heading for row in rows for heading in row):
         alike.setdefault(heading_key(heading) or heading, []).append(heading)
-    first = {}
+    first: dict[str, str] = {}
     for headings in (own for own in alike.values() if len(own) > 1):
         cells = ({category(row.get(heading, "")) for heading in headings} for row in rows)
         if all(sum(map(_is_value, own)) < 2 for own in cells):
@@ -83,15 +84,15 @@ def _telling(text: str) -> tuple[bool, bool, bool]:
     return _is_value(value), value not in ("", "na"), bool(value)
 
 
-def find_column(name: str, headings: Iterable[str]) -> str:
+def find_column(name: str, headings: Collection[str]) -> str:
     """Return the heading that a name stands for: its own, or the only one that has it as a word.
 
     >>> find_column("sex", ["Patient Gender", "Patient Age", "Stage"])
     'Patient Gender'
     """
-    known, wanted = list(dict.fromkeys(headings)), plain(name)
-    if name in known:
+    if name in headings:
         return name
+    known, wanted = list(dict.fromkeys(headings)), plain(name)
     for key in (heading_key, plain):
         if same := [heading for heading in known if key(heading) == key(name)]:
             return same[0]
@@ -106,6 +107,20 @@ def find_column(name: str, headings: Iterable[str]) -> str:
         f"The data has no column {name!r}.{close} Its columns are: "
         f"{', '.join(known) or 'none beyond the path, label, patient and part'}."
     )
+
+
+def matching_columns(name: str, headings: Collection[str]) -> list[str]:
+    """Return the headings that a name with `*` stands for. Any other name stands for itself.
+
+    >>> matching_columns("Original_*", ["original_mean", "age", "original_skewness"])
+    ['original_mean', 'original_skewness']
+    """
+    if "*" not in name or name in headings:
+        return [name]
+    pattern = re.compile(".*".join(map(re.escape, name.split("*"))), re.IGNORECASE)
+    if not (found := list(filter(pattern.fullmatch, headings))):
+        raise CovnetError(f"No column fits {name!r}.{suggestion(name, headings)}")
+    return found
 
 
 def category(text: str) -> str:
@@ -162,6 +177,7 @@ def _meaning(value: str) -> str:
     return _ANSWER_OF.get(bare, bare)
 
 
+@lru_cache(maxsize=2**18)  # each epoch reads every cell again
 def number(text: str) -> float | None:
     """Return a value as a number: NaN if it is missing, and None if it is text.
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from covnet.errors import CovnetError, suggestion
+from covnet.registry import HOW_TO_IMPORT
 
 
 def create_timm(
@@ -101,7 +102,8 @@ def check_timm_name(name: str, others: Collection[str] = ()) -> None:
     if not timm.is_model(architecture):
         hint = suggestion(architecture.lower(), [*others, *timm.list_models()])
         choices = ", ".join(["a model of timm.list_models()", *others])
-        raise CovnetError(f"There is no model named {name!r}.{hint} Choose {choices}.")
+        own = f" {HOW_TO_IMPORT}" * bool(others)
+        raise CovnetError(f"There is no model named {name!r}.{hint} Choose {choices}.{own}")
     tagged = timm.models.get_arch_pretrained_cfgs(architecture)
     if tag and name not in tagged:
         known = ", ".join(tagged) or architecture

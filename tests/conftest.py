@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import covnet
+from covnet import registry
 from tests.runs import FULL_REPORT, TINY, TINY_UNET
 
 
@@ -31,6 +32,11 @@ def _private_cache(tmp_path_factory):
 def _undo_trainer_globals():
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def _undo_registrations(monkeypatch):
+    monkeypatch.setattr(registry, "_own", {kind: {} for kind in registry._own})
 
 
 @pytest.fixture

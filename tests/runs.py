@@ -10,6 +10,7 @@ import yaml
 from PIL import Image
 
 import covnet
+from covnet import registry
 from covnet.data.phantom import draw_patient
 
 ROOT = Path(__file__).parents[1]
@@ -30,6 +31,7 @@ QUICKEST = TINY | {
     "model": {"branches": {"hu": {}}, "head": {"kind": "knn"}},
     "data": {"canvas": {"size": 32}},
 }
+FITTED_HEADS = {name: kind for name, kind in registry.parts("head").items() if name != "fc"}
 FULL_REPORT = {"report": {"audit": True, "errors": 3}}
 TINY_UNET = {
     "task": "segmentation",

@@ -3,10 +3,12 @@
 import re
 import shlex
 import shutil
-import subprocess
+import sys
 
+import numpy as np
 import pytest
 import yaml
+from onnxruntime import InferenceSession
 
 import covnet
 from covnet.cli import main
@@ -14,7 +16,6 @@ from covnet.config.merging import read_config, stack
 from covnet.config.recipes import BUNDLED
 from covnet.config.settings import Settings
 from tests.runs import (
-    COVNET,
     ROOT,
     TINY,
     metrics_of,
@@ -28,7 +29,7 @@ from tests.scans import write_dicom, write_nifti
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 PROGRAMS = {"covnet ": "", "python train.py ": "train ", "python evaluate.py ": "evaluate "}
 # The results' commands need the real data; test_settings.py checks that they parse.
-ELSEWHERE = ("results", "contributing")
+ELSEWHERE = ("results", "extending")
 CHANGES = {
     "--trainer.devices=4": "--trainer.devices=1",
     "--trainer.max_epochs=200": "--trainer.max_epochs=3",
@@ -107,21 +108,22 @@ def test_examples_run_without_warnings(page, workspace, recwarn):
     assert [str(warning.message) for warning in shown] == []
 
 
-def test_a_descriptor_and_a_dataset_are_added_as_the_page_says(tmp_path):
-    for folder in ("covnet", "configs"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    for text in blocks("contributing", "python") + blocks("contributing", "yaml"):
+def test_the_parts_of_the_manual_are_short_and_reach_the_onnx_file(workspace, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for text in blocks("extending", "python"):
         name, _, content = text.removeprefix("# ").partition("\n")
-        (tmp_path / name).write_text(content)
-    for number in range(12):
-        write_images(
-            tmp_path / "clinic", number, [f"p{number}_{('covid', 'normal')[number % 2]}_0.png"]
-        )
-    (words,) = commands("contributing")
-    command = [*COVNET, *words, "--trainer.max_epochs=1", "--run_dir=run"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    metrics = metrics_of(tmp_path / "run")
-    assert (metrics["features"]["bands"], metrics["dataset"]) == (4, "the clinic's images")
+        (workspace / name).write_text(content)
+        assert max(len(part.strip().splitlines()) for part in content.split("\n\n\n")) < 20
+    for n in range(12):
+        write_images(workspace / "clinic", n, [f"p{n}_{('covid', 'normal')[n % 2]}_0.png"])
+    for words in commands("extending"):
+        assert main(words) == 0
+    assert metrics_of(workspace / "runs/mine")["features"]["bands"] == 4
+    assert "product fusion" in (workspace / "runs/mine/paper/methods.txt").read_text()
+    model = covnet.load("runs/mine")
+    slices = model.canvas(covnet.read_scan("scan.nii.gz").slices)
+    (found,) = InferenceSession("model/model.onnx").run(None, {"slices": slices.numpy()})
+    np.testing.assert_allclose(found, model(slices).softmax(1).detach(), atol=1e-4)
 
 
 def test_every_setting_that_the_manual_names_exists():

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from covnet.cli.arguments import make_parser
 from covnet.config.recipes import BUNDLED, catalogue
 from covnet.errors import CovnetError, EchoedError
+from covnet.registry import import_modules
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
+        import_modules(args.modules)
         status: int = getattr(commands, args.command)(args, overrides)
     except EchoedError:
         # The first rank reports the error and fails. If this one failed too, the launcher might

@@ -46,7 +46,7 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, **options: Any) -> argparse.ArgumentParser:
-        return commands.add_parser(
+        sub: argparse.ArgumentParser = commands.add_parser(
             name,
             help=summary,
             description=f"{summary[0].upper()}{summary[1:]}.",
@@ -54,6 +54,15 @@ def make_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             **options,
         )
+        sub.add_argument(
+            "--import",
+            dest="modules",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="a module that registers parts of your own; it may lie in the current folder",
+        )
+        return sub
 
     def add_configs(sub: argparse.ArgumentParser, text: str) -> None:
         sub.add_argument("-c", "--config", action="append", default=[], metavar="YAML", help=text)

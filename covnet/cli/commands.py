@@ -1,11 +1,13 @@
 """Each command: call its workflow, and print the outcome."""
 
+import inspect
 import json
 import logging
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import yaml
@@ -30,6 +32,16 @@ def printer() -> logging.Handler:
     handler = logging.StreamHandler(sys.stdout)
     handler.addFilter(lambda _: ranks.rank() == 0)
     return handler
+
+
+def _named_in(function: Callable[..., object], args: Namespace) -> dict[str, Any]:
+    """Return the command's options that a function takes by the same keyword."""
+    parameters = inspect.signature(function).parameters.values()
+    return {
+        p.name: vars(args)[p.name]
+        for p in parameters
+        if p.kind is p.KEYWORD_ONLY and p.name in args
+    }
 
 
 def train(args: Namespace, overrides: list[str]) -> int:
@@ -96,17 +108,7 @@ def audit(args: Namespace, overrides: list[str]) -> int:
 
 def predict(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet predict`."""
-    found = covnet.predict(
-        args.run,
-        *args.inputs,
-        out=args.out,
-        folder_scans=args.folder_scans,
-        saliency=args.saliency,
-        all_slices=args.all_slices,
-        orientation=args.orientation,
-        accelerator=args.accelerator,
-        precision=args.precision,
-    )
+    found = covnet.predict(args.run, *args.inputs, **_named_in(covnet.predict, args))
     positive = f"The positive class is {found.positive}. " if found.positive else ""
     note = f"{positive}Slices: {args.out}. Scans: {scans_path(Path(args.out))}."
     note += f" Saliency: {args.saliency}." if args.saliency else ""
@@ -116,14 +118,7 @@ def predict(args: Namespace, overrides: list[str]) -> int:
 
 def segment(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet segment`."""
-    found = covnet.segment(
-        args.run,
-        *args.inputs,
-        out=args.out,
-        orientation=args.orientation,
-        accelerator=args.accelerator,
-        precision=args.precision,
-    )
+    found = covnet.segment(args.run, *args.inputs, **_named_in(covnet.segment, args))
     note = f"The grade is not validated. Masks, overlays and scans.csv: {args.out}"
     return _per_scan(
         found.scans.drop(columns="name").dropna(axis=1, how="all"), note, found.failures
@@ -135,8 +130,7 @@ def features(args: Namespace, overrides: list[str]) -> int:
     run, inputs = (None, args.inputs) if args.config else (args.inputs[0], args.inputs[1:])
     if not inputs:
         raise CovnetError("Name the scans after the run, as in `covnet features RUN scans/`.")
-    names = ("out", "orientation", "accelerator", "precision")
-    options = {name: getattr(args, name) for name in names}
+    options = _named_in(covnet.features, args)
     found = covnet.features(run, *inputs, configs=args.config, overrides=overrides, **options)
     if len(found.slices):
         rows, columns = found.slices.shape

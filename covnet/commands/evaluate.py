@@ -23,7 +23,7 @@ from covnet.evaluation.results import Results, read_appendix
 from covnet.evaluation.scoring import limited, score
 from covnet.inference.checkpoints import load
 from covnet.inference.predictor import Model, Predictor, needs_of
-from covnet.models.branch import Extractors
+from covnet.registry import Extractors, with_extractors
 from covnet.runs.first_pass import prepare
 from covnet.runs.overlap import overlap_with
 from covnet.runs.tasks import check_segmenter
@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 _WHERE_AND_HOW = ("data.root", "data.labels", "data.batch_size", "data.num_workers")
 
 
+@with_extractors
 def evaluate(
     run: str | Path,
     *configs: Source,
@@ -72,7 +73,7 @@ def evaluate(
     if target is not None:
         target.require_empty()
     if is_other:
-        results = _on_other_data(load(run, extractors), folder, changes, target)
+        results = _on_other_data(load(run), folder, changes, target)
     elif folder is None:
         RunFolder.checkpoint_of(run)
         raise CovnetError(
@@ -82,7 +83,7 @@ def evaluate(
     else:
         each = [
             _on_test_set(
-                load(fold.path if folder.folds else run, extractors),
+                load(fold.path if folder.folds else run),
                 fold,
                 changes,
                 report=target is not None,

@@ -17,15 +17,14 @@ from covnet.inference.checkpoints import load, save
 from covnet.inference.onnx_graph import obstacles, refusal, to_onnx
 from covnet.inference.predictor import Predictor
 from covnet.models.backbones import PretrainedCNN
-from covnet.models.branch import Extractors
 from covnet.models.weights import is_builtin
+from covnet.registry import Extractors, with_extractors
 from covnet.storage.atomic import atomic_path, write_text
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
 
-_STORING_FEATURES = {"knn": "kNN", "svm": "RBF SVM"}
 
-
+@with_extractors
 def export(
     run: str | Path, out: str | Path, *, skip_onnx: bool = False, extractors: Extractors = {}
 ) -> Path:
@@ -42,12 +41,13 @@ def export(
     """
     target = RunFolder(Path(out).expanduser())
     target.require_empty()
-    if not isinstance(model := load(run, extractors), Predictor):
+    if not isinstance(model := load(run), Predictor):
         raise CovnetError(
             f"{run} is a U-Net, and export takes classifiers. A U-Net's best.ckpt holds nothing "
             "about any patient, so you can send that file."
         )
-    if head := _STORING_FEATURES.get(model.network.spec.head.kind):
+    if getattr(model.network.head, "keeps_examples", False):
+        head = model.network.spec.head.kind
         raise CovnetError(
             f"The {head} head stores the features of training slices, which are patient data, so "
             "it is not exported. Train again with --model.head.kind=logistic or linear_svm. The "

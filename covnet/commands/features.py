@@ -1,25 +1,26 @@
 """`covnet features`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from covnet.config.merging import Overrides, Source
 from covnet.config.settings import Settings
 from covnet.data.intake import Reading
 from covnet.data.items import Item
 from covnet.errors import CovnetError
-from covnet.imaging import ReadOptions
 from covnet.inference.checkpoints import load
 from covnet.inference.inputs import for_each_scan, read_chest
 from covnet.inference.loop import scan_batches
-from covnet.inference.predictor import Predictor
+from covnet.inference.predictor import Predictor, needs_of
 from covnet.inference.runtime import Runtime
-from covnet.models.branch import Branch, Extractors
+from covnet.models.branch import Branch
+from covnet.registry import Extractors, with_extractors
 from covnet.storage.tables import write_csv
 from covnet.training import Classifier
 
@@ -37,6 +38,7 @@ class Features:
     failures: list[str]
 
 
+@with_extractors
 def features(
     run: str | Path | None,
     *inputs: str | Path,
@@ -66,7 +68,7 @@ def features(
     target = None if out is None else Path(out).expanduser()
     if target is not None and target.exists():
         raise CovnetError(f"{out} already exists. Choose another --out.")
-    model = _untrained(configs, overrides, extractors) if run is None else load(run, extractors)
+    model = _untrained(configs, overrides) if run is None else load(run)
     if not isinstance(model, Predictor):
         raise CovnetError(f"{run} is a U-Net. `covnet segment` gives its measurements.")
     branches = {k: b for k, b in model.network.branches.items() if not b.spec.columns}
@@ -76,19 +78,19 @@ def features(
     runtime = Runtime.choose(accelerator, precision or "32-true")
     runtime.place(model.eval())
 
+    def extract(slices: Tensor, masks: dict[str, Tensor], *_: object) -> dict[str, Tensor]:
+        return model.network.extract(slices, list(branches), masks)
+
     def describe(item: Item, read: Reading) -> pd.DataFrame:
         scan, blocks = read.scan, []
         for batch in scan_batches(model, scan.slices, read.masks, {}, runtime):
-            with runtime.inference():
-                found = model.network.extract(batch.slices, list(branches), batch.masks)
+            found = runtime.apply(extract, batch)
             blocks.append(torch.cat([values.cpu() for values in found.values()], 1))
         rows = pd.DataFrame({"path": str(item.source.path), "slice": range(len(scan.slices))})
         return rows.join(pd.DataFrame(torch.cat(blocks).numpy(), columns=names))
 
-    reading = ReadOptions(model.hu_window, orientation)
-    read = partial(
-        read_chest, reading=reading, masks=bool(model.network.masks.given), any_window=True
-    )
+    needs = replace(needs_of(model), open_lungs="all", any_window=True)
+    read = partial(read_chest, needs=needs, orientation=orientation, choose=False)
     outcome = for_each_scan(inputs, read, describe)
     table = pd.concat(
         outcome.results or [pd.DataFrame(columns=["path", "slice", *names])], ignore_index=True
@@ -104,16 +106,13 @@ def _names(key: str, branch: Branch) -> list[str]:
     return [f"{key}_{name}" for name in own]
 
 
-def _untrained(
-    configs: Sequence[Source], overrides: Overrides, extractors: Extractors
-) -> Predictor:
+def _untrained(configs: Sequence[Source], overrides: Overrides) -> Predictor:
     settings = Settings(configs, overrides)
     if settings.task is not Classifier:
         raise CovnetError("That recipe trains a U-Net, which has no features to list.")
     options = {k: v for k, v in settings.model.items() if k not in ("head", "pretrain", "window")}
-    options |= {"canvas": settings.data.canvas, "hu_window": settings.data.reading.window}
     with torch.random.fork_rng(devices=[]):
-        model = Classifier(["a", "b"], **options, extractors=extractors).model
+        model = Classifier(["a", "b"], **options, intake=settings.data.intake).model
     for key, branch in model.network.branches.items():
         from_scratch = branch.name in ("small_cnn", "norm_vgg16") or not branch.spec.pretrained
         if branch.has_weights and from_scratch and not branch.spec.weights:

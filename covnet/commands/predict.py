@@ -2,7 +2,9 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,11 +12,8 @@ import pandas as pd
 from covnet.commands.saliency_folder import SaliencyFolder
 from covnet.data.intake import Reading
 from covnet.data.items import Item
-from covnet.data.needs import in_lung_window, open_by_area
 from covnet.errors import CovnetError
 from covnet.evaluation.summary import track_record
-from covnet.imaging import ReadOptions
-from covnet.imaging.thinning import positions_in
 from covnet.inference import loop
 from covnet.inference.cautions import Evidence
 from covnet.inference.checkpoints import load
@@ -22,7 +21,7 @@ from covnet.inference.inputs import for_each_scan, read_chest
 from covnet.inference.predictor import Predictor, needs_of
 from covnet.inference.runtime import Runtime
 from covnet.inference.table import probability_columns, with_attention
-from covnet.models.branch import Extractors
+from covnet.registry import Extractors, with_extractors
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import write_csv
 
@@ -57,6 +56,7 @@ def scans_path(out: Path) -> Path:
     return out.with_name(f"{out.stem}_scans.csv")
 
 
+@with_extractors
 def predict(
     run: str | Path,
     *inputs: str | Path,
@@ -88,49 +88,36 @@ def predict(
     if table_path is not None:
         _check_replaceable(table_path, inputs)
     maps = None if saliency is None else SaliencyFolder(Path(saliency).expanduser())
-    if not isinstance(model := load(run, extractors), Predictor):
+    if not isinstance(model := load(run), Predictor):
         raise CovnetError(f"{run} is a U-Net. Use `covnet segment` with it.")
-    runtime, reading = (
-        Runtime.choose(accelerator, precision),
-        ReadOptions(model.hu_window, orientation),
-    )
+    runtime = Runtime.choose(accelerator, precision)
     runtime.place(model)
-
-    needs = needs_of(model)
-    step, any_window = needs.step, bool(needs.any_window)
-    options = {"masks": bool(model.network.masks.given), "any_window": any_window}
-
-    def read(item: Item) -> Reading:
-        found = read_chest(item, reading, 0 if all_slices else step, **options)
-        if item.source.kind == "image" or model.open_lungs == "all":
-            return found
-        seen = in_lung_window(found.scan, reading)[candidates(found)]
-        return found._replace(open=open_by_area(seen, model.open_lungs))
-
-    def candidates(found: Reading) -> slice:
-        taken = positions_in(found.scan, step if all_slices else 0)
-        return slice(taken.start, None, taken.step)
+    options: dict[str, Any] = {
+        "every_slice": all_slices,
+        "choose": model.intake.open_lungs != "all",
+    }
+    read = partial(read_chest, needs=needs_of(model), orientation=orientation, **options)
 
     def classify(item: Item, found: Reading) -> tuple[pd.DataFrame, Evidence]:
-        path, slices = item.source.path, found.scan.slices
-        counted = np.full(len(slices), found.open is None)
-        if found.open is not None:
-            some = candidates(found)
-            counted[some] = model.open_slices(slices[some], found.open).numpy()
-        if not counted.any():
-            raise CovnetError("No slice shows enough lung.")
+        path, slices, chosen = item.source.path, found.scan.slices, found.open
+        if model.selector is not None and item.source.kind != "image":
+            chosen = model.selector.choose(
+                map(model.canvas, slices[found.stepped].split(32)), chosen
+            )
+        counted = np.zeros(len(slices), bool)
+        counted[found.stepped] = chosen
         scored = np.flatnonzero(counted | all_slices).tolist()
         slices, counted = slices if all_slices else slices[scored], counted[scored]
         given = {kind: mask[scored] for kind, mask in found.masks.items()}
         batches = loop.scan_batches(model, slices, given, item.columns, runtime)
-        each = loop.by_row([loop.answer(model, batches, runtime)])[1]
-        name = path.parent if item.source.kind == "image" and folder_scans else path
+        _, each, attention = loop.by_row([loop.answer(model, batches, runtime)])
+        in_folder = item.in_scan_folder or (item.source.kind == "image" and folder_scans)
+        name = path.parent if in_folder else path
         places = [found.positions[at] for at in scored]
         rows = (str(path), places, str(name), counted)
         table = pd.DataFrame(dict(zip(_SLICE_COLUMNS, rows, strict=True)))
-        answers = each.mean(1)
-        answers[~counted, -1] = -np.inf
-        table = model.table(table, answers).assign(score=answers[:, -1])
+        attention[~counted] = -np.inf
+        table = model.table(table, each, attention).assign(score=attention)
         if maps is not None:
             answer = model.decision.scan_table(table[counted], model.classes)["predicted"].item()
             by = "attention" if "attention" in table else f"p_{answer}"

@@ -23,6 +23,7 @@ Overrides = Mapping[str, Any] | Sequence[str]
 
 DEFAULT_DATASET = "sars_cov_2"
 _SECTIONS = ("model", "data", "trainer", "report", "wandb")
+_OF_ONE_DATASET = {"root", "positive", "group", "order", "numbered_within"}
 _OBJECTS = ("callbacks", "logger", "plugins", "profiler")
 _OTHER_COMMANDS = {"test": "evaluate", "validate": "evaluate", "predict": "predict"}
 
@@ -112,7 +113,9 @@ def _merge(base: Config, layer: Mapping[Any, Any], *, dotted: bool = True) -> Co
             earlier = merged.get(key)
             # A class's name may hold a dot.
             inner = _merge(
-                earlier if isinstance(earlier, dict) else {}, inner, dotted=key != "labels"
+                earlier if isinstance(earlier, dict) else {},
+                inner,
+                dotted=key not in ("labels", "balance"),
             )
         merged[key] = inner
     return merged
@@ -142,7 +145,7 @@ def stack(given: Iterable[Mapping[str, Any]]) -> Config:
     >>> stack([{"model": {"branches": {"hu": {}}}}, {"model.branches.hog.size": 64}])["model"]
     {'branches': {'hu': {}, 'hog': {'size': 64}}}
     """
-    portable = {field.name for field in fields(SliceData)} - {"root", "positive", "group", "order"}
+    portable = {field.name for field in fields(SliceData)} - _OF_ONE_DATASET
     stacked: Config = {section: {} for section in _SECTIONS} | {"data": {"name": DEFAULT_DATASET}}
     for dotted in given:
         layer = _merge({}, dotted)

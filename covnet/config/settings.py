@@ -5,34 +5,28 @@ import re
 from argparse import ArgumentError
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, cast, get_args, get_origin, get_type_hints
 
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 from pytorch_lightning import Trainer
 
+from covnet import registry
 from covnet.config.merging import Config, Overrides, Source, layers, leaves, parse_value, stack
+from covnet.data import sets  # noqa: F401  (it registers the built-in datasets)
 from covnet.data.module import SliceData
-from covnet.data.sets import dataset_class
 from covnet.errors import CovnetError, suggestion
 from covnet.evaluation.report.gathering import Reporting
-from covnet.models import HeadSpec
+from covnet.models import BranchSpec, HeadSpec
 from covnet.training import Classifier, Segmenter
 from covnet.training.launch import Options
 from covnet.training.task import Task
 from covnet.training.tracking import Tracking
 
 _TASKS: dict[str, type[Task]] = {"classification": Classifier, "segmentation": Segmenter}
-_FROM_ELSEWHERE = {
-    "classes",
-    "canvas",
-    "hu_window",
-    "open_lungs",
-    "slice_step",
-    "extractors",
-    "start",
-}
+_FROM_ELSEWHERE = {"classes", "intake", "start"}
 _TRAINER = {
     "max_epochs": 100,
     "deterministic": True,
@@ -50,7 +44,8 @@ _LIGHTNINGS = {
 }
 
 
-def make_parser(task: type[Task], dataset: type[SliceData]) -> ArgumentParser:
+@cache
+def make_parser(task: type, dataset: type) -> ArgumentParser:
     """Return the parser of every setting."""
     parser = ArgumentParser(prog="covnet", exit_on_error=False)
     add = parser.add_argument
@@ -94,7 +89,8 @@ class Settings:
         if (task := str(stacked.get("task", "classification"))) not in _TASKS:
             raise CovnetError(f"There is no task {task!r}. Choose {' or '.join(_TASKS)}.")
         self.task = _TASKS[task]
-        self.parser = make_parser(self.task, dataset_class(stacked["data"]["name"]))
+        self._dataset: Any = registry.find("dataset", stacked["data"]["name"])
+        self.parser = make_parser(cast("Any", self.task), self._dataset)
         parsed = self._parse(stacked)
         if isinstance(parsed.seed_everything, bool):
             parsed.seed_everything = 0
@@ -118,6 +114,12 @@ class Settings:
         self.reporting: Reporting = built.report
         self.tracking: Tracking = built.wandb
 
+    @property
+    def branches(self) -> dict[str, BranchSpec]:
+        """The settings of the backbone and of all further branches, by their key."""
+        named = {"backbone": self.model.get("backbone"), **(self.model.get("branches") or {})}
+        return {key: spec for key, spec in named.items() if spec is not None}
+
     def _parse(self, stacked: Config) -> Namespace:
         try:
             parsed: Namespace = self.parser.parse_object(stacked)
@@ -128,7 +130,7 @@ class Settings:
     def _blame(self, stacked: Config) -> str | None:
         """Find the one setting that the parser refuses, by trying each alone."""
         sections = {"trainer": Trainer, "model": self.task, "report": Reporting, "wandb": Tracking}
-        sections["data"] = dataset_class(stacked["data"]["name"])
+        sections["data"] = self._dataset
         top = {key: sections.get(key, Any) for key in self.parser.get_defaults().as_dict()}
         for key, value in leaves(stacked):
             if ".init_args." in key or key in sections or key == "data.name":

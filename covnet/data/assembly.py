@@ -16,7 +16,6 @@ from covnet.data.given_masks import without_masks
 from covnet.data.items import Item, Listing, refuse, report
 from covnet.data.needs import Needs
 from covnet.data.patients.naming import has_patient, name_patients
-from covnet.data.screening import exclusion, takes_any_window
 from covnet.data.siblings import adopted
 from covnet.data.store.slices import Decoded, SliceStore
 from covnet.data.tables.classes import match_classes
@@ -24,6 +23,7 @@ from covnet.errors import CovnetError
 from covnet.imaging import ReadOptions
 from covnet.imaging.identifiers import identifier
 
+_MIN_ODD_SHARE = 0.1
 _COLUMNS = ["path", "slice", "label", "part", "fingerprint", "mark", "item", "open"]
 
 Identify = Callable[[Sequence[Item]], list[Item]]
@@ -60,8 +60,9 @@ def assemble(
     """
     _check_masks(found.items, needs)
     decoded = SliceStore(found.items, needs, reading).fill(found.faults)
-    any_window = takes_any_window(decoded, needs)
-    reasons = [exclusion(known, needs, any_window=any_window) for known in decoded]
+    any_window = _takes_any_window(decoded, needs)
+    rules = replace(needs, any_window=any_window)
+    reasons = [rules.refusal(known.unsuitable, known.open) for known in decoded]
     # A stored split may hold scans that a new run would leave out.
     paths = set(settled if stored is None else stored["path"])
     used = [
@@ -106,7 +107,7 @@ def assemble(
         return replace(cohort, _table=table, patients="inferred" if inferred else cohort.patients)
     names = ranks.on_first_patiently(lambda: name_patients(cohort))
     names = adopted(items, names, [settled.get(relative_path(item, root)) for item in items])
-    return replace(cohort, _table=_with_patients(cohort.table, items, names))
+    return replace(cohort, _table=_with_patients(cohort.table, items, names, root))
 
 
 def outline(
@@ -122,19 +123,24 @@ def outline(
         identifier(item.patient) if item.patient else f"{item.site}/{item.source.patient or number}"
         for number, item in enumerate(items)
     ]
-    store, table = SliceStore(items, needs, reading), _with_patients(rows, items, names)
+    store, table = SliceStore(items, needs, reading), _with_patients(rows, items, names, root)
     return Cohort(title, needs.classes or (), "given", store, (), False, table)
 
 
 def unlabelled_cohort(store: SliceStore, decoded: Mapping[int, Decoded], needs: Needs) -> Cohort:
     """Return the slices that count of some of a store's items, for computing their features."""
-    odd = needs.any_window is not False  # a part of a cohort cannot tell
-    usable = {
-        n: known for n, known in decoded.items() if not exclusion(known, needs, any_window=odd)
-    }
+    usable = {n: own for n, own in decoded.items() if not needs.refusal(own.unsuitable, own.open)}
     rows = _slice_rows(store.items, usable, Path(), None)
     cohort = Cohort("", (), "given", store, (), False, rows)
     return cohort if needs.open_lungs == "all" else cohort.select(rows["open"].astype(bool))
+
+
+def _takes_any_window(decoded: Sequence[Decoded], needs: Needs) -> bool:
+    """Say whether scans in other windows count. A trained model knows; else the cohort decides."""
+    if needs.any_window is not None:
+        return needs.any_window
+    odd = [own.unsuitable for own in decoded if not needs.refusal(own.unsuitable, own.open)]
+    return sum(map(bool, odd)) / max(len(odd), 1) >= _MIN_ODD_SHARE
 
 
 def _check_masks(items: Sequence[Item], needs: Needs) -> None:
@@ -184,11 +190,13 @@ def _slice_rows(
     return pd.DataFrame(rows, columns=_COLUMNS)
 
 
-def _with_patients(rows: pd.DataFrame, items: Sequence[Item], names: list[str]) -> pd.DataFrame:
+def _with_patients(
+    rows: pd.DataFrame, items: Sequence[Item], names: list[str], root: Path
+) -> pd.DataFrame:
     """Add patients and scans. A scan is a volume, or a patient's loose images of one visit."""
     owner = rows["item"].to_numpy()
     loose = np.array([item.source.kind == "image" for item in items])[owner]
-    visits = np.array([name + _visit(item) for item, name in zip(items, names, strict=True)])
+    visits = np.array([_visit(item, name, root) for item, name in zip(items, names, strict=True)])
     patient = pd.Series(np.array(names, object)[owner], rows.index, dtype=str)
     table = rows.assign(patient=patient, scan=rows["path"].mask(loose, visits[owner]))
     return _with_lone_images(table, items)
@@ -196,19 +204,22 @@ def _with_patients(rows: pd.DataFrame, items: Sequence[Item], names: list[str]) 
 
 def _with_lone_images(table: pd.DataFrame, items: Sequence[Item]) -> pd.DataFrame:
     """Make each image of an unknown patient a scan: an inferred group may hold strangers."""
-    named = pd.Series(np.array(list(map(has_patient, items)))[table["item"]], table.index)
+    is_placed = np.array([has_patient(item) or item.in_scan_folder for item in items])
+    named = pd.Series(is_placed[table["item"]], table.index)
     # A stored split may name patients that the layout no longer shows. Their scans stay.
     joined = named.groupby(table["patient"]).transform("any")
     alone = ~named & (joined | table["patient"].str.startswith("inferred-"))
     return table.assign(scan=table["scan"].mask(alone, table["path"]))
 
 
-def _visit(item: Item) -> str:
-    """Return the folders between an image and its patient's folder. No label has a say in them."""
+def _visit(item: Item, patient: str, root: Path) -> str:
+    """Name an image's scan after its patient and the folders below theirs, or after its folder."""
     names = item.source.path.parent.parts
     own = identifier((item.patient or "").rpartition(":")[2].removeprefix(f"{item.site}/"))
     places = [at for at, name in enumerate(names) if own and identifier(name) == own]
-    return "".join(f"/{name}" for name in names[places[-1] + 1 :]) if places else ""
+    if places:
+        return "/".join([patient, *names[places[-1] + 1 :]])
+    return Path(relative_path(item, root)).parent.as_posix() if item.in_scan_folder else patient
 
 
 def _rejoin(rows: pd.DataFrame, split: pd.DataFrame, needs: Needs) -> pd.DataFrame:

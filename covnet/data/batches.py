@@ -34,6 +34,11 @@ class Batch(NamedTuple):
     columns: dict[str, np.ndarray]
     features: dict[str, Tensor]
 
+    @property
+    def inputs(self) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor], dict[str, np.ndarray]]:
+        """The slices, masks, features and columns, as a network's `classify` takes them."""
+        return self.slices, self.masks, self.features, self.columns
+
     def on(self, device: torch.device) -> "Batch":
         """Return the batch with its tensors on a device."""
         masks, features = (
@@ -63,14 +68,13 @@ class Batcher:
         self.columns = {str(name): values.to_numpy() for name, values in cohort.columns.items()}
         self.masks = None
         if needs.masks is not None and needs.masks.names:
-            self.masks = MaskCache(cohort, needs.masks)
-            self.masks.fill(needs.masks, rows)
+            self.masks = MaskCache(cohort, needs.masks, rows)
 
     def __call__(self, rows: Sequence[int], seed: int | None = None) -> Batch:
         """Return the rows as they are or, given a seed, as one random view."""
         places = np.array(rows)
         slices, *own = self.cohort.layers(rows).split(1, 1)
-        masks = self.masks.read(rows) if self.masks else dict(zip(KINDS, own, strict=False))
+        masks = self.masks.of(rows) if self.masks else dict(zip(KINDS, own, strict=False))
         if seed is not None and self.augment is not None:
             slices, masks = _augmented(self.augment, slices, masks, seed)
         columns = {name: values[places] for name, values in self.columns.items()}

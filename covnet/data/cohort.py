@@ -56,12 +56,12 @@ class Cohort:
         """The images, volumes and series."""
         return self.store.items
 
-    @property
+    @cached_property
     def headings(self) -> list[str]:
         """The names of the dataset's other columns."""
         return list(dict.fromkeys(heading for item in self.items for heading in item.columns))
 
-    @property
+    @cached_property
     def columns(self) -> pd.DataFrame:
         """The dataset's other columns as text, with a row per slice."""
         by_item = pd.DataFrame([dict(item.columns) for item in self.items], dtype=str).fillna("")

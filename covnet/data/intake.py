@@ -1,48 +1,126 @@
-"""Reading as much of an item as a model needs."""
+"""The one way from a scan to the slices that count: read, screen and choose."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
-from covnet.data.given_masks import read_masks
+from covnet.data.given_masks import is_mask, read_masks
 from covnet.data.items import Item, fault
 from covnet.errors import CovnetError, is_out_of_memory
-from covnet.imaging import ReadOptions, Scan, read_scan, read_thinned
+from covnet.imaging import (
+    LUNG_WINDOW,
+    SLICE_STEP,
+    Canvas,
+    ReadOptions,
+    Scan,
+    lung_window,
+    read_scan,
+    read_thinned,
+)
 from covnet.imaging.thinning import positions_in, thinned
+from covnet.segmentation import OTHER_WINDOW, is_open, learned_lung_area, lung_area, unsuitable
 from covnet.workers import MORE_MEMORY
 
 T = TypeVar("T")
+OpenLungs = Literal["builtin", "lung_area", "hog_svm", "all"]
+
+A_MASK = "It is a mask, not CT."
 _IMAGES_PER_VOLUME = 50
 _EFFORT_PER_WORKER = 32
 _LONG_EFFORT = 2000
+
+
+@dataclass(frozen=True)
+class Intake:
+    """The rules by which a model takes in scans, in training and ever after.
+
+    Attributes:
+        canvas: What makes the slices batchable.
+        hu_window: The Hounsfield units that become black and white.
+        open_lungs: Which slices of a volume count.
+        slice_step: The millimetres between the slices that are taken from a thin-slice volume.
+        any_window: Whether it accepts scans that are not in a lung window. For a model that is
+            about to learn, it is None and the cohort decides.
+    """
+
+    canvas: Canvas = field(default_factory=Canvas)
+    hu_window: tuple[int, int] = LUNG_WINDOW
+    open_lungs: OpenLungs = "builtin"
+    slice_step: float = SLICE_STEP
+    any_window: bool | None = None
+
+    @property
+    def step(self) -> float:
+        """The step that applies, which is 0 where all slices count."""
+        return 0.0 if self.open_lungs == "all" else float(self.slice_step)
+
+    def refusal(self, oddity: str | None, is_open: Sequence[bool]) -> str | None:
+        """Return why a scan gets no answer, if it gets none, from what `take` found."""
+        if oddity and not (oddity == OTHER_WINDOW and self.any_window is not False):
+            return oddity
+        return None if any(is_open) or self.open_lungs == "all" else "It shows no lungs."
 
 
 class Reading(NamedTuple):
     """Some slices of an item.
 
     Attributes:
-        scan: Those slices.
-        positions: Their places in the whole scan, whose length is the range's `stop`.
-        masks: The item's own (N, H, W) `lungs` and `lesions` on them, if those were asked for.
-        open: Whether each shows open lungs, if that was measured.
+        scan: The slices.
+        positions: Their places in the whole scan. The range stops at that scan's length.
+        masks: The item's own masks on those slices, if they were asked for.
+        oddity: Why it is not an axial chest CT in a lung window, if it was screened.
+        stepped: Which of the slices lie on the model's step.
+        open: Which of those have at least half the lung area of the best. A loose image has.
     """
 
     scan: Scan
     positions: range
     masks: dict[str, Tensor]
-    open: Tensor | None = None
+    oddity: str | None
+    stepped: slice
+    open: list[bool]
 
 
-def read_item(item: Item, options: ReadOptions, step: float, *, masks: bool) -> Reading:
-    """Read a slice every `step` millimetres, or every slice if that is 0."""
-    if not (masks and (item.lungs or item.lesions)):
-        return Reading(*read_thinned(item.source, options, step), {})
-    scan = read_scan(item.source, options)  # a mask is checked against the whole grid
-    positions = positions_in(scan, step)
-    own = {kind: mask[list(positions)] for kind, mask in read_masks(item, scan).items()}
-    return Reading(thinned(scan, positions), positions, own)
+def take(
+    item: Item,
+    intake: Intake,
+    reading: ReadOptions,
+    *,
+    masks: bool,
+    every_slice: bool = False,
+    choose: bool = True,
+) -> Reading:
+    """Read an item for a model. Every command does so here.
+
+    Args:
+        item: The scan.
+        intake: The model's rules.
+        reading: How files become slices, in the model's window.
+        masks: Read its own masks too.
+        every_slice: Also keep the slices between the steps.
+        choose: Look for the open lungs. Otherwise all slices count as open.
+    """
+    step, own = 0 if every_slice else intake.step, {}
+    if masks and (item.lungs or item.lesions):
+        scan = read_scan(item.source, reading)
+        positions = positions_in(scan, step)
+        own = {kind: mask[list(positions)] for kind, mask in read_masks(item, scan).items()}
+        scan = thinned(scan, positions)
+    else:
+        scan, positions = read_thinned(item.source, reading, step)
+    # The rules for lungs expect a lung window, whatever window the model reads in.
+    seen = scan.slices if scan.hu is None or reading.window == LUNG_WINDOW else lung_window(scan.hu)
+    on_step = positions_in(scan, intake.step if every_slice else 0)
+    seen = seen[stepped := slice(on_step.start, None, on_step.step)]
+    oddity = (A_MASK if is_mask(seen) else unsuitable(seen)) if item.screened else None
+    areas = torch.ones(len(seen))
+    if choose and item.source.kind != "image":  # `hog_svm` learns from the rule of lung area
+        areas = (learned_lung_area if intake.open_lungs in ("builtin", "all") else lung_area)(seen)
+    return Reading(scan, positions, own, oddity, stepped, is_open(areas).tolist())
 
 
 @contextmanager

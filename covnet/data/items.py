@@ -32,6 +32,7 @@ class Item:
             labels each slice. None for a class leaves those slices out.
         folder: A folder that holds this patient's scans alone, whatever their ids say.
         site: Within what its ids are numbered, if they are not unique in the dataset.
+        in_scan_folder: Whether it is one of a folder's images, which together are one scan.
         row: Where a table describes it, for messages.
         screened: Whether it must show lungs to be used. Published datasets are used whole.
     """
@@ -46,6 +47,7 @@ class Item:
     slice_labels: tuple[str | None, str | None] | None = None
     folder: Path | None = None
     site: str | None = None
+    in_scan_folder: bool = False
     row: str | None = None
     screened: bool = True
 

@@ -19,8 +19,9 @@ from covnet.data.assembly import assemble, outline, relative_path
 from covnet.data.batches import Batch, Batcher, OrderedBatches, Steps, TrainingBatches
 from covnet.data.changes import require_columns
 from covnet.data.cohort import Cohort
+from covnet.data.intake import Intake, OpenLungs
 from covnet.data.items import Finder, Item, Listing, refuse, report
-from covnet.data.needs import Needs, OpenLungs
+from covnet.data.needs import Needs
 from covnet.data.open_slices import keep_open_slices
 from covnet.data.patients.numbering import numbered
 from covnet.data.siblings import NoSuchFoldError, check_siblings, has_fold
@@ -184,10 +185,14 @@ class SliceData(LightningDataModule):
             return self.folds
         return len(group_values(self.group, self._identified(self.found.items)))
 
+    @property
+    def intake(self) -> Intake:
+        """The rules that these settings ask a new model to follow."""
+        return Intake(self.canvas, self.reading.window, self.open_lungs, self.slice_step)
+
     def needs(self, classes: Sequence[str]) -> Needs:
         """Return the needs of a classifier that takes the data as these settings give it."""
-        rules = self.reading.window, self.open_lungs
-        return Needs(tuple(classes), self.canvas, *rules, slice_step=self.slice_step)
+        return Needs(**vars(self.intake), classes=tuple(classes))
 
     def reading_for(self, needs: Needs) -> ReadOptions:
         """Return how the files are read for a model, which keeps its own window."""
@@ -268,13 +273,13 @@ class SliceData(LightningDataModule):
 
     def _check_agrees(self, needs: Needs) -> None:
         """A model keeps its own canvas and window, so another choice here would have no effect."""
-        own, usual = self.needs(()), Needs((), open_lungs="builtin")
+        own, usual = self.intake, Intake()
         rules = ("hu_window", "open_lungs", "slice_step") if needs.classes else ()
         for name in ("canvas", *rules):
             if getattr(own, name) not in (getattr(usual, name), getattr(needs, name)):
                 raise CovnetError(
                     f"The data's {name} is {getattr(own, name)}, and the model's is "
-                    f"{getattr(needs, name)}. Give the model the same `{name}`."
+                    f"{getattr(needs, name)}. Give the model `intake=data.intake`."
                 )
 
     @property
@@ -293,7 +298,10 @@ class SliceData(LightningDataModule):
         if self.trainer is not None:
             # Workers prefetch before Lightning sets the epoch, and after a resume `current_epoch`
             # is still one too low here.
-            epoch = self.trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
+            epoch = (
+                len(getattr(self.trainer.lightning_module, "history", ()))
+                or self.trainer.current_epoch
+            )
             seed = getattr(self.trainer.lightning_module, "seed", 0)
         batches = TrainingBatches(self._batcher(rows), rows * self.views, self.step_size, seed)
         return self._loader(batches, epoch)

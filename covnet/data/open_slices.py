@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -24,12 +25,12 @@ def keep_open_slices(cohort: Cohort, needs: Needs) -> Cohort:
         _fit(needs.selector, cohort, rows[rows["part"] == "train"])
     if needs.open_lungs == "all" or rows.empty:
         return cohort
-    is_open = rows["open"]
+    is_open = rows["open"].astype(bool)
     if (selector := needs.selector) is not None:
-        work = ranks.progress(rows.index, "Choosing slices", "slice")
-        chosen = pd.Series([bool(selector(cohort.layers([row])) > 0) for row in work], rows.index)
-        # Where the SVM accepts nothing of a volume, the lung area decides.
-        is_open = chosen.where(chosen.groupby(rows["path"]).transform("any"), is_open)
+        scans = list(rows.groupby("item").groups.values())
+        for own in ranks.progress(scans, "Choosing slices", "scan"):
+            slices = (cohort.layers([row]) for row in own)
+            is_open.loc[own] = np.array(selector.choose(slices, list(is_open[own])))
     closed = rows.index[~is_open]
     log.info("Left out %d of %d volume slices, as they show little lung.", len(closed), len(rows))
     return cohort.select(~table.index.isin(closed))

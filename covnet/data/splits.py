@@ -156,7 +156,7 @@ def used_items(cohort: Cohort) -> list[Item]:
 
 def group_values(column: str, items: Sequence[Item]) -> list[str]:
     """Return the different values of a column, each as it was first typed, in natural order."""
-    heading = find_column(column, (heading for item in items for heading in item.columns))
+    heading = find_column(column, [heading for item in items for heading in item.columns])
     values: dict[str, str] = {}
     for item in items:
         if not (value := item.columns.get(heading)):

@@ -4,9 +4,6 @@ Each is a pure function and a stateless module from grey images ``(B, 1, H, W)``
 ``(B, D)``. Results are float32, or float64 for float64 images, whatever autocast says.
 """
 
-from importlib import import_module
-from pkgutil import iter_modules
-
 from torch import nn
 
 from covnet.descriptors.daisy import DAISY, daisy
@@ -28,16 +25,6 @@ DESCRIPTORS: dict[str, type[nn.Module]] = {
 }
 """The built-in modules, under the names by which a recipe asks for them."""
 
-
-def descriptor_class(name: str) -> type[nn.Module] | None:
-    """Return a built-in descriptor, or the torch module in a file of that name in this folder."""
-    if name in DESCRIPTORS or name not in (file.name for file in iter_modules(__path__)):
-        return DESCRIPTORS.get(name)
-    file = import_module(f"{__name__}.{name}")
-    own = (m for m in vars(file).values() if getattr(m, "__module__", None) == file.__name__)
-    return next((m for m in own if isinstance(m, type) and issubclass(m, nn.Module)), None)
-
-
 __all__ = [
     "DAISY",
     "DESCRIPTORS",
@@ -48,7 +35,6 @@ __all__ = [
     "HuMoments",
     "NHr",
     "daisy",
-    "descriptor_class",
     "hog",
     "hu_moments",
     "lbp",

@@ -72,8 +72,8 @@ def score(
     if isinstance(model, Masker):
         return Results(about, with_dice(_overlaps(model, cohort, table, runtime)))
     classes = model.classes
-    probabilities = loop.for_rows(model, cohort, rows, batch_size, runtime).mean(1)
-    slices = model.table(table[ROW_COLUMNS], probabilities)
+    _, probabilities, attention = loop.for_rows(model, cohort, rows, batch_size, runtime)
+    slices = model.table(table[ROW_COLUMNS], probabilities, attention)
     taken = {*_OWN_COLUMNS, *slices}
     columns = cohort.columns.loc[rows].reset_index(drop=True)
     columns = columns.rename(columns=lambda name: f"{name}_" if name in taken else name)

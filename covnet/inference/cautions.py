@@ -32,7 +32,7 @@ class Evidence(NamedTuple):
         """Measure an input."""
         rows = np.flatnonzero(counted)
         sample = slices[rows[spread(len(rows), _MEASURED_SLICES)].tolist()]
-        return cls(traits(model.canvas(sample)), probabilities[rows, :, : len(model.classes)])
+        return cls(traits(model.canvas(sample)), probabilities[rows])
 
     @staticmethod
     def caution(model: Predictor, inputs: Sequence["Evidence"]) -> str:

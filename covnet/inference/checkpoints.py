@@ -7,13 +7,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from covnet import registry
+from covnet.data.intake import Intake
 from covnet.errors import CovnetError
 from covnet.imaging import LUNG_WINDOW, Canvas
 from covnet.inference.decision import Decision
 from covnet.inference.familiarity import Familiar
-from covnet.inference.predictor import FoldMean, Model, Predictor
+from covnet.inference.predictor import FoldMean, Model, Predictor, needs_of
 from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, WindowSpec
-from covnet.models.branch import Extractors
+from covnet.registry import Extractors, with_extractors
 from covnet.segmentation import Masker, UNet, UNetSpec, builtin_masker
 from covnet.storage.checkpoint import FORMAT, HEADER, PREFIX, read_checkpoint, write_checkpoint
 from covnet.storage.frozen import tensors_under
@@ -24,6 +26,7 @@ BUILTIN = "builtin"
 _NO_FETCHING: dict[str, Any] = {"pretrained": False, "weights": None}
 
 
+@with_extractors
 def load(run: str | Path, extractors: Extractors = {}) -> Model:
     """Load a trained model, offline, as a torch module in eval mode: slices → logits.
 
@@ -35,7 +38,7 @@ def load(run: str | Path, extractors: Extractors = {}) -> Model:
     if run == BUILTIN:
         return builtin_masker()
     paths = [fold.path for fold in RunFolder(Path(run).expanduser()).folds] or [Path(run)]
-    models = [read_model(RunFolder.checkpoint_of(path), extractors) for path in paths]
+    models = [read_model(RunFolder.checkpoint_of(path)) for path in paths]
     if len(models) == 1:
         return models[0]
     predictors = [model for model in models if isinstance(model, Predictor)]
@@ -57,7 +60,7 @@ def header_of(model: Model) -> dict[str, Any]:
     """Return the plain data that, with the tensors, rebuilds a model."""
     if isinstance(model, FoldMean):
         return {"format": FORMAT, "task": "mean", "folds": list(map(header_of, model.folds))}
-    common = {"format": FORMAT, "hu_window": tuple(model.hu_window)}
+    common = {"format": FORMAT, "hu_window": tuple(needs_of(model).hu_window)}
     if isinstance(model, Masker):
         unet, canvas = asdict(model.unet.spec) | _NO_FETCHING, asdict(model.canvas)
         return common | {
@@ -71,21 +74,22 @@ def header_of(model: Model) -> dict[str, Any]:
         part.update(_NO_FETCHING)
     rules = {
         "decision": model.decision.stored(),
-        "open_lungs": model.open_lungs,
+        "open_lungs": model.intake.open_lungs,
         "ordered": model.ordered,
-        "slice_step": model.slice_step,
+        "slice_step": model.intake.slice_step,
+        "own_parts": model.network.own_parts(),
         "encodings": {key: encoder.encodings for key, encoder in model.network.clinical.items()},
         "familiar": model.familiar and asdict(model.familiar),
     }
     return {**common, "task": "classification", **spec, **rules}
 
 
-def read_model(path: Path, extractors: Extractors = {}) -> Model:
+def read_model(path: Path) -> Model:
     """Rebuild the model in a checkpoint file, in eval mode on the CPU."""
     checkpoint = read_checkpoint(path)
     try:
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-            model = _filled(checkpoint[HEADER], checkpoint["state_dict"], PREFIX, extractors)
+            model = _filled(checkpoint[HEADER], checkpoint["state_dict"], PREFIX)
     except CovnetError as error:
         raise CovnetError(f"Cannot load {path}. {error}") from error
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
@@ -94,20 +98,19 @@ def read_model(path: Path, extractors: Extractors = {}) -> Model:
     return model.eval()
 
 
-def _filled(
-    header: dict[str, Any], tensors: dict[str, Tensor], prefix: str, extractors: Extractors
-) -> Model:
+def _filled(header: dict[str, Any], tensors: dict[str, Tensor], prefix: str) -> Model:
     if header["task"] == "mean":
         folds = enumerate(header["folds"])
-        models = [_filled(fold, tensors, f"{prefix}{n}.", extractors) for n, fold in folds]
+        models = [_filled(fold, tensors, f"{prefix}{n}.") for n, fold in folds]
         return FoldMean(cast("list[Predictor]", models))
-    model = _build(_migrated(header), extractors)
+    model = _build(_migrated(header))
     model.load_state_dict(tensors_under(prefix, tensors))
     return model
 
 
 def _migrated(header: dict[str, Any]) -> dict[str, Any]:
     """Return a header of any format in today's, such that the model answers as it always did."""
+    header = {"fusion": "concat", "own_parts": None, "slice_step": 0.0} | header
     if header["format"] >= 2:
         return header
     for branch in header.get("branches", {}).values():
@@ -126,7 +129,7 @@ def _migrated(header: dict[str, Any]) -> dict[str, Any]:
     return header | new | {"hu_window": LUNG_WINDOW}
 
 
-def _build(header: dict[str, Any], extractors: Extractors) -> Model:
+def _build(header: dict[str, Any]) -> Model:
     canvas, hu_window = Canvas(**header["canvas"]), tuple(header["hu_window"])
     unet = header["unet"] and replace(UNetSpec(**header["unet"]), **_NO_FETCHING)
     if header["task"] == "segmentation":
@@ -141,16 +144,20 @@ def _build(header: dict[str, Any], extractors: Extractors) -> Model:
         unet_canvas=header["unet_canvas"] and Canvas(**header["unet_canvas"]),
         unet_scout=header["unet_scout"],
         shared=header["shared"],
+        fusion=header["fusion"],
     )
-    network = FusionNetwork(spec, extractors)
+    own = [tuple(part) for part in header["own_parts"] or ()]
+    if missing := [f"the {kind} {name!r}" for kind, name in own if not registry.is_own(kind, name)]:
+        raise CovnetError(f"It needs {' and '.join(missing)}. {registry.HOW_TO_IMPORT}")
+    network = FusionNetwork(spec)
+    if header["own_parts"] is not None and (hiding := set(network.own_parts()) - set(own)):
+        raise CovnetError("It uses covnet's {} {!r}. Give yours another name.".format(*min(hiding)))
     for key, encoder in network.clinical.items():
         encoder.encodings = header["encodings"][key]
     return Predictor(
         network,
         Decision.from_stored(header["decision"]),
-        header["open_lungs"],
-        hu_window,
+        Intake(canvas, hu_window, header["open_lungs"], header["slice_step"]),
         header["familiar"] and Familiar(**header["familiar"]),
         header["ordered"],
-        header.get("slice_step", 0.0),
     )

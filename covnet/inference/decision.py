@@ -83,13 +83,15 @@ class Decision:
 
     def stored(self) -> dict[str, Any]:
         """Return the rule as checkpoints and `metrics.json` hold it."""
-        values = asdict(self)
+        values = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
         return {"pooling": values.pop("aggregation"), **values}
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Decision":
         """Undo `stored`."""
-        values = dict(stored)
+        values: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()
+        }
         return cls(values.pop("pooling"), **values)
 
     @classmethod

@@ -11,16 +11,15 @@ from typing import Generic, TypeVar
 
 from covnet import ranks, workers
 from covnet.columns import find_column
-from covnet.data.given_masks import attach_masks, is_mask, without_masks
-from covnet.data.intake import Reading, attempt, read_item, workers_for
+from covnet.data.given_masks import attach_masks, without_masks
+from covnet.data.intake import Reading, attempt, take, workers_for
 from covnet.data.items import Finder, Item, fault, report
-from covnet.data.needs import in_lung_window
+from covnet.data.needs import Needs
 from covnet.data.tables.checks import refused_values
 from covnet.data.tables.labels import LabelTable
 from covnet.errors import CovnetError
-from covnet.imaging import MaskError, ReadOptions, Source
+from covnet.imaging import ReadOptions, Source
 from covnet.models.clinical import Clinical
-from covnet.segmentation import OTHER_WINDOW, unsuitable
 
 T = TypeVar("T")
 _READ_AHEAD = 4  # whole scans in memory
@@ -90,22 +89,14 @@ def _find(inputs: Iterable[str | Path], columns: Sequence[str]) -> tuple[list[It
     return items, find.faults
 
 
-def read_chest(
-    item: Item,
-    reading: ReadOptions,
-    step: float = 0,
-    *,
-    masks: bool = False,
-    any_window: bool = False,
-) -> Reading:
-    """Read an item as `read_item` does, and refuse it unless it is an axial chest CT.
-
-    With `any_window`, it need not be in a lung window.
-    """
-    found = read_item(item, reading, step, masks=masks)
-    if is_mask(seen := in_lung_window(found.scan, reading)):
-        raise MaskError(item.source.path, "It is a mask, not CT.")
-    if (reason := unsuitable(seen)) and not (any_window and reason == OTHER_WINDOW):
+def read_chest(item: Item, needs: Needs, orientation: str | None, **options: bool) -> Reading:
+    """Read an item as `take` does with these options, and refuse it as training would."""
+    reading, masks = (
+        ReadOptions(needs.hu_window, orientation),
+        bool(needs.masks and needs.masks.given),
+    )
+    found = take(item, needs, reading, masks=masks, **options)
+    if reason := needs.refusal(found.oddity, found.open):
         raise CovnetError(f"{reason} covnet needs an axial chest CT in a lung window.")
     return found
 

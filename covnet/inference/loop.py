@@ -1,6 +1,7 @@
 """The one loop over batches, behind testing, `evaluate` and `predict`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -16,39 +17,36 @@ from covnet.inference.runtime import Runtime
 
 _SCAN_BATCH = {"cpu": 4, "cuda": 32}
 
-Rows = tuple[np.ndarray, np.ndarray]
-"""Row numbers, and the values for them."""
+Rows = Sequence[np.ndarray]
+"""Row numbers, followed by any arrays with a value for each."""
 
 
 def answer(model: Predictor, batches: Iterable[Batch], runtime: Runtime) -> Iterator[Rows]:
-    """Yield each batch's rows, and its (B, networks, classes + 1) probabilities and attention."""
-    for loaded in batches:
-        batch = loaded.on(runtime.device)
-        with runtime.inference():
-            each = model.each(batch.slices, batch.masks, batch.features, batch.columns).cpu()
-        probabilities = torch.cat([each[..., :-1].softmax(2), each[..., -1:]], 2)
-        if not probabilities.isfinite().all():
+    """Yield each batch's rows, its (B, networks, classes) probabilities and its (B,) attention."""
+    for batch in batches:
+        logits, attention = (values.cpu() for values in runtime.apply(model.each, batch))
+        if not (logits.softmax(2).isfinite().all() and attention.isfinite().all()):
             raise CovnetError(
                 "The model's output is not finite. Use full precision, which is called 32-true."
             )
-        yield batch.rows, probabilities.numpy()
+        yield batch.rows, logits.softmax(2).numpy(), attention.mean(1).numpy()
 
 
 def by_row(shares: Iterable[Iterable[Rows]]) -> Rows:
     """Join the batches of all ranks, with each row once and in order."""
-    batches = [batch for share in shares for batch in share]
-    rows, first = np.unique(np.concatenate([rows for rows, _ in batches]), return_index=True)
-    return rows, np.concatenate([values for _, values in batches])[first]
+    arrays = list(map(np.concatenate, zip(*chain.from_iterable(shares), strict=True)))
+    first = np.unique(arrays[0], return_index=True)[1]
+    return [values[first] for values in arrays]
 
 
 def for_rows(
     model: Predictor, cohort: Cohort, rows: Sequence[int], batch_size: int, runtime: Runtime
-) -> np.ndarray:
+) -> Rows:
     """Return the answers for a cohort's rows, which the ranks share."""
     features = FeatureCache(model, cohort, rows, runtime)
     batches = ranks.progress(OrderedBatches(features.batcher, rows, batch_size), "Testing", "batch")
     completed = map(features.completed, batches)
-    return by_row(ranks.on_each(lambda: list(answer(model, completed, runtime))))[1]
+    return by_row(ranks.on_each(lambda: list(answer(model, completed, runtime))))
 
 
 def scan_batches(

@@ -46,17 +46,18 @@ def to_onnx(model: Predictor) -> bytes:
     """
     if has_obstacles(model):
         raise refusal(obstacles(model))
-    names = ["probabilities", *["attention"] * (model.network.spec.head.kind == "attention")]
+    names = ["probabilities", *["attention"] * model.network.attends]
 
     def answer(slices: Tensor) -> tuple[Tensor, ...]:
         each = model.each(model.canvas(slices))
-        risks = model.as_risks(each[..., :-1].log_softmax(2).logsumexp(1)).softmax(1)
-        return (risks, each[..., -1].mean(1))[: len(names)]
+        return (model.mean_logits(each).softmax(1), each.attention.mean(1))[: len(names)]
 
     try:
         graph = _checked(_Graph(model, answer), _probes(model), names, _TOLERANCE)
     except _Failure as failure:
-        head = _reason(f"The {model.network.spec.head.kind} head", str(failure))
+        spec = model.network.spec
+        fusion = "" if model.network.is_concatenated else f" or the {spec.fusion} fusion"
+        head = _reason(f"The {spec.head.kind} head{fusion}", str(failure))
         raise refusal(obstacles(model) or [head]) from failure
     graph.metadata_props.add(key="classes", value=json.dumps(model.classes))
     return bytes(graph.SerializeToString())

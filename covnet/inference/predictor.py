@@ -1,23 +1,27 @@
 """A trained classifier, with the rules that turn its slices' answers into a scan's."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from covnet.data.needs import Needs, OpenLungs
+from covnet.data.intake import Intake
+from covnet.data.needs import Needs
 from covnet.errors import CovnetError
-from covnet.imaging import LUNG_WINDOW, SLICE_STEP, Canvas
+from covnet.imaging import Canvas
 from covnet.inference.decision import Decision, common_decision
 from covnet.inference.familiarity import Familiar
 from covnet.inference.saliency import Explanation, explain
-from covnet.inference.table import slice_table, with_attention
+from covnet.inference.table import Factors, reweighted, slice_table, with_attention
 from covnet.models import FusionNetwork
-from covnet.models.clinical import Clinical
+from covnet.models.clinical import Clinical, Columns
+from covnet.models.network import Output
 from covnet.segmentation import Masker, OpenLungSVM
 
 
@@ -27,29 +31,24 @@ class Predictor(nn.Module):
     Attributes:
         network: The fusion network.
         decision: How a scan's slices become one answer.
-        open_lungs: How a volume's slices are chosen for that answer.
-        hu_window: The Hounsfield units that were black and white in training.
+        intake: How scans are read and their slices chosen. The canvas is the network's.
         familiar: What the training slices looked like, if that was recorded.
         ordered: Whether the classes are grades.
-        slice_step: The millimetres between the slices that are taken from a thin-slice volume.
     """
 
     def __init__(
         self,
         network: FusionNetwork,
         decision: Decision | None = None,
-        open_lungs: OpenLungs = "builtin",
-        hu_window: tuple[int, int] = LUNG_WINDOW,
+        intake: Intake = Intake(),
         familiar: Familiar | None = None,
         ordered: bool = False,
-        slice_step: float = SLICE_STEP,
     ) -> None:
         super().__init__()
-        self.network = network
-        self.decision = decision or Decision()
-        self.open_lungs, self.hu_window, self.familiar = open_lungs, hu_window, familiar
-        self.ordered, self.slice_step = ordered, slice_step
-        self.selector = OpenLungSVM() if open_lungs == "hog_svm" else None
+        self.network, self.decision = network, decision or Decision()
+        self.intake = replace(intake, canvas=network.spec.canvas)
+        self.familiar, self.ordered = familiar, ordered
+        self.selector = OpenLungSVM() if intake.open_lungs == "hog_svm" else None
 
     @property
     def classes(self) -> list[str]:
@@ -85,35 +84,49 @@ class Predictor(nn.Module):
             if branch.static and not branch.spec.columns
         ]
 
+    @property
+    def factors(self) -> list[Factors]:
+        """What moves each network's probabilities to the prevalence of its training set."""
+        return [self.decision.slice_factors]
+
     def forward(self, slices: Tensor) -> Tensor:
         """Return the logits, whose softmax is the risk of each class."""
-        return self.as_risks(self.network(slices))
-
-    def as_risks(self, logits: Tensor) -> Tensor:
-        """Move a network's (B, classes) logits to the prevalence of the training set."""
-        factors = self.decision.slice_factors
-        return logits if factors is None else logits + logits.new_tensor(factors).log()
+        return self.mean_logits(self.each(self.canvas(slices)))
 
     def each(
         self,
         slices: Tensor,
         masks: Mapping[str, Tensor] = {},
         known: Mapping[str, Tensor] = {},
-        columns: Mapping[str, np.ndarray] = {},
-    ) -> Tensor:
-        """Return what every network's `attend` gives, as (B, networks, classes + 1)."""
-        return self.network.attend(
-            slices, masks, _with_columns(self.network, known, columns, slices)
-        )[:, None]
-
-    def table(self, rows: pd.DataFrame, answers: np.ndarray) -> pd.DataFrame:
-        """Return some rows with the networks' (N, classes + 1) probabilities and attention."""
-        table = slice_table(rows, answers, self.classes, self.decision.slice_factors)
-        return (
-            with_attention(table, answers[:, -1])
-            if self.network.spec.head.kind == "attention"
-            else table
+        columns: Columns = {},
+    ) -> Output:
+        """Return what every network's `classify` gives, with the networks along a second axis."""
+        masks = masks or self.network.masks(slices)
+        missing = [key for key in self.common_branches if key not in known]
+        known = {**known, **self.network.extract(slices, missing, masks)}
+        outputs = (
+            net.classify(slices, masks if net.masks is self.network.masks else {}, known, columns)
+            for net in self.networks
         )
+        return Output(*(torch.stack(own, 1) for own in zip(*outputs, strict=True)))
+
+    def mean_logits(self, each: Output) -> Tensor:
+        """Return the logits of the networks' mean, whose softmax is the risk of each class."""
+        neutral = (1.0,) * len(self.classes)
+        logits = each.logits + each.logits.new_tensor([f or neutral for f in self.factors]).log()
+        count = len(self.networks)
+        return logits[:, 0] if count == 1 else logits.log_softmax(2).logsumexp(1) - math.log(count)
+
+    def table(
+        self, rows: pd.DataFrame, probabilities: np.ndarray, attention: np.ndarray
+    ) -> pd.DataFrame:
+        """Return some rows with their (N, networks, classes) probabilities and (N,) attention."""
+        each = map(reweighted, probabilities.swapaxes(0, 1), self.factors)
+        factors = self.decision.slice_factors
+        table = slice_table(
+            rows, reweighted(np.mean(list(each), 0), factors, -1), self.classes, factors
+        )
+        return with_attention(table, attention) if self.network.attends else table
 
     def explain(
         self,
@@ -135,18 +148,10 @@ class Predictor(nn.Module):
         if target is None:
             with torch.no_grad():
                 each = self.eval().each(on_canvas, self.network.masks(on_canvas, own), {}, columns)
-            target = self.classes[int(each[..., :-1].softmax(2).mean(1).argmax())]
+            target = self.classes[int(each.logits.softmax(2).mean(1).argmax())]
         if target not in self.classes:
             raise CovnetError(f"The model's classes are {', '.join(self.classes)}, not {target!r}.")
         return explain(self.networks, on_canvas, target, own, columns)
-
-    def open_slices(self, volume: Tensor, by_area: Tensor) -> Tensor:
-        """Say which of a volume's slices count, given those that `open_by_area` accepts."""
-        if self.selector is not None:
-            parts = (self.canvas(part).to(self.device) for part in volume.split(32))
-            if (chosen := torch.cat([self.selector(part) for part in parts]).cpu() > 0).any():
-                return chosen
-        return by_area
 
 
 class FoldMean(Predictor):
@@ -155,8 +160,7 @@ class FoldMean(Predictor):
     def __init__(self, folds: Sequence[Predictor]) -> None:
         first, decision = folds[0], common_decision([fold.decision for fold in folds])
         familiar = Familiar.of_all([fold.familiar for fold in folds])
-        rules = first.open_lungs, first.hu_window, familiar, first.ordered, first.slice_step
-        super().__init__(first.network, decision, *rules)
+        super().__init__(first.network, decision, first.intake, familiar, first.ordered)
         self.selector = first.selector
         self.others = nn.ModuleList(fold.network for fold in folds[1:])
         self._same_masks = _are_equal([network.unet for network in self.networks])
@@ -186,42 +190,10 @@ class FoldMean(Predictor):
             and _are_equal([branch.extractor for branch in branches])
         )
 
-    def each(
-        self,
-        slices: Tensor,
-        masks: Mapping[str, Tensor] = {},
-        known: Mapping[str, Tensor] = {},
-        columns: Mapping[str, np.ndarray] = {},
-    ) -> Tensor:
-        """Return what every network's `attend` gives, as (B, networks, classes + 1)."""
-        masks = masks or self.network.masks(slices)
-        missing = [key for key in self._common if key not in known]
-        known = {**known, **self.network.extract(slices, missing, masks)}
-        logits = [
-            net.attend(
-                slices,
-                masks if self._same_masks or not number else {},
-                _with_columns(net, known, columns, slices),
-            )
-            for number, net in enumerate(self.networks)
-        ]
-        return torch.stack(logits, 1)
-
-    def forward(self, slices: Tensor) -> Tensor:
-        """Return the logits, whose softmax is the risk of each class."""
-        mean = self.each(self.canvas(slices))[..., :-1].log_softmax(2).logsumexp(1)
-        return self.as_risks(mean).log_softmax(1)
-
-
-def _with_columns(
-    network: FusionNetwork,
-    known: Mapping[str, Tensor],
-    columns: Mapping[str, np.ndarray],
-    like: Tensor,
-) -> dict[str, Tensor]:
-    """Add a network's own encoding of the columns: each fold has learnt its own."""
-    encoded = network.encode(columns) if columns else {}
-    return {**known, **{key: values.to(like.device) for key, values in encoded.items()}}
+    @property
+    def factors(self) -> list[Factors]:
+        """Those of each fold."""
+        return [fold.decision.slice_factors for fold in self.folds]
 
 
 def _are_equal(modules: Sequence[nn.Module | None]) -> bool:
@@ -235,10 +207,7 @@ Model = Predictor | Masker
 def needs_of(model: Model) -> Needs:
     """Return what a model asks of a dataset."""
     if isinstance(model, Masker):
-        return Needs(None, model.canvas, model.hu_window)
-    rules = model.hu_window, model.open_lungs, model.selector
-    return Needs(
-        *(tuple(model.classes), model.canvas, *rules, model.network.masks),
-        slice_step=model.slice_step,
-        any_window=model.familiar is not None and model.familiar.odd_window,
-    )
+        return Needs(model.canvas, model.hu_window, "all", any_window=False, classes=None)
+    intake = replace(model.intake, any_window=bool(model.familiar and model.familiar.odd_window))
+    parts: dict[str, Any] = {"selector": model.selector, "masks": model.network.masks}
+    return Needs(**vars(intake) | parts, classes=tuple(model.classes))

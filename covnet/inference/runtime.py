@@ -1,17 +1,20 @@
 """The device and precision that this process computes with."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from covnet import ranks
+from covnet.data.batches import Batch
 from covnet.errors import CovnetError
 from covnet.tf32 import without_tf32
 
+T = TypeVar("T")
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 _CPU_INFO, _DEVICE_FILES = Path("/proc/cpuinfo"), Path("/dev")
@@ -108,6 +111,11 @@ class Runtime:
         autocast = torch.autocast(self.device.type, dtype, enabled=dtype is not None)
         with torch.no_grad(), autocast, without_tf32():
             yield
+
+    def apply(self, step: Callable[..., T], batch: Batch) -> T:
+        """Call a model's method on a batch's inputs, on the device and without gradients."""
+        with self.inference():
+            return step(*batch.on(self.device).inputs)
 
     def place(self, model: torch.nn.Module) -> None:
         """Move a model to the device, in the channels-last layout that convolutions prefer."""

@@ -42,7 +42,7 @@ def slice_table(
     rows: pd.DataFrame, probabilities: np.ndarray, classes: Sequence[str], factors: Factors = None
 ) -> pd.DataFrame:
     """Return the rows with a network's most probable class, and each class's reweighted risk."""
-    own = probabilities[:, : len(classes)].astype(float)
+    own = probabilities.astype(float)
     risks = reweighted(own, factors).round(DECIMALS)
     scores = dict(zip(probability_columns(classes), risks.T, strict=True))
     return rows.assign(predicted=np.array(classes)[own.round(DECIMALS).argmax(1)], **scores)

@@ -1,18 +1,22 @@
 """CNNs and transformers. Each maps (B, 1, H, W) in [0, 1] to feature maps, or to (B, D)."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from covnet import registry
 from covnet.errors import CovnetError
 from covnet.models.specs import BranchSpec
 from covnet.models.weights import load_all, read_state
-from covnet.pretrained import create_timm
+from covnet.pretrained import check_timm_name, create_timm
 
 _TORCHVISION = {"googlenet": "googlenet", "shufflenet": "shufflenet_v2_x1_0"}
 _LAST_LAYERS = {"googlenet": "inception5b", "shufflenet": "conv5"}
+# Options also come from checkpoints, which must not choose what is downloaded or read.
+_RESERVED = re.compile(r"pretrained.*|checkpoint_path|cache_dir|in_chans|features_only|out_indices")
 
 Output = Tensor | list[Tensor]
 """A vector for each slice, or a (B, C, h, w) map for each stage."""
@@ -82,8 +86,10 @@ class TorchvisionBackbone(PretrainedCNN):
     def __init__(self, name: str, spec: BranchSpec) -> None:
         from torchvision import models
 
-        if spec.pooling in ("flatten", "stages"):
-            raise ValueError("it has only its own pooling, lesions and logits")
+        if spec.pooling in ("flatten", "stages") or spec.options:
+            raise ValueError(
+                "it takes no options, and has only its own pooling, lesions and logits"
+            )
         # GoogLeNet's weights expect this input transform; its auxiliary heads would lie unused.
         options = {
             "transform_input": True,
@@ -125,7 +131,7 @@ class TimmBackbone(PretrainedCNN):
         options: dict[str, Any] = {} if spec.pooling == "logits" else {"num_classes": 0}
         if stages:
             options = {"features_only": True, "out_indices": list(stages)}
-        options |= _size_option(name, size)
+        options |= _timm_options(spec, size)
         model: Any = create_timm(
             name, pretrained=spec.is_pretrained, weights=spec.weights, **options
         )
@@ -139,16 +145,18 @@ class TimmBackbone(PretrainedCNN):
         return [maps.permute(0, 3, 1, 2) for maps in output]
 
 
-def _size_option(name: str, size: int) -> dict[str, Any]:
+def _timm_options(spec: BranchSpec, size: int) -> dict[str, Any]:
     from timm.models import get_pretrained_cfg
 
-    is_fixed = getattr(get_pretrained_cfg(name.partition(".")[0]), "fixed_input_size", False)
-    return {"img_size": size} if is_fixed else {}
+    if reserved := list(filter(_RESERVED.fullmatch, spec.options)):
+        raise ValueError(f"covnet sets timm's {reserved[0]} itself")
+    config = get_pretrained_cfg(str(spec.name).partition(".")[0])
+    return ({"img_size": size} if getattr(config, "fixed_input_size", False) else {}) | spec.options
 
 
-_FROM_SCRATCH = {"small_cnn": SmallCNN, "norm_vgg16": NormVGG16}
-OTHER_CNNS = (*_FROM_SCRATCH, *_TORCHVISION)
-"""The names that are not timm's."""
+def is_timm(name: str) -> bool:
+    """Say whether a name is left to timm."""
+    return name not in registry.parts("extractor") and name not in _TORCHVISION
 
 
 def is_flattened(name: str, spec: BranchSpec) -> bool:
@@ -157,8 +165,10 @@ def is_flattened(name: str, spec: BranchSpec) -> bool:
     return spec.pooling == "flatten" or (spec.pooling == "auto" and by_default)
 
 
-def wanted_stages(name: str, spec: BranchSpec) -> list[int]:
+def wanted_stages(spec: BranchSpec) -> list[int]:
     """Return the stages of a timm model whose maps a branch pools; none under its own pooling."""
+    if spec.columns or not is_timm(name := str(spec.name)):
+        return []
     if spec.pooling in ("stages", "lesions"):
         stages = spec.stages
     else:
@@ -167,22 +177,30 @@ def wanted_stages(name: str, spec: BranchSpec) -> list[int]:
     return [stage - (name.startswith("vgg") and stage < 0) for stage in stages]
 
 
-def count_stages(name: str, size: int) -> int:
-    """Return the number of a timm model's stages, or of a transformer's blocks."""
+def stage_ends(spec: BranchSpec, size: int) -> list[str]:
+    """Return the name of the last layer of each stage of a timm model, or of each block."""
     with torch.device("meta"):
-        layout: Any = create_timm(name, pretrained=False, **_size_option(name, size))
-    return len(layout.feature_info)
+        layout: Any = create_timm(str(spec.name), pretrained=False, **_timm_options(spec, size))
+    return [stage["module"] for stage in layout.feature_info]
 
 
-def create_cnn(name: str, spec: BranchSpec, size: int, stages: Sequence[int]) -> nn.Module:
-    """Return the backbone of a name, for slices of one size."""
-    if name in _TORCHVISION:
+def early_layers(model: nn.Module, spec: BranchSpec, size: int) -> list[nn.Module]:
+    """Return a timm model's layers, and their containers, ahead of its `trained_stages`."""
+    if not isinstance(model, TimmBackbone):
+        raise ValueError("only a timm model has stages to train")
+    ends = stage_ends(spec, size)[: -1 if str(spec.name).startswith("vgg") else None]
+    if not 0 < (count := spec.trained_stages or 0) < len(ends):
+        raise ValueError(f"it has {len(ends)} stages, so trained_stages is 1 to {len(ends) - 1}")
+    # timm renames layers when it cuts a model short.
+    last = re.compile(rf"(model\.)*{re.sub('[._]', '[._]', ends[-count - 1])}([._].*)?")
+    names, layers = zip(*model.named_modules(), strict=True)
+    places = [at for at, name in enumerate(names) if last.fullmatch(name)]
+    return list(layers[: max(places, default=len(names)) + 1])
+
+
+def from_library(spec: BranchSpec, size: int, stages: Sequence[int]) -> PretrainedCNN:
+    """Return torchvision's or timm's model of a name, for slices of one size."""
+    if (name := str(spec.name)) in _TORCHVISION:
         return TorchvisionBackbone(name, spec)
-    if name not in _FROM_SCRATCH:
-        return TimmBackbone(name, spec, size, stages)
-    if spec.pooling in ("logits", "stages"):
-        raise ValueError(f"it has no {spec.pooling} to take")
-    model = _FROM_SCRATCH[name]()
-    if spec.weights:
-        load_all(model, read_state(spec.weights), spec.weights, name)
-    return model
+    check_timm_name(name, [*_TORCHVISION, *registry.parts("extractor")])
+    return TimmBackbone(name, spec, size, stages)

@@ -1,68 +1,53 @@
 """One branch of the fusion network."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from covnet.descriptors import DESCRIPTORS, descriptor_class
+from covnet import registry
+from covnet.descriptors import DESCRIPTORS
 from covnet.errors import CovnetError
-from covnet.gradients import reaching_all
 from covnet.imaging import resize
-from covnet.models import backbones
-from covnet.models.backbones import OTHER_CNNS, Output
-from covnet.models.clinical import WIDTH, Clinical
+from covnet.models import backbones, regions
+from covnet.models.backbones import NormVGG16, Output, SmallCNN
+from covnet.models.clinical import Clinical
 from covnet.models.lesion_map import LesionMap
 from covnet.models.pooling import pool_lesions, pool_stages
 from covnet.models.scaling import Scaler
 from covnet.models.selection import EntropySelection
 from covnet.models.specs import LESION_MAP, BranchSpec
 from covnet.models.weights import branch_state, is_covnets, load_all, read_state
-from covnet.pretrained import check_timm_name
 from covnet.segmentation import CLASSICAL_MASKS
 
-Extractors = Mapping[str, Callable[..., nn.Module]]
-"""A user's own extractor classes, by the name that a branch gives."""
+registry.add_built_in(
+    "extractor", **DESCRIPTORS, lesion_map=LesionMap, small_cnn=SmallCNN, norm_vgg16=NormVGG16
+)
 
 
-def is_timm(name: str, own: Extractors) -> bool:
-    """Say whether a name is left to timm."""
-    return name not in (*own, *OTHER_CNNS, LESION_MAP) and descriptor_class(name) is None
-
-
-def _extractor(
-    key: str, spec: BranchSpec, size: int, stages: Sequence[int], own: Extractors
-) -> nn.Module:
-    name = spec.name or key
+def _extractor(key: str, spec: BranchSpec, size: int, stages: Sequence[int]) -> nn.Module:
+    name = str(spec.name)
+    kind: Callable[..., nn.Module] | None = registry.parts("extractor").get(name)
     if spec.columns:
-        return Clinical(spec.columns)
-    if name == "clinical" and name not in own:
+        return Clinical(spec.columns, **spec.options)
+    if name == "clinical" and kind is None:
         raise CovnetError(
             f"Name the branch's inputs, as in --model.branches.{key}.columns=[age,sex]."
         )
     if spec.weights and is_covnets(spec.weights):
-        module = _extractor(key, replace(spec, pretrained=False, weights=None), size, stages, own)
+        module = _extractor(key, replace(spec, pretrained=False, weights=None), size, stages)
         load_all(module, branch_state(spec.weights, key, name), spec.weights, name)
         return module
-    if kind := own.get(name) or (LesionMap if name == LESION_MAP else descriptor_class(name)):
-        if spec.lung_pooling or spec.pooling == "lesions":
-            raise CovnetError(
-                f"{name} is a descriptor, so it has no maps to pool. Give it `region: lungs` or "
-                "`region: lesions`."
-            )
-        module = kind(**spec.options)
-        if spec.weights and not module.state_dict():
-            raise CovnetError(f"{name} has no weights to load. Set its `weights` to null.")
-        if spec.weights:
-            load_all(module, read_state(spec.weights), spec.weights, name)
-        return module
-    if name not in OTHER_CNNS:
-        others = [*OTHER_CNNS, *DESCRIPTORS, LESION_MAP, *own]
-        check_timm_name(name, [*others, "a class that you pass in `extractors`"])
-    if spec.options:
-        raise CovnetError(f"{name} takes no options; they are for descriptors.")
-    return backbones.create_cnn(name, spec, size, stages)
+    if kind is None:
+        return backbones.from_library(spec, size, stages)
+    module = kind(**spec.options)
+    if spec.weights and not module.state_dict():
+        raise CovnetError(f"{name} has no weights to load. Set its `weights` to null.")
+    if spec.weights:
+        load_all(module, read_state(spec.weights), spec.weights, name)
+    return module
 
 
 class Branch(nn.Module):
@@ -73,7 +58,6 @@ class Branch(nn.Module):
         spec: Its settings.
         canvas_size: The side of the slices that it is given.
         after_window: Whether a learnable window sits ahead of it.
-        extractors: A user's own extractor classes.
         all_stages: For a timm model that several branches share, the stages that any of them
             pools, counted from 0.
         extractor: That model, if another branch has made it already.
@@ -81,6 +65,7 @@ class Branch(nn.Module):
     Attributes:
         features: The number of features that the branch extracts.
         kept: The number that selection passes on.
+        takes_mask: Whether the extractor gets its region's mask, in place of a black surround.
         static: Whether a slice's features stay the same throughout training.
     """
 
@@ -91,40 +76,42 @@ class Branch(nn.Module):
         canvas_size: int,
         *,
         after_window: bool = False,
-        extractors: Extractors = {},  # noqa: B006 (a Mapping is read-only)
         all_stages: Sequence[int] = (),
         extractor: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.spec = spec
-        self.name = spec.name or key
+        self.name = str(spec.name)
         self.size = spec.size or canvas_size
-        self.is_own = self.name in extractors
+        self.is_own = registry.is_own("extractor", self.name) and not spec.columns
         try:
-            stages = (
-                backbones.wanted_stages(self.name, spec) if is_timm(self.name, extractors) else []
-            )
+            stages = backbones.wanted_stages(spec)
             self.places = list(range(len(stages) or 1))
             if all_stages:
-                count = backbones.count_stages(self.name, self.size)
+                count = len(backbones.stage_ends(spec, self.size))
                 self.places = sorted(all_stages.index(range(count)[stage]) for stage in stages)
             # These pass the pooled maps on unchanged, so that Grad-CAM has layers to watch.
             watched = self.places if spec.pooling in ("stages", "lesions") else ()
             self.taps = nn.ModuleList(nn.Identity() for _ in watched)
             if extractor is None:
-                extractor = _extractor(key, spec, self.size, all_stages or stages, extractors)
+                extractor = _extractor(key, spec, self.size, all_stages or stages)
             self.extractor, self.learns = extractor, False
             self.has_weights = any(True for _ in extractor.parameters())
-            self.features = WIDTH * len(spec.columns) or self._count_features()
+            names_mask = "mask" in inspect.signature(extractor.forward).parameters
+            self.takes_mask: bool = getattr(extractor, "takes_mask", names_mask)
+            self.features = self._count_features()
+            is_partly_trained = spec.trained_stages is not None and not spec.frozen
+            early = backbones.early_layers(extractor, spec, self.size) if is_partly_trained else []
         except (TypeError, ValueError, LookupError, RuntimeError, AssertionError) as error:
             raise CovnetError(
                 f"The branch {key!r} ({self.name}) cannot run at {self.size}² with these "
                 f"settings: {error}. Check its options, pooling, stages and size."
             ) from error
         self.extractor.train()
-        if spec.frozen:
-            self.extractor.requires_grad_(False)
-        self.learns = self.has_weights and not spec.frozen
+        for layer in extractor.modules() if spec.frozen else early:
+            for parameter in layer.parameters(recurse=False):
+                parameter.requires_grad_(False)
+        self.learns = any(parameter.requires_grad for parameter in extractor.parameters())
         self.static = not self.learns and (
             not after_window or self.name == LESION_MAP or bool(spec.columns)
         )
@@ -150,10 +137,24 @@ class Branch(nn.Module):
         )
 
     def _count_features(self) -> int:
-        blank = torch.zeros(1, 1, self.size, self.size)
+        if isinstance(self.extractor, Clinical):
+            return self.extractor.features
+        blank, spec = torch.zeros(1, 1, self.size, self.size), self.spec
         with torch.no_grad():
-            _, count = self(blank, {"lungs": blank, "suspicion": blank}).shape
+            output = self.run(blank, masks := {"lungs": blank, "suspicion": blank})
+        if isinstance(output, Tensor) and (spec.lung_pooling or spec.pooling == "lesions"):
+            raise CovnetError(
+                f"{self.name} is a descriptor, so it has no maps to pool. Give it `region: lungs` "
+                "or `region: lesions`."
+            )
+        if self.name in ("small_cnn", "norm_vgg16") and spec.pooling in ("logits", "stages"):
+            raise ValueError(f"it has no {spec.pooling} to take")
+        _, count = self.pool(output, masks).shape
         return int(count)
+
+    def view(self, slices: Tensor, masks: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return what the branch sees of slices on the canvas, and its masks by their role."""
+        return regions.view(slices, masks, self.spec, blacken=not self.takes_mask)
 
     def forward(self, slices: Tensor, masks: Mapping[str, Tensor] = {}) -> Tensor:
         """Return the unscaled (B, D) float32 features of the branch's view and masks."""
@@ -163,11 +164,17 @@ class Branch(nn.Module):
         """Return the extractor's output, which branches on one backbone can share."""
         if not self.learns and (self.has_weights or self.is_own):
             self.extractor.eval()  # freezes batch norm and dropout too
+        for layer in self.extractor.modules() if self.spec.trained_stages else ():
+            if hasattr(layer, "running_mean") and not any(
+                p.requires_grad for p in layer.parameters()
+            ):
+                layer.eval()
         if isinstance(self.extractor, LesionMap):
-            inputs = [masks["lungs"], masks["suspicion"]]
-        else:
-            inputs = [resize(slices, (self.size, self.size))]
-        output: Output = self.extractor(*inputs)
+            return self.extractor.forward(masks["lungs"], masks["suspicion"])
+        size, own = (self.size, self.size), {}
+        if self.takes_mask:
+            own["mask"] = resize(masks.get("region", torch.ones_like(slices)), size)
+        output: Output = self.extractor(resize(slices, size), **own)
         if self.spec.lung_pooling == "as_seen" and isinstance(output, list):
             seen = resize(slices.detach(), (self.size, self.size))
             return [*output, CLASSICAL_MASKS[self.spec.mask](seen)]
@@ -175,10 +182,6 @@ class Branch(nn.Module):
 
     def pool(self, output: Output, masks: Mapping[str, Tensor]) -> Tensor:
         """Turn the extractor's output into (B, D) float32 features."""
-        features = self._pooled(output, masks)
-        return reaching_all(self.extractor, features) if self.learns else features
-
-    def _pooled(self, output: Output, masks: Mapping[str, Tensor]) -> Tensor:
         if isinstance(output, Tensor):
             return output.float()
         if not self.taps:

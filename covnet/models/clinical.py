@@ -37,14 +37,19 @@ class Clinical(nn.Module):
     in the training set could be personal, so it is not stored and has no feature. Values of other
     data than the model's own have to pass `unknown_values` first.
 
+    Args:
+        columns: Their headings.
+        numbers: Whether all hold numbers, so that each needs only one feature.
+
     Attributes:
         encodings: For each column, `fill`, and the `categories` unless it holds numbers. Any
             `spellings` give the category for the other ways in which the study wrote it.
     """
 
-    def __init__(self, columns: Sequence[str]) -> None:
+    def __init__(self, columns: Sequence[str], numbers: bool = False) -> None:
         super().__init__()
-        self.columns = list(columns)
+        self.columns, self.numbers = list(columns), numbers
+        self.features = len(self.columns) * (1 if numbers else WIDTH)
         self.encodings: dict[str, dict[str, Any]] = {}
 
     def fit(self, columns: Columns, patients: np.ndarray, training: np.ndarray) -> None:
@@ -57,9 +62,9 @@ class Clinical(nn.Module):
         """
         for name in self.columns:
             column = columns[find_column(name, columns)]
-            if is_numeric(values := column[training]):
+            if is_numeric(values := column[training]) or self.numbers:
                 known = [n for text in values if (n := number(text)) is not None and n == n]
-                self.encodings[name] = {"fill": median(known), "categories": None}
+                self.encodings[name] = {"fill": median(known or [0.0]), "categories": None}
                 continue
             meant = categories(column)
             held = dict.fromkeys(zip(patients[training], map(meant.get, values), strict=True))
@@ -72,13 +77,15 @@ class Clinical(nn.Module):
             }
 
     def encode(self, columns: Columns) -> Tensor:
-        """Return (B, columns × WIDTH) features, on the CPU."""
+        """Return (B, features), on the CPU."""
         if not self.encodings:
             raise CovnetError("The clinical branch has not been fitted to a training set.")
         blocks = []
         for name, encoding in self.encodings.items():
             values = columns[find_column(name, columns)]
-            blocks.append(block := np.zeros((len(values), WIDTH), np.float32))
+            blocks.append(
+                block := np.zeros((len(values), 1 if self.numbers else WIDTH), np.float32)
+            )
             for row, text in zip(block, values, strict=True):
                 if (known := encoding["categories"]) is not None:
                     row[: len(known)] = np.array(known) == _encoded_as(text, encoding)

@@ -11,19 +11,23 @@ _BOX_MARGIN = 0.04
 
 
 def view(
-    slices: Tensor, masks: Mapping[str, Tensor], spec: BranchSpec
+    slices: Tensor, masks: Mapping[str, Tensor], spec: BranchSpec, *, blacken: bool
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return a branch's region of (B, 1, S, S) slices, and its masks by their role, on one grid."""
+    """Return a branch's region of (B, 1, S, S) slices, and its masks by their role, on one grid.
+
+    Unless the rest of the slice is to be blackened, the role `region` marks what counts.
+    """
     own = {role: masks[name] for role, name in spec.masks.items()}
-    if spec.region == "slice":
+    if spec.region == "slice" or not own:
         return slices, own
-    region = own.pop("region")
+    region = own.pop("region") if blacken else own["region"]
     if spec.region == "lung_box":
         cropped = crop_to_box(torch.cat([slices, *own.values()], 1), region > 0.5).split(1, 1)
         return cropped[0], dict(zip(own, cropped[1:], strict=True))
     if spec.region == "outside_lungs":  # a mask of lungs or lesions would give the disease away
-        return slices * (1 - region), {"lungs": region, "suspicion": torch.zeros_like(region)}
-    return slices * region, own
+        blank = {"region": 1 - region, "lungs": region, "suspicion": torch.zeros_like(region)}
+        return slices * blank["region"], blank
+    return slices * region if blacken else slices, own
 
 
 def crop_to_box(layers: Tensor, lungs: Tensor) -> Tensor:

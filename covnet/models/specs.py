@@ -3,15 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from covnet import registry
 from covnet.errors import CovnetError
 from covnet.imaging import Canvas
 from covnet.segmentation import UNetSpec
 
 Pooling = Literal["auto", "avg", "flatten", "stages", "lesions", "logits"]
-Region = Literal["slice", "lungs", "lung_box", "lesions", "outside_lungs"]
-HeadKind = Literal[
-    "fc", "logistic", "attention", "svm", "linear_svm", "knn", "adaboost", "bagging", "rusboost"
-]
+Region = Literal["auto", "slice", "lungs", "lung_box", "lesions", "outside_lungs"]
 LESION_MAP = "lesion_map"
 
 
@@ -21,13 +19,15 @@ class BranchSpec:
 
     Args:
         name: The extractor: a descriptor (hu, hog, lbp, daisy, sfta, surf, nhr), lesion_map,
-            small_cnn, norm_vgg16, googlenet, shufflenet or any timm model. By default the
-            branch's own name.
-        columns: Make this a branch over these columns of the label table, such as age and sex.
-        options: Keyword arguments of a descriptor, or of your own extractor.
+            small_cnn, norm_vgg16, googlenet, shufflenet, any timm model, or one that you have
+            registered. By default the branch's own name.
+        columns: Make this a branch over these columns of the label table, such as age and sex. A
+            `*` stands for any text.
+        options: Keyword arguments of the extractor, or of `timm.create_model`.
         pretrained: Start a timm model from its pretrained weights.
         weights: A local file or a covnet run to take the weights from, in place of the download.
         frozen: Keep the extractor's weights as they are, and cache its features.
+        trained_stages: Train only this many of a timm model's last stages, or blocks.
         pooling: How a CNN's last feature map becomes a vector. `auto` flattens for VGG and
             small_cnn, and takes the architecture's own pooling for the rest. `stages` takes the
             mean and the maximum of several stages of a timm model. `lesions` takes their mean,
@@ -35,11 +35,12 @@ class BranchSpec:
         stages: Which stages, or blocks of a transformer, counted from 0 or back from -1.
         lung_pooling: Pool those stages inside the lungs as well. `as_seen` looks for the lungs in
             the branch's own view, as models of format 1 did.
-        region: What the extractor sees. Around lungs and lesions the slice is black; `lung_box`
-            is the slice cropped to the lungs. `outside_lungs` blanks the lungs and all between
-            them, as a control.
-        mask: How the lungs are found. Lesions come from the U-Net, unless this is `given`, which
-            takes the masks that come with the scans.
+        region: What the extractor sees. Around lungs and lesions the slice is black, unless the
+            extractor takes their mask. `lung_box` is the slice cropped to the lungs.
+            `outside_lungs` blanks the lungs and all between them, as a control. `auto` is the
+            extractor's own choice, or else the slice.
+        mask: How the lungs are found; `auto` as above, or else by threshold. Lesions come from
+            the U-Net, unless this is `given`, which takes the masks that come with the scans.
         size: The side in pixels that the extractor sees. By default the canvas's.
         scaling: `standard` standardises each feature. `block` centres each and divides all by one
             number, which keeps rarely active features small. `auto` is `block` for a CNN's last
@@ -56,13 +57,14 @@ class BranchSpec:
     pooling: Pooling = "auto"
     stages: list[int] = field(default_factory=lambda: [-3, -2, -1])
     lung_pooling: bool | Literal["as_seen"] = False
-    region: Region = "slice"
-    mask: Literal["threshold", "fuzzy", "unet", "given"] = "threshold"
+    region: Region = "auto"
+    mask: Literal["auto", "threshold", "fuzzy", "unet", "given"] = "auto"
     size: int | None = None
     scaling: Literal["auto", "standard", "block", "none"] = "auto"
     keep: int | None = None
     weight: float = 1.0
     columns: list[str] = field(default_factory=list)
+    trained_stages: int | None = None
 
     def __post_init__(self) -> None:
         if self.weight <= 0 or not self.stages:
@@ -80,7 +82,7 @@ class BranchSpec:
 
     @property
     def masks(self) -> dict[str, str]:
-        """The name of each mask that the branch uses, by its role."""
+        """The name of each mask that the branch uses, by its role. `under` comes first."""
         lesions = "given" if self.mask == "given" else "unet"
         if self.columns:
             return {}
@@ -104,8 +106,13 @@ class BranchSpec:
         return any(name.startswith("unet/") for name in self.masks.values())
 
     def under(self, key: str) -> "BranchSpec":
-        """Return the settings of a branch of this key, which names a lesion map by itself."""
-        return replace(self, name=key) if self.name is None and key == LESION_MAP else self
+        """Return the settings of the branch of a key, with its name, region and mask settled."""
+        name = self.name or key
+        usual: dict[str, Any] = {"region": "slice", "mask": "threshold"}
+        usual |= getattr(registry.parts("extractor").get(name), "branch_defaults", {})
+        return replace(
+            self, name=name, **{k: v for k, v in usual.items() if vars(self)[k] == "auto"}
+        )
 
 
 @dataclass(frozen=True)
@@ -113,8 +120,9 @@ class HeadSpec:
     """The classifier over the branches' features.
 
     Args:
-        kind: `fc` is trained with the branches. The others are fitted once, over fixed features.
-            `attention` learns from whole scans, and the others from slices.
+        kind: fc, which is trained with the branches; logistic, svm, linear_svm, knn, adaboost,
+            bagging or rusboost, which are fitted once over fixed features; attention, which is
+            fitted to whole scans; or one that you have registered.
         hidden: fc: the width of each hidden layer.
         dropout: fc: the dropout after each hidden layer.
         l2: fc, logistic and attention: the weight of a penalty on the squared weights. At 0,
@@ -125,9 +133,10 @@ class HeadSpec:
         trees: Tree ensembles: the number of trees.
         splits: Tree ensembles: the most splits in a tree. By default 877 for bagging, else 20.
         rate: Boosting: the learning rate.
+        options: Keyword arguments of your own head.
     """
 
-    kind: HeadKind = "fc"
+    kind: str = "fc"
     hidden: list[int] = field(default_factory=lambda: [100])
     dropout: float = 0.5
     l2: float = 0.0
@@ -137,6 +146,7 @@ class HeadSpec:
     trees: int = 30
     splits: int | None = None
     rate: float = 0.1
+    options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not 0 <= self.dropout < 1 or self.l2 < 0 or min(self.hidden, default=1) < 1:
@@ -172,7 +182,7 @@ class NetworkSpec:
 
     Attributes:
         classes: The class names, in the order of the logits. A binary task's positive is last.
-        branches: The branches by name, in the order in which their features are concatenated.
+        branches: The branches by name, in the order in which their features are fused.
         canvas: The size and fit of the slices.
         head: The classifier.
         window: A learnable window ahead of all branches.
@@ -181,6 +191,7 @@ class NetworkSpec:
         unet_scout: The `scout` of its `Masker`.
         shared: For each branch that uses another's backbone, that branch. By default, frozen
             timm models with the same weights and view are shared.
+        fusion: The name of what joins the branches' features.
     """
 
     classes: list[str]
@@ -192,3 +203,4 @@ class NetworkSpec:
     unet_canvas: Canvas | None = None
     unet_scout: int | None = None
     shared: dict[str, str] | None = None
+    fusion: str = "concat"

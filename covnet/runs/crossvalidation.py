@@ -16,7 +16,7 @@ from covnet.data.items import Listing
 from covnet.data.siblings import NoSuchFoldError
 from covnet.errors import CovnetError
 from covnet.evaluation.results import Results
-from covnet.models.branch import Extractors
+from covnet.registry import Extractors, with_extractors
 from covnet.runs.progress import is_outdated
 from covnet.runs.run import run
 from covnet.runs.training import begin
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _WAIT_SECONDS = 600  # for another task of an array job
 
 
+@with_extractors
 def crossval(*configs: Source, overrides: Overrides = (), extractors: Extractors = {}) -> Path:
     """Train a run per fold, so that every patient is tested once, and join the results.
 
@@ -63,7 +64,7 @@ def crossval(*configs: Source, overrides: Overrides = (), extractors: Extractors
     with folder.locked(_WAIT_SECONDS):
         ranks.on_first(lay_out)
     try:
-        run_folds(folder, only, partial(with_fold, common), extractors, settings.data.found)
+        run_folds(folder, only, partial(with_fold, common), settings.data.found)
     except CovnetError:
         if only is None and ranks.rank() == 0:
             folder.discard_if_unused()
@@ -80,7 +81,6 @@ def run_folds(
     folder: RunFolder,
     only: int | None,
     config_of: Callable[[int], Config],
-    extractors: Extractors,
     found: Listing | None = None,
 ) -> None:
     """Take folds to their end, up to the last that there is, and join all that have finished.
@@ -89,15 +89,18 @@ def run_folds(
         folder: The cross-validation.
         only: The one fold to train, if not all.
         config_of: Gives a fold's settings.
-        extractors: Your own extractor classes, by the name that a branch gives.
         found: The data's listing, if it has been made.
     """
     for number in count() if only is None else [only]:
         fold = folder.fold(number)
         if ranks.on_first(partial(_is_past_last, folder, number)):
             break
+        settings = Settings([config_of(number)])
+        if found is not None:  # making a listing can take minutes
+            settings.data.found = found
         try:
-            found = run(config_of(number), fold, extractors, found=found)
+            run(settings, fold)
+            found = settings.data.found
         except NoSuchFoldError as error:
             log.info("%s", error)
             break

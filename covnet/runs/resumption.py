@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from covnet.config.merging import Config, Overrides, layers, leaves, stack
+from covnet.config.settings import Settings
 from covnet.config.stored import stored_config
 from covnet.errors import CovnetError
-from covnet.models.branch import Extractors
+from covnet.registry import Extractors, with_extractors
 from covnet.runs.crossvalidation import run_folds, with_fold
 from covnet.runs.run import run as run_to_end
 from covnet.storage.run_folder import RunFolder
@@ -22,6 +23,7 @@ _MAY_CHANGE = (
 )
 
 
+@with_extractors
 def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = {}) -> Path:
     """Continue a run, or train a cross-validation's missing folds and join them.
 
@@ -50,7 +52,7 @@ def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = 
         return config
 
     if not (folder.is_crossval or folder.is_fold):
-        run_to_end(config_in(folder), folder, extractors)
+        run_to_end(Settings([config_in(folder)]), folder)
         return folder.path
     whole = folder.parent if folder.is_fold else folder
     # Its siblings know where the data has moved to, and for how long folds now train.
@@ -60,5 +62,5 @@ def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = 
         own = whole.fold(number)
         return with_fold(config_in(own if own in begun else [*begun, whole][0]), number)
 
-    run_folds(whole, folder.number, config_of, extractors)
+    run_folds(whole, folder.number, config_of)
     return folder.path

@@ -10,11 +10,10 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from covnet import ranks
-from covnet.config.merging import Config, write_config
+from covnet.config.merging import write_config
 from covnet.config.recipes import bundled_names
 from covnet.config.settings import Settings
 from covnet.data.cohort import SPLIT_COLUMNS, Cohort
-from covnet.data.items import Listing
 from covnet.data.splits import HELD_OUT, part_sizes
 from covnet.errors import CovnetError
 from covnet.evaluation.report.appendix import Appendix
@@ -23,7 +22,6 @@ from covnet.evaluation.scoring import limited, score
 from covnet.inference.checkpoints import read_model
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
-from covnet.models.branch import Extractors
 from covnet.runs.overlap import keep_roster
 from covnet.runs.progress import (
     can_continue,
@@ -32,10 +30,11 @@ from covnet.runs.progress import (
     sibling_splits,
 )
 from covnet.runs.stages import Preliminaries
-from covnet.runs.tasks import describe_training, make_task, new_cohort
+from covnet.runs.tasks import make_task, new_cohort
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv, write_csv
 from covnet.training.callbacks import callbacks_for
+from covnet.training.description import describe_training
 from covnet.training.launch import listed, make_trainer, quiet_lightning, requeuing, start
 from covnet.training.task import Task
 from covnet.training.tracking import RunLogger, log_results, tracked
@@ -44,38 +43,24 @@ log = logging.getLogger(__name__)
 
 
 def run(
-    config: Config,
-    folder: RunFolder,
-    extractors: Extractors = {},
-    *,
-    new: bool = False,
-    split: pd.DataFrame | None = None,
-    found: Listing | None = None,
-) -> Listing:
+    settings: Settings, folder: RunFolder, *, new: bool = False, split: pd.DataFrame | None = None
+) -> None:
     """Take a run to its end, from wherever it stands. Bad input shows before anything is written.
 
     Args:
-        config: Its settings.
+        settings: Its settings.
         folder: Where it lies, or will.
-        extractors: Your own extractor classes, by the name that a branch gives.
         new: Refuse a folder that holds anything.
         split: Another run's split of the same files, to follow in place of drawing one.
-        found: Another fold's listing of the same files, since making one can take minutes.
-
-    Returns:
-        The listing.
     """
-    settings = Settings([config])
-    if found is not None:
-        settings.data.found = found
     runtime = start(settings.trainer)
     with folder.locked(), requeuing(), torch.random.fork_rng(devices=[]):
         if new:
             ranks.on_first(folder.require_empty)
         resumed = ranks.on_first(lambda: can_continue(folder, settings.config))
         earlier = Preliminaries(settings, folder)
-        trained = read_model(folder.last, extractors) if resumed else None
-        task = make_task(settings, extractors, trained, earlier.stand_ins)
+        trained = read_model(folder.last) if resumed else None
+        task = make_task(settings, trained, earlier.stand_ins)
         trainer = _trainer(settings, task, runtime, folder)
         if resumed:
             cohort = settings.data.read(task.needs, read_csv(folder.split))
@@ -85,26 +70,25 @@ def run(
             cohort = new_cohort(settings, task, runtime, split, final=not earlier.stand_ins)
         if ranks.on_first(lambda: is_finished(folder, settings.config)):
             log.info("%s has already finished.", folder.path)
-            return settings.data.found
+            return
         ranks.on_first(lambda: _open(folder, settings, None if resumed else cohort))
         if earlier.stand_ins and not resumed:
             for own_config, own_folder, own_split in earlier.runs(cohort):
-                run(own_config, own_folder, extractors, split=own_split)
-            task = make_task(settings, extractors, None, earlier.results)
-            cohort = new_cohort(settings, task, runtime, split, final=True)
+                run(Settings([own_config]), own_folder, split=own_split)
+            outline, task = task, make_task(settings, None, earlier.results)
+            task.model.selector = outline.model.selector  # splitting has fitted it
         ranks.on_first_patiently(lambda: keep_roster(folder, cohort))
         _announce(settings, task, cohort, runtime, folder)
         with _tracked(settings, runtime, folder) as tracker:
             # A fitted head has nothing to continue.
             if not (resumed and isinstance(trained, Predictor) and trained.network.is_fitted):
                 _fit(trainer, task, settings, cohort, folder, tracker, resumed=resumed)
-            results = _test(settings, task, cohort, runtime, folder, extractors)
+            results = _test(settings, task, cohort, runtime, folder)
             if results is not None:
                 target = folder if settings.config["test"] else folder.validation
                 ranks.on_first(lambda: results.write(target.path))
                 if settings.config["test"]:
                     log_results(tracker, results, pictures=settings.tracking.pictures)
-    return settings.data.found
 
 
 def _trainer(settings: Settings, task: Task, runtime: Runtime, folder: RunFolder) -> Trainer:
@@ -187,7 +171,6 @@ def _test(
     cohort: Cohort,
     runtime: Runtime,
     folder: RunFolder,
-    extractors: Extractors,
 ) -> Results | None:
     """Score the best epoch on the test set or, if that is to be left alone, on validation."""
     data, trial = settings.data, settings.trainer["fast_dev_run"]
@@ -196,7 +179,7 @@ def _test(
     rows = cohort.rows("test" if is_test else "val")
     if not (some := limited(rows, data.batch_size, limit)):
         return None
-    best = task.model if trial else read_model(folder.best, extractors)
+    best = task.model if trial else read_model(folder.best)
     results = score(best, cohort, some, data.batch_size, runtime, data.splitter, of=len(rows))
     if trial:
         log.info("fast_dev_run: training, validation and testing work. No result was kept.")
@@ -204,7 +187,9 @@ def _test(
     trained = bool(task.history) and "train/loss" in task.best
     about: dict[str, Any] = {"best_epoch": task.best["epoch"] + 1} if trained else {}
     appendix = Appendix(
-        training=describe_training(settings, task),
+        training=describe_training(
+            task, settings.branches, data.batch_size, settings.trainer["max_epochs"]
+        ),
         parts=part_sizes(cohort.table),
         histories=[task.history] * trained,
     )

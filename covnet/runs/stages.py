@@ -35,9 +35,8 @@ class Preliminaries:
         self.cnn = RunFolder(folder.path / "stage-cnn")
         self.stand_ins: dict[str, Any] = {}
         self.results: dict[str, Any] = {}
-        named = {"backbone": model.get("backbone"), **(model.get("branches") or {})}
         needs_unet = model.get("blank_lungs") or any(
-            b.under(k).needs_unet for k, b in named.items() if b
+            b.under(k).needs_unet for k, b in settings.branches.items()
         )
         if needs_unet and is_recipe(model["segmenter"]):
             self.stand_ins["segmenter"] = None
@@ -71,7 +70,12 @@ class Preliminaries:
         if self.head is not None:
             config = copy.deepcopy(self.settings.config)
             model = config["model"]
-            model |= {"branches": {}, "head": asdict(self.head), "pretrain": None}
+            model |= {
+                "branches": {},
+                "head": asdict(self.head),
+                "pretrain": None,
+                "fusion": "concat",
+            }
             model["segmenter"] = self.results.get("segmenter", model["segmenter"])
             model["backbone"]["keep"] = None
             yield _short(config, self.settings), self.cnn, None

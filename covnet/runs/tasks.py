@@ -1,6 +1,7 @@
 """A run's LightningModule and cohort, made from its settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,17 @@ import pandas as pd
 import torch
 
 from covnet import ranks
+from covnet.columns import find_column, matching_columns, number
 from covnet.config.settings import Settings
 from covnet.data.cohort import Cohort
 from covnet.data.intake import is_long
+from covnet.data.items import Item
 from covnet.data.module import SliceData
 from covnet.data.splits import HELD_OUT
 from covnet.data.tables.checks import check_subgroups
 from covnet.inference.predictor import Model, Predictor
 from covnet.inference.runtime import Runtime
-from covnet.models.backbones import PretrainedCNN
-from covnet.models.branch import Extractors
+from covnet.models import BranchSpec
 from covnet.models.weights import is_builtin
 from covnet.runs.first_pass import prepare
 from covnet.storage.run_folder import RunFolder
@@ -32,25 +34,21 @@ from covnet.training.task import Task
 _SURELY = 0.8
 
 
-def make_task(
-    settings: Settings, extractors: Extractors, start: Model | None, changes: Mapping[str, Any]
-) -> Task:
+def make_task(settings: Settings, start: Model | None, changes: Mapping[str, Any]) -> Task:
     """Return the task, around a trained model or a new one.
 
     Args:
         settings: The run's settings.
-        extractors: Your own extractor classes.
         start: The model to go on with.
         changes: Model settings that take the place of the run's own.
     """
-    data, options = settings.data, {**settings.model, **changes}
+    data, items = settings.data, settings.data.found.items
+    options = {**settings.model, **changes, "intake": data.intake, "start": start}
     options.pop("pretrain", None)
-    options |= {"canvas": data.canvas, "hu_window": data.reading.window, "start": start}
-    items = data.found.items
     if settings.task is Classifier:
-        classes = getattr(start, "classes", None) or data.classes
-        options |= {"classes": classes, "extractors": extractors}
-        options |= {"open_lungs": data.open_lungs, "slice_step": data.slice_step}
+        options["classes"] = getattr(start, "classes", None) or data.classes
+        branches = (options["branches"] or {}).items()
+        options["branches"] = {key: _with_patterns_filled(spec, items) for key, spec in branches}
     elif not all(item.lungs and item.lesions for item in items):
         ranks.fail(NEEDS_MASKS)
     made: list[Task] = []
@@ -91,8 +89,7 @@ def new_cohort(
     if isinstance(task, Classifier):
         check_size(task, len(cohort.rows("train")), data.views)
         _check_columns(settings, task, cohort)
-        branches = [settings.model["backbone"], *(settings.model["branches"] or {}).values()]
-        for weights in {branch.weights for branch in branches if branch and branch.weights}:
+        for weights in {spec.weights for spec in settings.branches.values() if spec.weights}:
             _check_unseen(cohort, Path(weights).expanduser())
     return cohort
 
@@ -126,35 +123,13 @@ def _check_unseen(cohort: Cohort, weights: Path) -> None:
             )
 
 
-def describe_training(settings: Settings, task: Task) -> str:
-    """Return what a methods section says about pretraining, the optimiser and the epochs."""
-    sentences, own = [], task.optimization
-    named = {"backbone": settings.model.get("backbone"), **(settings.model.get("branches") or {})}
-    for key, branch in task.model.network.branches.items() if isinstance(task, Classifier) else ():
-        if branch.has_weights:
-            spec, config = (
-                named[key],
-                getattr(getattr(branch.extractor, "model", None), "pretrained_cfg", {}),
-            )
-            start = "random weights"
-            if spec.weights:
-                start = "weights of our own"
-            elif spec.pretrained and isinstance(branch.extractor, PretrainedCNN):
-                start = f"the pretrained weights {config.get('hf_hub_id') or 'of torchvision'}"
-            sentences.append(f"{branch.name} started from {start}.")
-    if task.history and "train/loss" in task.best:
-        name = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}[own.name]
-        stop = (
-            f", or until {own.patience} had passed without a better {own.monitor}"
-            if own.patience
-            else ""
-        )
-        sentences.append(
-            f"We trained with {name} (learning rate {own.lr:g}, and {own.pretrained_lr:g} for any "
-            f"pretrained weights; {own.schedule} schedule) in batches of "
-            f"{settings.data.batch_size} for up to {settings.trainer['max_epochs']} epochs{stop}, "
-            "and kept the best epoch."
-        )
-    else:
-        sentences.append("The head was fitted once over fixed features, without epochs.")
-    return " ".join(dict.fromkeys(sentences))
+def _with_patterns_filled(spec: BranchSpec, items: Sequence[Item]) -> BranchSpec:
+    """Put the headings that they stand for in the place of a branch's patterns."""
+    if not any("*" in name for name in spec.columns):
+        return spec
+    headings = dict.fromkeys(heading for item in items for heading in item.columns)
+    names = list(
+        dict.fromkeys(h for name in spec.columns for h in matching_columns(name, headings))
+    )
+    cells = (item.columns.get(find_column(name, headings), "") for item in items for name in names)
+    return replace(spec, columns=names, options={"numbers": None not in map(number, cells)})

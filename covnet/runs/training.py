@@ -3,18 +3,19 @@
 import os
 from pathlib import Path
 
-from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning_fabric.plugins.environments import SLURMEnvironment
 
 from covnet import ranks
 from covnet.config.merging import Overrides, Source, read_config
 from covnet.config.settings import Settings
-from covnet.models.branch import Extractors
+from covnet.registry import Extractors, with_extractors
 from covnet.runs.run import run
 from covnet.storage.cache import digest
 from covnet.storage.run_folder import RunFolder
 from covnet.training.launch import check_allocation, start
 
 
+@with_extractors
 def train(*configs: Source, overrides: Overrides = (), extractors: Extractors = {}) -> Path:
     """Train, test and report.
 
@@ -28,7 +29,7 @@ def train(*configs: Source, overrides: Overrides = (), extractors: Extractors = 
     """
     settings = Settings(configs, overrides)
     folder, requeued = begin(settings)
-    run(settings.config, folder, extractors, new=not requeued)
+    run(settings, folder, new=not requeued)
     return folder.path
 
 

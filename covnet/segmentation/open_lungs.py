@@ -1,6 +1,6 @@
 """Which slices show open lungs, and whether a scan shows lungs at all."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -131,6 +131,11 @@ class OpenLungSVM(nn.Module):
         """The margins ``(N,)`` of slices ``(N, 1, H, W)`` of any size, positive for open lungs."""
         margins = [(part * self.weight).sum(1) + self.bias for part in self._describe(slices)]
         return torch.cat(margins).to(slices.device)
+
+    def choose(self, batches: Iterable[Tensor], by_area: Sequence[bool]) -> list[bool]:
+        """Say which of one volume's slices are open. If none is accepted, lung area decides."""
+        chosen: list[bool] = (torch.cat([self(batch) for batch in batches]) > 0).tolist()
+        return chosen if any(chosen) else list(by_area)
 
     def _describe(self, slices: Tensor) -> Iterable[Tensor]:
         for batch in slices.split(16):

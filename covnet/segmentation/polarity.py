@@ -34,7 +34,7 @@ def _solid_share(mask: np.ndarray) -> float:
     outlines, links = cv2.findContours(mask, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
     if not outlines:
         return 0.0
-    areas, parents = np.array(list(map(cv2.contourArea, outlines))), links[0, :, 3]
+    areas, parents = np.array(list(map(cv2.contourArea, outlines))), links[0, :, 3].astype(int)
     holes = np.zeros_like(areas)
     np.maximum.at(holes, parents[parents >= 0], areas[parents >= 0])
     inside = np.array(list(map(_may_be_lung, outlines)))

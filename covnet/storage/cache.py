@@ -1,13 +1,16 @@
 """A size-capped folder of checksummed entries, shared by all runs and safe to delete."""
 
 import hashlib
+import json
 import os
 import shutil
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
@@ -25,6 +28,16 @@ _SPARE_BYTES = 100 * 10**6  # left free, so that filling the cache cannot fill t
 def digest(*parts: object) -> str:
     """Return a key for values with a stable `repr`."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+@cache
+def code_hash(*names: str) -> str:
+    """Return a key for some of covnet's files and folders, so that no entry outlives its code."""
+    package, sha = Path(__file__).parents[1], hashlib.sha256()
+    for path in (package / name for name in names):
+        for file in sorted(path.rglob("*.*")) or [path]:
+            sha.update(b"" if "__pycache__" in file.parts else file.read_bytes())
+    return sha.hexdigest()[:32]
 
 
 def _checksum(key: str, payload: bytes | memoryview) -> bytes:
@@ -74,14 +87,22 @@ class Cache:
             return None
         return stored[:-4] if stored[-4:] == _checksum(key, stored[:-4]) else None
 
-    def put(self, kind: str, key: str, payload: bytes) -> None:
+    def put(self, kind: str, key: str, payload: bytes | memoryview) -> None:
         """Store an entry."""
-        stored = payload + _checksum(key, payload)
+        stored = bytes(payload) + _checksum(key, payload)
         self.reserve(len(stored))
         self._room -= len(stored)
         self.written += len(stored)
         with atomic_path(self._path(kind, key), durable=False) as scratch:
             scratch.write_bytes(stored)
+
+    def remembered(self, key: str, compute: Callable[[], object]) -> Any:
+        """Return a result as JSON gives it back, and compute it only if there is no entry."""
+        if (stored := self.get("sources", key)) is None:
+            self.put(
+                "sources", key, stored := memoryview(json.dumps(compute(), default=int).encode())
+            )
+        return json.loads(bytes(stored))
 
     def reserve(self, size: int) -> None:
         """Make room for `size` bytes, or refuse before any is written."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,24 +14,24 @@ from covnet import ranks
 from covnet.data.augmentation import Augmentation
 from covnet.data.batches import Batch
 from covnet.data.cohort import Cohort
-from covnet.data.labelling import labelled_scans
-from covnet.data.needs import OpenLungs
+from covnet.data.intake import Intake
 from covnet.data.tables.checks import check_inputs
+from covnet.data.tables.classes import spelling
 from covnet.errors import CovnetError
-from covnet.imaging import LUNG_WINDOW, SLICE_STEP, Canvas
 from covnet.inference.checkpoints import load
 from covnet.inference.decision import Decision, choose_decision
 from covnet.inference.familiarity import Familiar
 from covnet.inference.features import FeatureCache
 from covnet.inference.predictor import Predictor
-from covnet.inference.table import class_numbers
+from covnet.inference.table import reweighted
 from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, WindowSpec
 from covnet.models.backbones import PretrainedCNN
-from covnet.models.branch import Extractors
+from covnet.models.network import Output
 from covnet.models.scaling import Scaler
 from covnet.models.selection import EntropySelection
 from covnet.segmentation import Masker
-from covnet.training.head_fitting import fit_head
+from covnet.training.head_fitting import examples, fit_head, scan_labels
+from covnet.training.losses import Loss
 from covnet.training.optimizer import Optimization
 from covnet.training.task import Task
 
@@ -54,19 +53,18 @@ class Classifier(Task):
         augmentation: Random changes to training batches. With null, the features of frozen
             backbones and of descriptors are computed once and cached.
         blank_lungs: A control: every branch sees the slice with its lungs blanked.
-        balance: Weight the loss so that every class counts the same. The probabilities are risks
-            at the training prevalence either way.
+        balance: Weight the loss so that every class counts the same; or give the weights by class,
+            as in `{covid: 3}`. The probabilities are risks at the training prevalence either way.
         specificity: Sensitivity is also reported at this specificity, fixed on validation.
         optimizer: How the weights are trained.
-        canvas: The size and fit of the slices.
-        hu_window: The Hounsfield units that become black and white.
-        open_lungs: Which slices of a volume count.
-        slice_step: The millimetres between the slices that are taken from a thin-slice volume.
-        extractors: Your own extractor classes, by the name that a branch gives.
+        fusion: What joins the branches' features: concat, gated, or one that you have registered.
+        loss: What training minimises.
+        intake: How scans are read and their slices chosen.
         start: A trained model to go on with, in place of a new one.
     """
 
     model: Predictor
+    kind = Predictor
     metrics = ("accuracy", "balanced_accuracy", "auc")
 
     def __init__(
@@ -79,15 +77,13 @@ class Classifier(Task):
         segmenter: str | None = None,
         augmentation: Augmentation | None = None,
         blank_lungs: bool = False,
-        balance: bool = True,
+        balance: bool | dict[str, float] = True,
         specificity: float = 0.9,
         optimizer: Optimization = Optimization(),
+        fusion: str = "concat",
+        loss: Loss = Loss(),
         *,
-        canvas: Canvas = Canvas(),
-        hu_window: tuple[int, int] = LUNG_WINDOW,
-        open_lungs: OpenLungs = "builtin",
-        slice_step: float = SLICE_STEP,
-        extractors: Extractors = {},
+        intake: Intake = Intake(),
         start: Predictor | None = None,
     ) -> None:
         if "backbone" in (branches or {}):
@@ -105,25 +101,23 @@ class Classifier(Task):
         if start is None:
             needs_unet = any(spec.needs_unet for spec in specs.values())
             masker = _masker(segmenter) if segmenter and needs_unet else None
-            spec = NetworkSpec(list(classes), specs, canvas, head, window)
-            network = FusionNetwork(spec, extractors, masker)
-            start = Predictor(network, None, open_lungs, hu_window, slice_step=slice_step)
+            spec = NetworkSpec(list(classes), specs, intake.canvas, head, window, fusion=fusion)
+            start = Predictor(FusionNetwork(spec, masker), intake=intake)
         super().__init__(start, optimizer, augmentation.build() if augmentation else None)
-        self.balance, self.specificity = balance, specificity
+        if start.network.is_fitted and loss != Loss():
+            raise CovnetError(
+                f"The {head.kind} head is fitted by a loss of its own, so model.loss would have no "
+                "effect. Add --model.head.kind=fc."
+            )
+        self.loss, self.loss_settings = loss.build(len(classes)), loss
+        self.specificity = specificity
+        self.balance = _by_class(balance, start.classes) if isinstance(balance, dict) else balance
         self.pretrained = {key for key, spec in specs.items() if spec.is_pretrained}
         self._features: FeatureCache | None = None
         if start.network.is_fitted:
             # A Trainer needs something to optimise, and DDP refuses a model without a gradient.
             self.placeholder = nn.Parameter(torch.zeros(()))
             self.strict_loading = False
-
-    @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: str | Path, **settings: Any) -> Self:  # type: ignore[override]
-        """Return a task around a trained model. Unlike Lightning's, this imports nothing."""
-        model = load(checkpoint_path, settings.get("extractors", {}))
-        if not isinstance(model, Predictor):
-            raise CovnetError(f"{checkpoint_path} is a U-Net, not a classifier.")
-        return cls(model.classes, start=model, **settings)
 
     @property
     def features(self) -> FeatureCache:
@@ -143,6 +137,8 @@ class Classifier(Task):
     def weigh(self, labels: Tensor) -> Tensor:
         """Return the weight of each class in a loss over some examples."""
         counts = self._counts(labels)
+        if isinstance(self.balance, list):
+            return torch.tensor(self.balance)
         return counts.sum() / (len(counts) * counts) if self.balance else torch.ones(len(counts))
 
     def _counts(self, labels: Tensor) -> Tensor:
@@ -180,18 +176,10 @@ class Classifier(Task):
         slices = (cohort.layers(sample[at : at + 32]) for at in range(0, len(sample), 32))
         self.model.familiar = Familiar.of(slices, odd_window=cohort.odd_window)
         if network.is_fitted:
-            fit_head(self)
-
-    def scans_of(self, cohort: Cohort, part: str) -> Tensor:
-        """Return the place among the classes of each scan of a set, in the order of their rows."""
-        rows, classes = cohort.table.loc[cohort.rows(part)], self.model.classes
-        labels = labelled_scans(rows, classes, ordered=self.model.ordered)["label"]
-        return torch.from_numpy(class_numbers(labels, classes))
+            fit_head(self, self.model, self.features, self.weigh)
 
     def _plain_decision(self, cohort: Cohort) -> Decision:
-        scans = self.scans_of(cohort, "train")
-        by_scan = self.model.network.spec.head.kind == "attention"
-        taught = scans if by_scan else cohort.labels[cohort.rows("train")]
+        scans, taught = (of(self.model, cohort, "train") for of in (scan_labels, examples))
         counts, weights = self._counts(taught).numpy(), self.weigh(taught).numpy()
         return Decision.at_prevalence(counts, self._counts(scans).numpy(), counts * weights)
 
@@ -224,21 +212,21 @@ class Classifier(Task):
 
     def completed(self, batch: Batch) -> Batch:
         """Add the columns' features and, unless it was augmented, the cached ones to a batch."""
-        features = self.model.network.encode(batch.columns)
+        features = {
+            key: own.encode(batch.columns) for key, own in self.model.network.clinical.items()
+        }
         if not self.trainer.training or self.needs.augment is None:
             features |= self.features.completed(batch).features
         if self.device.type == "cuda" and torch.accelerator.is_available():
             features = {key: values.pin_memory() for key, values in features.items()}
         return batch._replace(features=features)
 
-    def _logits(self, batch: Batch) -> Tensor:
-        return self.model.network.classify(batch.slices, batch.masks, batch.features)
-
-    def _cross_entropy(self, logits: Tensor, labels: Tensor, part: str) -> Tensor:
-        # Targets as probabilities avoid NLLLoss, which deterministic CUDA may refuse.
-        targets = nn.functional.one_hot(labels, logits.size(1)).float()
-        weights = self.class_weights[part]
-        return nn.functional.cross_entropy(logits, targets, weights, reduction="none")
+    def _answer(self, batch: Batch, part: str) -> tuple[Tensor, Output]:
+        """Return each slice's weighted loss, and the network's output."""
+        output = self.model.network.classify(*batch.inputs)
+        return self.loss(output.logits, batch.labels) * self.class_weights[part][
+            batch.labels
+        ], output
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Take a step. A fitted head needs none, so the Trainer goes on to validate it."""
@@ -248,38 +236,37 @@ class Classifier(Task):
         return self.placeholder * 0
 
     def losses(self, batch: Batch) -> Tensor:
-        """Return each slice's weighted cross-entropy."""
-        entropy = self._cross_entropy(self._logits(batch), batch.labels, "train")
-        return entropy + self.model.network.penalty()
+        """Return each slice's weighted loss."""
+        return self._answer(batch, "train")[0] + self.model.network.penalty()
 
-    def assess(self, batch: Batch) -> Tensor:
+    def assess(self, batch: Batch) -> tuple[Tensor, ...]:
         """Return each slice's loss, probabilities and attention score."""
-        answers = self.model.network.attend(batch.slices, batch.masks, batch.features)
-        logits = answers[:, :-1]
-        loss = self._cross_entropy(logits, batch.labels, "test" if self.trainer.testing else "val")
-        return torch.column_stack([loss, logits.softmax(1), answers[:, -1]])
+        losses, output = self._answer(batch, "test" if self.trainer.testing else "val")
+        return losses, output.logits.softmax(1), output.attention
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the (B, classes) risks."""
-        return self.model.as_risks(self._logits(batch)).softmax(1)
+        return self.model.mean_logits(self.model.each(*batch.inputs)).softmax(1)
 
-    def score(self, rows: np.ndarray, values: np.ndarray) -> dict[str, float]:
+    def score(self, rows: np.ndarray, *values: np.ndarray) -> dict[str, float]:
         """Score the slices. While fitting, also choose this epoch's rule for whole scans."""
         classes, cohort = self.model.classes, self.data.cohort
+        probabilities, attention = values
         if self.trainer.state.fn == "fit":
             rule, ordered = self._plain, self.model.ordered
             self.model.decision = rule
-            table = self.model.table(cohort.table.loc[rows], values)
+            table = self.model.table(cohort.table.loc[rows], probabilities[:, None], attention)
             if "attention" in table:
                 rule = replace(rule, aggregation="attention")
             elif not self.data.group:  # a rule that suits some hospitals does not suit another
                 rule = choose_decision(table, classes, rule, ordered=ordered)
             self.model.decision = rule.with_cuts(table, classes, self.specificity, ordered=ordered)
-        given = torch.from_numpy(values[:, :-1]), cohort.labels[rows], len(classes)
-        scores = {"accuracy": multiclass_accuracy(*given, "micro")}
-        if len(given[1].unique()) == len(classes):
-            scores["balanced_accuracy"] = multiclass_accuracy(*given, "macro")
-            scores["auc"] = multiclass_auroc(*given)
+        truth = cohort.labels[rows], len(classes)
+        called, risks = probabilities, reweighted(probabilities, self.model.decision.slice_factors)
+        scores = {"accuracy": multiclass_accuracy(torch.tensor(called), *truth, "micro")}
+        if len(truth[0].unique()) == len(classes):
+            scores["balanced_accuracy"] = multiclass_accuracy(torch.tensor(called), *truth, "macro")
+            scores["auc"] = multiclass_auroc(torch.tensor(risks), *truth)
         return {name: value.item() for name, value in scores.items()}
 
     def own_rates(self) -> Iterator[tuple[nn.Module, dict[str, float]]]:
@@ -290,6 +277,14 @@ class Classifier(Task):
                 yield branch.extractor, {"lr": self.optimization.pretrained_lr}
         if network.window is not None:
             yield network.window, {"lr": self.optimization.window_lr, "weight_decay": 0.0}
+
+
+def _by_class(weights: dict[str, float], classes: Sequence[str]) -> list[float]:
+    """Return the weights in the order of the classes. A class without one gets 1."""
+    given = {spelling(name): float(weight) for name, weight in weights.items()}
+    if not given.keys() <= set(map(spelling, classes)) or min(given.values(), default=1) <= 0:
+        raise CovnetError(f"model.balance gives weights above 0 to any of: {', '.join(classes)}.")
+    return [given.get(spelling(name), 1.0) for name in classes]
 
 
 def is_recipe(segmenter: str | None) -> bool:

@@ -1,9 +1,8 @@
 """Fitting a head once, in place of training it."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,89 +12,110 @@ from torch import Tensor
 from covnet import ranks
 from covnet.data.batches import Batcher, derived_seed
 from covnet.data.cohort import Cohort
+from covnet.data.labelling import labelled_scans
 from covnet.errors import CovnetError
 from covnet.imaging.identifiers import identifier
-from covnet.models.fitted import FeatureFile, FittedHead, ScanAttention
-
-if TYPE_CHECKING:
-    from covnet.training.classifier import Classifier
+from covnet.inference.features import FeatureCache
+from covnet.inference.predictor import Predictor
+from covnet.inference.table import class_numbers
+from covnet.models.fitted import FeatureFile, FittedHead
+from covnet.training.task import Task
 
 _BATCH = 32
-_MAX_KERNEL_SAMPLES = 30_000  # its float64 matrix then takes 7 GB
 
 
-def check_size(task: "Classifier", slices: int, views: int) -> None:
+def check_size(task: Task, slices: int, views: int) -> None:
     """Refuse a training set that the task's head cannot be fitted to."""
-    network = task.model.network
-    if network.is_fitted and views > 1 and task.needs.augment is None:
+    head = task.model.network.head if isinstance(task.model, Predictor) else None
+    if not isinstance(head, FittedHead):
+        return
+    if views > 1 and task.needs.augment is None:
         ranks.fail("data.views above 1 needs model.augmentation. Set --data.views=1.")
-    if network.spec.head.kind == "svm" and slices * views > _MAX_KERNEL_SAMPLES:
+    if slices * views > head.max_examples:
         ranks.fail(
-            f"An RBF SVM takes at most {_MAX_KERNEL_SAMPLES:,} training slices, and this data "
-            f"gives {slices * views:,} or more. Use --model.head.kind=logistic or linear_svm, or "
-            "fewer --data.views."
+            f"The {head.spec.kind} head takes at most {head.max_examples:,} training slices, and "
+            f"this data gives {slices * views:,} or more. Use --model.head.kind=logistic or "
+            "linear_svm, or fewer --data.views."
         )
 
 
-def fit_head(task: "Classifier") -> None:
-    """Fit on the training set and calibrate on validation. One rank fits, and all get the head."""
-    head, cohort, views = task.model.network.head, task.data.cohort, task.data.views
+def scan_labels(model: Predictor, cohort: Cohort, part: str) -> Tensor:
+    """Return the place among the classes of each scan of a set, in the order of their rows."""
+    rows = cohort.table.loc[cohort.rows(part)]
+    labels = labelled_scans(rows, model.classes, ordered=model.ordered)["label"]
+    return torch.from_numpy(class_numbers(labels, model.classes))
+
+
+def examples(model: Predictor, cohort: Cohort, part: str) -> Tensor:
+    """Return the labels that a head learns from: of scans if it pools them, or else of slices."""
+    if model.network.attends:
+        return scan_labels(model, cohort, part)
+    return cohort.labels[cohort.rows(part)]
+
+
+def fit_head(
+    task: Task, model: Predictor, cached: FeatureCache, weigh: Callable[[Tensor], Tensor]
+) -> None:
+    """Fit on the training set and calibrate on validation. One rank fits, and all get the head.
+
+    Args:
+        task: The model's task, under a Trainer.
+        model: The model.
+        cached: Its features.
+        weigh: Gives the weight of each class from the labels of a set.
+    """
+    network, cohort, views = model.network, task.data.cohort, task.data.views
+    head = network.head
     assert isinstance(head, FittedHead)
-    training, validation = cohort.rows("train"), cohort.rows("val")
-    check_size(task, len(training), views)
-    batcher, labels = Batcher(cohort, task.needs), cohort.labels
-    groups = np.tile(_independent_groups(cohort, task.data.group), views)
-    scans = pd.factorize(cohort.table["scan"][training])[0]
-    by_scan = isinstance(head, ScanAttention)
-    taught = task.scans_of(cohort, "train")[scans] if by_scan else labels[training]
-    # Each view of a scan is an example of its own.
-    scans = np.concatenate([scans * views + view for view in range(views)])
-    weights = {part: values.cpu() for part, values in task.class_weights.items()}
-    if by_scan:
-        weights = {part: task.weigh(task.scans_of(cohort, part)) for part in weights}
+    rows = {part: cohort.rows(part) for part in ("train", "val")}
+    check_size(task, len(rows["train"]), views)
+    labels = {part: examples(model, cohort, part) for part in rows}
+    scans = {part: pd.factorize(cohort.table["scan"][rows[part]])[0] for part in rows}
+    batcher = Batcher(cohort, task.needs)
     # Beside the run there is room for the features; a node's /tmp may be small or in memory.
     folder = Path(task.trainer.default_root_dir)
 
-    def fit() -> tuple[dict[str, Tensor], np.ndarray]:
+    def fused(part: str, view: int) -> Iterator[Tensor]:
+        """Yield what the head sees: the slices as they are in view 0, augmented in the others."""
+        starts = range(0, len(rows[part]), _BATCH)
+        for start in ranks.progress(starts, f"View {view + 1}", "batch"):
+            some = rows[part][start : start + _BATCH]
+            batch = batcher(some, derived_seed(task.seed, view, start) if view else None)
+            yield task.runtime.apply(network.fuse, batch if view else cached.completed(batch))
+
+    def fit() -> None:
+        groups = np.tile(_independent_groups(cohort, task.data.group), views)
+        # Each view of a scan is an example of its own.
+        owners = np.concatenate([scans["train"] * views + view for view in range(views)])
+        taught = labels["train"][scans["train"]] if network.attends else labels["train"]
+        with tempfile.TemporaryFile(dir=folder if folder.is_dir() else None) as file:
+            features = FeatureFile(file, network.width, groups, owners)
+            for view in range(views):
+                for batch in fused("train", view):
+                    features.append(batch)
+            head.fit(features, np.tile(taught, views), weigh(labels["train"]).numpy(), task.seed)
+
+    def fit_and_calibrate() -> tuple[dict[str, Tensor], Tensor, Tensor]:
         try:
-            with tempfile.TemporaryFile(dir=folder if folder.is_dir() else None) as file:
-                width = sum(task.model.network.feature_counts.values())
-                features = FeatureFile(file, width, groups, scans)
-                for view in range(views):
-                    for fused in _fused(task, batcher, training, view):
-                        features.append(fused)
-                targets = np.tile(taught.numpy(), views)
-                head.fit(features, targets, weights["train"].numpy(), task.seed)
+            fit()
         except OSError as error:
             raise CovnetError(
                 f"Cannot write the features to {folder}: {error.strerror}. Free some space."
             ) from error
         head.sharpness.fill_(1)
-        logits, scores = [], []
-        for fused in _fused(task, batcher, validation, 0):
-            logits.append(head(fused).cpu())
-            scores.append(
-                (
-                    head.attention(fused) if isinstance(head, ScanAttention) else 0 * fused[:, 0]
-                ).cpu()
-            )
-        examples, truth = torch.cat(logits), labels[validation]
-        if by_scan:
-            owners = pd.Series(pd.factorize(cohort.table["scan"][validation])[0])
-            members = list(map(torch.tensor, owners.groupby(owners).indices.values()))
-            attention = torch.cat(scores)
-            examples = torch.stack(
-                [attention[rows].softmax(0) @ examples[rows] for rows in members]
-            )
-            truth = task.scans_of(cohort, "val")
-        head.calibrate(examples, truth, weights["val"])
-        probabilities = (torch.cat(logits) * head.sharpness.cpu()).softmax(1)
+        outputs = map(network.decide, fused("val", 0))
+        logits, attention = (torch.cat(own).cpu() for own in zip(*outputs, strict=True))
+        pooled = logits
+        if network.attends:
+            each = (torch.from_numpy(scans["val"] == scan) for scan in range(len(labels["val"])))
+            pooled = torch.stack([attention[own].softmax(0) @ logits[own] for own in each])
+        head.calibrate(pooled, labels["val"], weigh(labels["val"]))
         state = {name: value.cpu() for name, value in head.state_dict().items()}
-        return state, torch.column_stack([probabilities, torch.cat(scores)]).numpy()
+        return state, (logits * state["sharpness"]).softmax(1), attention
 
-    state, probabilities = ranks.on_first_patiently(fit)
+    state, probabilities, attention = ranks.on_first_patiently(fit_and_calibrate)
     head.load_state_dict(state)
-    task.score(np.array(validation), probabilities)
+    task.score(np.array(rows["val"]), probabilities.numpy(), attention.numpy())
 
 
 def _independent_groups(cohort: Cohort, column: str | None) -> np.ndarray:
@@ -110,17 +130,3 @@ def _independent_groups(cohort: Cohort, column: str | None) -> np.ndarray:
         if hospitals.groupby(cohort.table["label"][rows]).nunique().min() > 1:
             groups = hospitals
     return np.asarray(pd.factorize(groups)[0])
-
-
-def _fused(task: "Classifier", batcher: Batcher, rows: list[int], view: int) -> Iterator[Tensor]:
-    """Yield what the head sees of some rows: as they are in view 0, augmented in the others."""
-    runtime = task.runtime
-    for start in ranks.progress(range(0, len(rows), _BATCH), f"View {view + 1}", "batch"):
-        some = rows[start : start + _BATCH]
-        batch = batcher(some, derived_seed(task.seed, view, start) if view else None)
-        known = task.model.network.encode(batch.columns)
-        known |= {} if view else task.features.completed(batch).features
-        batch = batch._replace(features=known).on(runtime.device)
-        with runtime.inference():
-            fused = task.model.network.fuse(batch.slices, batch.masks, batch.features)
-        yield fused

@@ -2,17 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from covnet.data.batches import Batch
+from covnet.data.intake import Intake
 from covnet.errors import CovnetError
-from covnet.imaging import LUNG_WINDOW, Canvas
-from covnet.inference.checkpoints import load
 from covnet.models.weights import is_covnets, load_all, read_state, unet_state
 from covnet.segmentation import MaskAugmentation, Masker, UNet, UNetSpec, segmentation_loss
 from covnet.training.optimizer import Optimization
@@ -26,12 +23,12 @@ class Segmenter(Task):
         unet: Its architecture.
         augment: Turn, zoom, warp, blur and re-window the training slices at random.
         optimizer: How the weights are trained.
-        canvas: The size and fit of the slices.
-        hu_window: The Hounsfield units that become black and white.
+        intake: Its canvas and its window of Hounsfield units.
         start: A trained model to go on with, in place of a new one.
     """
 
     model: Masker
+    kind = Masker
     metrics = ("lung_dice", "lesion_dice")
 
     def __init__(
@@ -40,20 +37,12 @@ class Segmenter(Task):
         augment: bool = True,
         optimizer: Optimization = Optimization(),
         *,
-        canvas: Canvas = Canvas(),
-        hu_window: tuple[int, int] = LUNG_WINDOW,
+        intake: Intake = Intake(),
         start: Masker | None = None,
     ) -> None:
-        model = start or Masker(_new_unet(unet), canvas, None, hu_window)
+        model = start or Masker(_new_unet(unet), intake.canvas, None, intake.hu_window)
         super().__init__(model, optimizer, MaskAugmentation() if augment else None)
         self.is_pretrained = unet.encoder is not None and (unet.pretrained or bool(unet.weights))
-
-    @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: str | Path, **settings: Any) -> Self:  # type: ignore[override]
-        """Return a task around a trained U-Net. Unlike Lightning's, this imports nothing."""
-        if not isinstance(model := load(checkpoint_path), Masker):
-            raise CovnetError(f"{checkpoint_path} is a classifier, not a U-Net.")
-        return cls(start=model, **settings)
 
     def _truth(self, batch: Batch) -> Tensor:
         if len(batch.masks) < 2:
@@ -64,21 +53,21 @@ class Segmenter(Task):
         """Return each slice's cross-entropy plus Dice loss."""
         return segmentation_loss(self.model.unet(batch.slices), self._truth(batch))
 
-    def assess(self, batch: Batch) -> Tensor:
+    def assess(self, batch: Batch) -> tuple[Tensor, ...]:
         """Return each slice's loss, and the numerators and denominators of its two Dice."""
         logits, masks = self.model.unet(batch.slices), self._truth(batch)
         marked, truth = logits > 0, masks > 0.5
         shared, sizes = (marked & truth).sum((2, 3)), marked.sum((2, 3)) + truth.sum((2, 3))
-        return torch.column_stack([segmentation_loss(logits, masks), 2 * shared, sizes])
+        return segmentation_loss(logits, masks), 2 * shared, sizes
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the (B, 2, S, S) probabilities of lung and lesion."""
         logits: Tensor = self.model.unet(batch.slices)
         return logits.float().sigmoid()
 
-    def score(self, rows: np.ndarray, values: np.ndarray) -> dict[str, float]:
+    def score(self, rows: np.ndarray, *values: np.ndarray) -> dict[str, float]:
         """Return Dice over all pixels."""
-        shared, sizes = values.sum(0).reshape(2, 2)
+        shared, sizes = (each.sum(0) for each in values)
         return dict(zip(self.metrics, (shared / sizes.clip(min=1)).tolist(), strict=True))
 
     def own_rates(self) -> Iterator[tuple[nn.Module, dict[str, float]]]:

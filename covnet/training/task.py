@@ -1,10 +1,11 @@
 """The training loop's parts that every task shares."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,9 +18,9 @@ from covnet.data.batches import Batch, derived_seed
 from covnet.data.module import SliceData
 from covnet.data.needs import Augment, Needs
 from covnet.errors import CovnetError
-from covnet.inference.checkpoints import header_of
+from covnet.inference.checkpoints import header_of, load
 from covnet.inference.loop import Rows, by_row
-from covnet.inference.predictor import Model, needs_of
+from covnet.inference.predictor import Model, Predictor, needs_of
 from covnet.inference.runtime import Runtime
 from covnet.storage.checkpoint import HEADER
 from covnet.training.optimizer import Optimization
@@ -39,6 +40,8 @@ class Task(LightningModule):
         history: A record of losses and metrics for each finished epoch.
     """
 
+    kind: type[Model]
+    """The class of its model."""
     metrics: tuple[str, ...]
     """What `score` gives."""
 
@@ -47,6 +50,7 @@ class Task(LightningModule):
         known = [f"val/{name}" for name in ("loss", *self.metrics)]
         if optimizer.monitor not in known:
             raise CovnetError(f"model.optimizer.monitor is one of: {', '.join(known)}.")
+        optimizer.optimizer([{"params": [torch.zeros(1, 1)]}], fused=False)  # refuses bad settings
         self.model, self.optimization = model.train(), optimizer
         # Within a tuple, kornia's modules stay out of the checkpoint and keep their mode.
         self._augment = (augment,)
@@ -55,6 +59,15 @@ class Task(LightningModule):
         self._losses: list[Tensor] = []
         self._assessed: list[Rows] = []
         self._scores: dict[str, float] = {}
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: str | Path, **settings: Any) -> Self:  # type: ignore[override]
+        """Return a task around a trained model. Unlike Lightning's, this imports nothing."""
+        model = load(checkpoint_path, settings.pop("extractors", {}))
+        if not isinstance(model, cls.kind):
+            raise CovnetError(f"{checkpoint_path} is not the model of a {cls.__name__}.")
+        own: dict[str, Any] = {"classes": model.classes} if isinstance(model, Predictor) else {}
+        return cls(start=model, **settings | own)  # type: ignore[call-arg]
 
     @cached_property
     def needs(self) -> Needs:
@@ -82,11 +95,11 @@ class Task(LightningModule):
         """Return the training loss of each slice."""
         raise NotImplementedError
 
-    def assess(self, batch: Batch) -> Tensor:
-        """Return a row for each validation or test slice: its loss, then what `score` needs."""
+    def assess(self, batch: Batch) -> Sequence[Tensor]:
+        """Return each validation or test slice's loss, and then the values that `score` takes."""
         raise NotImplementedError
 
-    def score(self, rows: np.ndarray, values: np.ndarray) -> dict[str, float]:
+    def score(self, rows: np.ndarray, *values: np.ndarray) -> dict[str, float]:
         """Return the metrics of some rows, other than the loss."""
         raise NotImplementedError
 
@@ -100,7 +113,8 @@ class Task(LightningModule):
         self.model.to(memory_format=torch.channels_last)
 
     def on_fit_start(self) -> None:
-        """Check that no plugin has damaged the model."""
+        """Check that no plugin has damaged the model, and that it can be saved."""
+        header_of(self.model)
         check_activations(self.model)
 
     def configure_optimizers(self) -> Any:
@@ -123,6 +137,16 @@ class Task(LightningModule):
     def _can_fuse(self) -> bool:
         """In mixed precision, Lightning refuses to clip the gradients of a fused optimiser."""
         return not self.trainer.gradient_clip_val
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, *closure: Any) -> None:
+        """Take a step. During warm-up its rates are lowered, unseen by the schedule."""
+        done = epoch + (batch_idx + 1) / self.trainer.num_training_batches
+        rates = [(group, group["lr"]) for group in optimizer.param_groups]
+        for group, rate in rates if done < self.optimization.warmup else ():
+            group["lr"] = rate * done / self.optimization.warmup
+        super().optimizer_step(epoch, batch_idx, optimizer, *closure)
+        for group, rate in rates:
+            group["lr"] = rate
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return this rank's share of the global batch's mean loss."""
@@ -157,7 +181,7 @@ class Task(LightningModule):
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         """Keep each slice's results by row, so that none counts twice under DDP."""
-        self._assessed.append((batch.rows, self.assess(batch).float().cpu().numpy()))
+        self._assessed.append([batch.rows, *(t.float().cpu().numpy() for t in self.assess(batch))])
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         """Do as in validation."""
@@ -176,9 +200,9 @@ class Task(LightningModule):
         self._assessed = []
 
     def _scored(self, part: str) -> dict[str, float]:
-        rows, values = by_row(ranks.gather(self._assessed))
-        loss = self._finite("test" if part == "test" else "validation", float(values[:, 0].mean()))
-        scores = {"loss": loss, **self.score(rows, values[:, 1:])}
+        rows, losses, *values = by_row(ranks.gather(self._assessed))
+        loss = self._finite("test" if part == "test" else "validation", float(losses.mean()))
+        scores = {"loss": loss, **self.score(rows, *values)}
         return {f"{part}/{name}": value for name, value in scores.items()}
 
     def on_train_epoch_end(self) -> None:
@@ -227,5 +251,4 @@ class Task(LightningModule):
         self.history = checkpoint.get("history", [])
         for state in checkpoint.get("optimizer_states", []):
             for group in state["param_groups"]:
-                if "betas" in group:
-                    group["fused"] = self._can_fuse
+                group.update(self.optimization.fusing(allowed=self._can_fuse))

@@ -34,10 +34,10 @@ log = logging.getLogger(__name__)
 _PUBLIC_TEXT = {
     *("task", "kind", "name", "encoder", "pooling", "region", "mask", "scaling", "schedule"),
     *("protocol", "fit", "open_lungs", "accelerator", "strategy", "devices", "precision"),
-    "monitor",
+    *("monitor", "fusion"),
 }
 # These hold names of the user's as keys, or ids as numbers.
-_PRIVATE_KEYS = ("sets", "positive", "order", "columns", "init_args")
+_PRIVATE_KEYS = ("sets", "positive", "order", "columns", "init_args", "balance")
 _STEP = "trainer/global_step"
 _CURVE_POINTS = 100
 _PRIVATE: dict[str, Any] = {

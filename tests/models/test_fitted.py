@@ -11,8 +11,9 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC, LinearSVC
 
 from covnet.models import HeadSpec
-from covnet.models.fitted import FITTED_HEADS, FeatureFile, logistic
+from covnet.models.fitted import FeatureFile, logistic
 from covnet.models.selection import EntropySelection
+from tests.runs import FITTED_HEADS
 
 
 def fitted(kind, classes, **settings):
@@ -24,7 +25,7 @@ def fitted(kind, classes, **settings):
     features = FeatureFile(io.BytesIO(), 12)
     for batch in torch.from_numpy(x[:300]).split(128):
         features.append(batch)
-    head, loaded = (FITTED_HEADS[kind](HeadSpec(kind, **settings), classes) for _ in range(2))
+    head, loaded = (FITTED_HEADS[kind](12, classes, HeadSpec(kind, **settings)) for _ in range(2))
     estimator = head.fit(features, y[:300], np.ones(classes), seed=0)
     loaded.load_state_dict(head.state_dict())
     return loaded, estimator, (x[:300], y[:300]), (x[300:], y[300:])
@@ -94,7 +95,7 @@ def test_the_penalty_is_chosen_on_other_patients():
     for name, groups in (("patients", patients), ("slices", None)):
         features = FeatureFile(io.BytesIO(), 40, groups)
         features.append(x)
-        head = FITTED_HEADS["logistic"](HeadSpec("logistic"), 2)
+        head = FITTED_HEADS["logistic"](1, 2, HeadSpec("logistic"))
         head.fit(features, patients % 2, np.ones(2), seed=0)
         chosen[name] = head.penalty.item()
     assert chosen["patients"] == pytest.approx(logistic._PENALTIES.max())

@@ -101,10 +101,14 @@ def test_masks_move_with_their_slices(seed):
     torch.manual_seed(seed)
     settings = {"rotation": 40, "shift": 0.1, "perspective": 0.3, "auto": seed > 1}
     augment = Augmentation(**settings, brightness=0, contrast=0).build()
-    slices, masks = augment(LUNGS, LUNGS)
+    slices, masks = augment(0.2 + 0.2 * LUNGS, LUNGS)
+    assert (masks.mean((1, 2, 3)) > 0.3 * LUNGS.mean((1, 2, 3))).all()
+    assert not torch.allclose(masks, LUNGS)
     for one, mask in zip(slices, masks, strict=True):
-        if one.std() > 0.01:  # AutoAugment may invert the slice, or solarise it to black
-            assert abs(np.corrcoef(one.flatten(), mask.flatten())[0, 1]) > 0.7 or one.mean() < 0.03
+        # AutoAugment may invert or solarise the slice, but the lungs keep a grey level of their own.
+        inside, outside = one[mask > 0.9], one[mask < 0.1]
+        assert abs(inside.median() - outside.median()) > 0.05
+        assert ((inside - outside.median()).abs() > 0.02).float().mean() > 0.9
 
 
 def test_masks_are_found_once_for_each_slice(empty_cache, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import covnet
 from covnet import CovnetError
 from covnet.data.phantom import draw_patient
 from covnet.imaging import Canvas
-from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, regions
+from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec
 from covnet.models.branch import Branch
 from covnet.models.pooling import pool_stages
 from tests.runs import TINY
@@ -70,13 +70,15 @@ def test_a_weight_is_its_blocks_total_variance():
     features = network.extract(SLICES, list(branches))
     for key, branch in network.branches.items():
         branch.scaler.fit([features[key]])
-    variances = [block.var(0, correction=0).sum().item() for block in network.blocks(features)]
+    variances = [
+        block.var(0, correction=0).sum().item() for block in network.blocks(features).values()
+    ]
     assert variances == pytest.approx([1, 0.2], rel=1e-3)
 
 
 def test_the_control_cannot_see_the_lesions(tmp_path):
     model = covnet.load(covnet.train(TINY, {"model.blank_lungs": True, "run_dir": str(tmp_path)}))
     lesions = torch.from_numpy(PHANTOM.lesions[:, None])
-    for spec in model.network.spec.branches.values():
-        view, _ = regions.view(SLICES, model.network.masks(SLICES), spec)
+    for branch in model.network.branches.values():
+        view, _ = branch.view(SLICES, model.network.masks(SLICES))
         assert (view[lesions].max(), view.max() > 0.5) == (0, True)

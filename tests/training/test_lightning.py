@@ -16,6 +16,7 @@ from sklearn.metrics import roc_auc_score
 import covnet
 from covnet import CovnetError
 from covnet.cli import main
+from covnet.data.intake import Intake
 from covnet.data.sets import CovidCT, Folder, MosMed, Phantoms, SarsCov2
 from covnet.imaging import Canvas
 from covnet.models import BranchSpec, HeadSpec
@@ -33,6 +34,7 @@ from tests.runs import (
 from tests.scans import write_nifti
 
 CANVAS = Canvas(32)
+INTAKE = Intake(CANVAS)
 SMALL = {"people": 15, "depth": 3, "canvas": CANVAS, "batch_size": 7}
 
 
@@ -56,7 +58,7 @@ def test_the_built_in_sets_run_under_a_stock_trainer(kind, head, tmp_path, monke
     write_mosmed(tmp_path / "mosmed") if kind is MosMed else write_built_in_sets(tmp_path)
     data = kind(folds=3)
     model = Classifier(
-        data.classes, branches={"hu": BranchSpec()}, head=HeadSpec(head), canvas=CANVAS
+        data.classes, branches={"hu": BranchSpec()}, head=HeadSpec(head), intake=INTAKE
     )
     best = ModelCheckpoint(monitor="val/auc", mode="max")
     trainer = Trainer(max_epochs=2, callbacks=[best])
@@ -66,16 +68,16 @@ def test_the_built_in_sets_run_under_a_stock_trainer(kind, head, tmp_path, monke
     truth = data.cohort.labels[rows]
     scores = probabilities[:, 1] if len(data.classes) == 2 else probabilities
     assert logged["test/auc"] == pytest.approx(roc_auc_score(truth, scores, multi_class="ovr"))
-    assert logged["test/accuracy"] == pytest.approx(
-        (probabilities.argmax(1) == truth).float().mean()
-    )
+    prevalence = data.cohort.labels[data.cohort.rows("train")].bincount()
+    called = (probabilities / prevalence).argmax(1)
+    assert logged["test/accuracy"] == pytest.approx((called == truth).float().mean())
     for loaded in (covnet.load, Classifier.load_from_checkpoint):
         logits = loaded(best.best_model_path).eval()(data.cohort.layers(rows))
         torch.testing.assert_close(logits.softmax(1), probabilities, atol=1e-4, rtol=0)
 
 
 def test_a_unet_runs_under_a_stock_trainer():
-    data, model = Phantoms(**SMALL), Segmenter(UNetSpec(depth=1, width=2), canvas=CANVAS)
+    data, model = Phantoms(**SMALL), Segmenter(UNetSpec(depth=1, width=2), intake=INTAKE)
     trainer = Trainer(max_epochs=1)
     trainer.fit(model, data)
     assert set(trainer.test(model, data)[0]) == {"test/loss", "test/lung_dice", "test/lesion_dice"}
@@ -99,7 +101,7 @@ from covnet.models import BranchSpec
 from covnet.training import Classifier
 
 data = Phantoms(people=15, depth=3, canvas=Canvas(80), batch_size=4)
-model = Classifier(data.classes, BranchSpec("small_cnn"), {"hu": BranchSpec()}, canvas=Canvas(80))
+model = Classifier(data.classes, BranchSpec("small_cnn"), {"hu": BranchSpec()}, intake=data.intake)
 trainer = Trainer(max_epochs=2, accelerator="cpu", devices=2, strategy="ddp")
 trainer.fit(model, data)
 (logged,) = trainer.test(model, data)
@@ -135,7 +137,7 @@ def test_a_cohort_cannot_be_changed_and_its_batches_carry_the_users_columns(tmp_
 
 @pytest.mark.parametrize("name", ["densenet121", "test_efficientnet"])
 def test_synchronising_batch_norm_keeps_the_features(name, tmp_path):
-    model = Classifier(["a", "b"], BranchSpec(name, pretrained=False), canvas=CANVAS).eval()
+    model = Classifier(["a", "b"], BranchSpec(name, pretrained=False), intake=INTAKE).eval()
     slices = torch.rand(2, 1, 32, 32)
     synced = SyncBatchNorm().apply(copy.deepcopy(model))
     assert any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in synced.modules())

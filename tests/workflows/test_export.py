@@ -186,12 +186,12 @@ class Brightest(nn.Module):
     ],
 )
 def test_the_branch_that_prevents_a_graph_is_named(spec, cause, tmp_path):
-    own = {"brightest": Brightest}
-    network = FusionNetwork(NetworkSpec(["a", "b"], {"mine": spec}, Canvas(32)), own)
+    covnet.register("extractor", "brightest")(Brightest)
+    network = FusionNetwork(NetworkSpec(["a", "b"], {"mine": spec}, Canvas(32)))
     covnet.save(network, tmp_path / "own.ckpt")
     with pytest.raises(CovnetError, match=f"(?s)--skip_onnx.*branch 'mine'.*{cause}"):
-        covnet.export(tmp_path / "own.ckpt", tmp_path / "out", extractors=own)
-    out = covnet.export(tmp_path / "own.ckpt", tmp_path / "out", skip_onnx=True, extractors=own)
+        covnet.export(tmp_path / "own.ckpt", tmp_path / "out")
+    out = covnet.export(tmp_path / "own.ckpt", tmp_path / "out", skip_onnx=True)
     assert sorted(path.name for path in out.iterdir()) == ["README.md", "model.ckpt"]
     assert "onnx" not in (out / "README.md").read_text().lower()
 
@@ -203,11 +203,11 @@ def test_a_refusal_gives_all_its_reasons_at_once(tmp_path):
         "c": BranchSpec(name="brightest"),
         "d": BranchSpec(name="hu"),
     }
-    own = {"brightest": Brightest}
+    covnet.register("extractor", "brightest")(Brightest)
     spec = NetworkSpec(["a", "b"], branches, Canvas(32))
-    covnet.save(FusionNetwork(spec, own), tmp_path / "own.ckpt")
+    covnet.save(FusionNetwork(spec), tmp_path / "own.ckpt")
     with pytest.raises(CovnetError) as refusal:
-        covnet.export(tmp_path / "own.ckpt", tmp_path / "out", extractors=own)
+        covnet.export(tmp_path / "own.ckpt", tmp_path / "out")
     assert re.findall(r"branch '(\w)'", str(refusal.value)) == ["a", "b", "c"]
 
 

@@ -40,7 +40,7 @@ def on_reading(monkeypatch):
     """Let something happen when the file of some name is read."""
 
     def plant(name, event, processes=2):
-        def read(source, *args, original=reading.read_thinned):
+        def read(source, *args, original=intake.read_thinned):
             if source.path.stem == name:
                 event()
             return original(source, *args)

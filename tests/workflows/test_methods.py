@@ -8,10 +8,10 @@ from covnet import CovnetError
 from covnet.config.settings import Settings
 from covnet.data.phantom import draw_patient
 from covnet.models import HeadSpec
-from covnet.models.fitted import FITTED_HEADS
 from covnet.runs.tasks import make_task
 from covnet.training import classifier
 from tests.runs import (
+    FITTED_HEADS,
     TINY,
     TINY_UNET,
     as_file,

@@ -45,8 +45,8 @@ def test_probabilities_are_risks_and_the_rare_class_is_still_called(head, rare, 
 
 
 def test_a_scans_risk_is_at_the_prevalence_of_scans(tmp_path):
-    noise = np.random.default_rng(0).normal(size=40).round(2)
-    rows = people(40, lambda n: n % 4 == 0, noise.__getitem__)
+    noise = np.random.default_rng(0).normal(size=80).round(2)
+    rows = people(80, lambda n: n % 4 == 0, noise.__getitem__)
     rows = [row for row in rows for _ in range(6 if row["label"] == "covid" else 1)]
     run = crossval(write_cohort(tmp_path / "scans", rows), tmp_path / "run", folds=3)
     means = [pd.read_csv(run / name)["p_covid"].mean() for name in ("predictions.csv", "scans.csv")]
@@ -80,7 +80,7 @@ def test_left_out_hospitals_are_ranked_each_by_its_own_model(tmp_path):
     def is_ill(n):
         return site(n) != "D" and n % 16 < {"A": 12, "B": 8, "C": 4}[site(n)]
 
-    rows = people(56, is_ill, lambda n: is_ill(n) + 0.6 * (n // 16 == 2) + n % 5 / 20, site=site)
+    rows = people(56, is_ill, lambda n: is_ill(n) + 0.6 * (n // 16 == 2) + n % 5 / 2, site=site)
     run = crossval(write_cohort(tmp_path / "scans", rows), tmp_path / "run", group="site")
     table = pd.read_csv(run / "patients.csv")
     sites = [(own["label"] == "covid", own["margin"]) for _, own in table.groupby("site")][:3]

@@ -10,7 +10,8 @@ from sklearn.metrics import roc_auc_score
 
 import covnet
 from covnet.models import HeadSpec
-from covnet.models.fitted import FeatureFile, ScanAttention
+from covnet.models.fitted import FeatureFile
+from covnet.models.fitted.attention import ScanAttention
 from tests.runs import QUICKEST, TINY, metrics_of, own_data, phantom_hu, split_of, write_images
 from tests.scans import write_nifti
 
@@ -28,7 +29,7 @@ def test_attention_finds_the_few_slices_that_matter():
     known = scans < 100
     features = FeatureFile(io.BytesIO(), 20, scans=scans[known])
     features.append(x[known])
-    head = ScanAttention(HeadSpec("attention"), 2)
+    head = ScanAttention(1, 2, HeadSpec("attention"))
     head.fit(features, scans[known] % 2, np.ones(2), seed=0)
     weights = [head.attention(x[scans == scan]).softmax(0) for scan in range(100, 160)]
     scores = [w @ head(x[scans == n])[:, 1] for n, w in enumerate(weights, 100)]

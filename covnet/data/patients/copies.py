@@ -1,7 +1,7 @@
 """Slices that appear twice, pixel for pixel or rescaled, brightened or recompressed."""
 
-import json
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +9,9 @@ import pandas as pd
 
 from covnet.data.cohort import Cohort
 from covnet.data.patients.likeness import Lookalikes, as_copies, is_blank, signature
-from covnet.data.store.slices import VERSION
+from covnet.data.store.slices import CODE
 from covnet.segmentation.open_lungs import spread
-from covnet.storage.cache import digest
+from covnet.storage.cache import code_hash, digest
 
 _CANDIDATES = 2
 _SLICES_PER_VOLUME = 64
@@ -39,12 +39,11 @@ def find_copies(cohort: Cohort) -> list[Pair]:
     table = table[table["open"].astype(bool)]
     rows, items = table.index.tolist(), table.groupby("item").ngroup().to_numpy()
     # Each fold of a cross-validation asks again, and so does the audit.
-    key = digest(VERSION, "copies", table["fingerprint"].tolist(), items.tolist())
-    if (stored := cohort.store.cache.get("sources", key)) is None:
-        found = _search(table.reset_index(drop=True), lambda at: cohort.thumbnail(rows[at]))
-        stored = memoryview(json.dumps(found, default=int).encode())
-        cohort.store.cache.put("sources", key, bytes(stored))
-    return [Pair(rows[a], rows[b], *rest) for a, b, *rest in json.loads(bytes(stored))]
+    key = digest(CODE, code_hash("data/patients"), table["fingerprint"].tolist(), items.tolist())
+    search = partial(_search, table.reset_index(drop=True), lambda at: cohort.thumbnail(rows[at]))
+    return [
+        Pair(rows[a], rows[b], *rest) for a, b, *rest in cohort.store.cache.remembered(key, search)
+    ]
 
 
 def is_flat(image: np.ndarray) -> bool:
@@ -90,4 +89,4 @@ def _search(table: pd.DataFrame, image: Images) -> list[Pair]:
     ]
     rows = [row for row in sampled_rows(table) if first[row] == row]
     near = near_copies(lambda at: image(rows[at]), items[rows])
-    return exact + [Pair(rows[a], rows[b], *rest) for a, b, *rest in near]
+    return exact + [one._replace(first=rows[one.first], second=rows[one.second]) for one in near]

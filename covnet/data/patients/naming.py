@@ -1,7 +1,6 @@
 """Who is who. All evidence joins people, and none separates them."""
 
 import hashlib
-import json
 from collections.abc import Hashable, Iterator
 
 import numpy as np
@@ -13,10 +12,10 @@ from covnet.data.patients.copies import find_copies
 from covnet.data.patients.inferring import infer_patients
 from covnet.data.patients.likeness import SIGNATURE_BYTES
 from covnet.data.patients.numbering import is_counter
-from covnet.data.store.slices import VERSION, SliceStore
+from covnet.data.store.slices import SliceStore
 from covnet.imaging.dicom.patients import key_of
 from covnet.imaging.identifiers import identifier
-from covnet.storage.cache import digest
+from covnet.storage.cache import code_hash, digest
 
 
 def has_patient(item: Item) -> bool:
@@ -74,6 +73,8 @@ def _links(cohort: Cohort) -> Iterator[tuple[int, Hashable]]:
             yield number, (("header", item.site) if is_local else "header", item.source.patient)
         if item.folder:
             yield number, ("folder", item.folder)
+        if item.in_scan_folder and not item.patient:
+            yield number, ("scan", item.source.path.parent)
     if not all(map(has_patient, items)):
         groups = _infer(cohort.store)
         unknown = {g for g, item in zip(groups, items, strict=True) if not has_patient(item)}
@@ -89,9 +90,5 @@ def _infer(store: SliceStore) -> list[int]:
     sources = [item.source for item in store.items]
     folders = [str(s.path.parent if s.kind == "image" else s.path) for s in sources]
     # Each fold of a cross-validation asks again.
-    key = digest(VERSION, hashlib.sha256(signatures.data).hexdigest(), folders)
-    if known := store.cache.get("sources", key):
-        return list(json.loads(bytes(known)))
-    groups: list[int] = infer_patients(signatures, folders).tolist()
-    store.cache.put("sources", key, json.dumps(groups).encode())
-    return groups
+    key = digest(code_hash("data/patients"), hashlib.sha256(signatures.data).hexdigest(), folders)
+    return list(store.cache.remembered(key, lambda: infer_patients(signatures, folders).tolist()))

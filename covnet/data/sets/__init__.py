@@ -1,5 +1,6 @@
 """A DataModule per dataset."""
 
+from covnet import registry
 from covnet.data.sets.cc_ccii import CCCCII
 from covnet.data.sets.covid_ct import CovidCT
 from covnet.data.sets.folder import Folder
@@ -8,9 +9,22 @@ from covnet.data.sets.masks import Masks
 from covnet.data.sets.medseg import MedSeg
 from covnet.data.sets.merged import Merged
 from covnet.data.sets.mosmed import MosMed
-from covnet.data.sets.names import dataset_class
 from covnet.data.sets.phantoms import Phantoms
 from covnet.data.sets.sars_cov_2 import SarsCov2
+
+registry.add_built_in(
+    "dataset",
+    cc_ccii=CCCCII,
+    covid_ct=CovidCT,
+    folder=Folder,
+    lesions=Lesions,
+    masks=Masks,
+    medseg=MedSeg,
+    merged=Merged,
+    mosmed=MosMed,
+    phantoms=Phantoms,
+    sars_cov_2=SarsCov2,
+)
 
 __all__ = [
     "CCCCII",
@@ -23,5 +37,4 @@ __all__ = [
     "MosMed",
     "Phantoms",
     "SarsCov2",
-    "dataset_class",
 ]

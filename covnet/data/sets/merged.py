@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from covnet import registry
 from covnet.columns import under_common_headings
 from covnet.data.items import Finder, Item
 from covnet.data.module import SliceData
-from covnet.data.sets.names import dataset_class
 from covnet.data.tables.classes import Spellings, spelling
 from covnet.errors import CovnetError, suggestion
 
@@ -38,7 +38,7 @@ class Merged(SliceData):
         return {key: self._member(key, dict(settings)) for key, settings in self.sets.items()}
 
     def _member(self, key: str, settings: dict[str, Any]) -> SliceData:
-        kind = dataset_class(settings.pop("name", None) or key)
+        kind: Any = registry.find("dataset", settings.pop("name", None) or key)
         if not isinstance(settings.get("labels"), str):
             settings.pop("labels", None)
         if table := settings.pop("table", None):
@@ -50,7 +50,8 @@ class Merged(SliceData):
                 f"Besides name and labels, this member takes: {', '.join(sorted(own))}."
             )
         root = settings.pop("root", None)
-        return kind(root=root and str(root), canvas=self.canvas, **settings)
+        member: SliceData = kind(root=root and str(root), canvas=self.canvas, **settings)
+        return member
 
     @property
     def location(self) -> Path:

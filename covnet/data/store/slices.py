@@ -5,26 +5,26 @@ import json
 import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from covnet import ranks, workers
-from covnet.data.given_masks import KINDS, is_mask
-from covnet.data.intake import Reading, attempt, is_long, naming, read_item, workers_for
+from covnet.data.given_masks import KINDS
+from covnet.data.intake import A_MASK, Intake, Reading, attempt, is_long, naming, take, workers_for
 from covnet.data.items import Item, fault, refuse
-from covnet.data.needs import Needs, in_lung_window, open_by_area
+from covnet.data.needs import Needs
 from covnet.data.patients.likeness import COPY_SIDE, signature
 from covnet.errors import CovnetError
 from covnet.imaging import MaskError, ReadOptions, Scan, read_scan, resize
-from covnet.segmentation import lung_box, unsuitable
-from covnet.storage.cache import Cache, digest
+from covnet.segmentation import lung_box
+from covnet.storage.cache import Cache, code_hash, digest
 
-# Raise this when reading, the canvas, patient inference or the built-in segmenter change.
-VERSION = 4
-_A_MASK = "It is a mask, not CT."
+_DATA = ("given_masks", "intake", "patients/likeness", "store/slices")
+CODE = code_hash("imaging", "segmentation", *(f"data/{name}.py" for name in _DATA))
+"""A key for all that decides what is stored, the built-in segmenter's weights included."""
 
 Entries = dict[tuple[str, str], bytes]
 """Cache entries by their kind and key."""
@@ -75,10 +75,10 @@ class SliceStore:
 
     def __init__(self, items: Sequence[Item], needs: Needs, reading: ReadOptions) -> None:
         self.items = tuple(items)
-        self.canvas, self.rule, self.reading = needs.canvas, needs.open_lungs, reading
+        self.canvas, self.reading, self.cache = needs.canvas, reading, Cache()
+        self.intake = Intake(needs.canvas, needs.hu_window, needs.open_lungs, needs.slice_step)
         self.for_unet = needs.classes is None
         self.with_masks = self.for_unet or bool(needs.masks and needs.masks.given)
-        self.step, self.cache = needs.step, Cache()
         self._keys: dict[int, str] = {}
 
     def fill(self, faults: Sequence[str] = ()) -> list[Decoded]:
@@ -124,17 +124,17 @@ class SliceStore:
 
     def slice(self, item: int, fingerprint: str) -> Tensor:
         """Return one slice as (1, S, S). For a U-Net, its masks follow as further channels."""
-        payload = self._get(item, "slices", digest(VERSION, fingerprint, self.canvas))
+        payload = self._get(item, "slices", digest(CODE, fingerprint, self.canvas))
         return torch.from_numpy(payload).view(-1, self.canvas.size, self.canvas.size)
 
     def given(self, item: int, mark: str) -> Tensor:
         """Return the lung and lesion mask that came with a slice, as (2, S, S)."""
-        payload = self._get(item, "masks", digest(VERSION, mark, self.canvas))
+        payload = self._get(item, "masks", digest(CODE, mark, self.canvas))
         return torch.from_numpy(payload).view(-1, self.canvas.size, self.canvas.size)
 
     def thumbnail(self, item: int, fingerprint: str) -> np.ndarray:
         """Return a small square image of a slice in [0, 1], which no setting changes."""
-        payload = self._get(item, "sources", digest(VERSION, fingerprint, "thumbnail"))
+        payload = self._get(item, "sources", digest(CODE, fingerprint, "thumbnail"))
         return payload.reshape(math.isqrt(len(payload)), -1).astype(np.float32) / 255
 
     def signature(self, item: int) -> np.ndarray:
@@ -172,8 +172,8 @@ class SliceStore:
         stats = [(str(path.absolute()), path.stat()) for path in (*item.source.files, *masks)]
         # The change time catches an edit that restores the size and the modification time.
         files = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
-        rule = None if item.source.kind == "image" else (self.rule, self.step)
-        return digest(VERSION, files, self.reading, rule, item.screened, self.for_unet)
+        rule = None if item.source.kind == "image" else (self.intake.open_lungs, self.intake.step)
+        return digest(CODE, files, self.reading, rule, item.screened, self.for_unet)
 
     def _recall(self, item: Item) -> Decoded | None:
         try:
@@ -185,30 +185,28 @@ class SliceStore:
         self.cache.touch("sources", key)
         self.cache.touch("sources", digest(key, "signature"))
         decoded = Decoded(**json.loads(bytes(payload)))
-        keys = (digest(VERSION, mark, self.canvas) for mark in decoded.fingerprints)
+        keys = (digest(CODE, mark, self.canvas) for mark in decoded.fingerprints)
         return decoded if all(self.cache.touch("slices", key) for key in keys) else None
 
     def _decode(self, item: Item) -> tuple[Decoded, Entries]:
         try:
-            found = read_item(item, self.reading, self.step, masks=self._reads_masks(item))
+            seen = replace(item, screened=False) if self.for_unet else item
+            options = {"masks": self._reads_masks(item), "choose": not self.for_unet}
+            found = take(seen, self.intake, self.reading, **options)
         except MaskError:
-            decoded, entries = Decoded(unsuitable=_A_MASK), Entries()
+            decoded, entries = Decoded(unsuitable=A_MASK), Entries()
         else:
             decoded, entries = self._slices(item, found)
         entries["sources", self._source_key(item)] = json.dumps(asdict(decoded)).encode()
         return decoded, entries
 
     def _slices(self, item: Item, found: Reading) -> tuple[Decoded, Entries]:
-        scan, positions, masks, _ = found
-        slices, seen = scan.slices, in_lung_window(scan, self.reading)
-        reason = None
-        if item.screened and not self.for_unet:
-            reason = _A_MASK if is_mask(seen) else unsuitable(seen)
-        whole = item.source.kind == "image" or self.for_unet
+        scan, positions, masks = found[:3]
+        slices = scan.slices
         decoded = Decoded(
-            open=[True] * len(slices) if whole else open_by_area(seen, self.rule).tolist(),
+            open=found.open,
             lesion=masks["lesions"].flatten(1).any(1).tolist() if "lesions" in masks else [],
-            unsuitable=reason,
+            unsuitable=found.oddity,
             notes=list(scan.notes),
             first=positions.start,
             stride=positions.step,
@@ -223,13 +221,13 @@ class SliceStore:
             layers = torch.stack([image, *(own.values() if self.for_unet else ())])
             decoded.fingerprints.append(mark := _hash(layers))
             on_canvas = self.canvas(layers[..., rows, columns])
-            entries["slices", digest(VERSION, mark, self.canvas)] = _levels(on_canvas)
+            entries["slices", digest(CODE, mark, self.canvas)] = _levels(on_canvas)
             small = resize(image[None], (side, side)).clamp(0, 1)
-            entries["sources", digest(VERSION, mark, "thumbnail")] = _levels(small)
+            entries["sources", digest(CODE, mark, "thumbnail")] = _levels(small)
             if own and not self.for_unet:
                 given = torch.stack([own.get(kind, image * 0) for kind in KINDS])
                 decoded.marks.append(mark := _hash(given))
-                entries["masks", digest(VERSION, mark, self.canvas)] = _levels(self.canvas(given))
+                entries["masks", digest(CODE, mark, self.canvas)] = _levels(self.canvas(given))
         middle = signature(slices[len(slices) // 2, 0].numpy())
         entries["sources", digest(self._source_key(item), "signature")] = middle.tobytes()
         return decoded, entries

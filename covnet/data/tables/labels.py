@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pandas as pd
@@ -13,7 +13,7 @@ import pandas as pd
 from covnet.columns import MISSING, plain
 from covnet.data.items import Finder, Item, subfolders
 from covnet.data.splits import PART_NAMES
-from covnet.data.tables.classes import Spellings, spelling
+from covnet.data.tables.classes import Spellings, is_common_class, spelling
 from covnet.data.tables.matching import KEYS, NARROWING, Tags
 from covnet.data.tables.sheets import read_sheet
 from covnet.errors import CovnetError
@@ -95,9 +95,11 @@ class LabelTable:
                 spelt(row.get("label", "")),
                 {h: row[str(name)] for name, h in own.items()},
             )
-            return [
-                Item(source, label, known, part, columns=values, row=where) for source in sources
-            ]
+            own_row = partial(
+                Item, label=label, patient=known, part=part, columns=values, row=where
+            )
+            named = row.get("path", "")
+            return [own_row(s, in_scan_folder=_is_in_scan(s, named, label)) for s in sources]
 
         items: dict[Path, Item] = {}
         for number, row in table.iterrows():
@@ -152,6 +154,15 @@ class LabelTable:
 
 class _AbsentError(CovnetError):
     """A row that lacks its scan or its label: the message, and which of the two."""
+
+
+def _is_in_scan(source: Source, named: str, label: str) -> bool:
+    """Say whether a row names the folder of an image, and that is not the folder of a class."""
+    name = re.split(r"[/\\]", named.rstrip("/\\"))[-1]
+    if source.kind != "image" or identifier(name) == identifier(source.path.name):
+        return False
+    folder = source.path.parent.name
+    return folder.isdigit() or not (is_common_class(folder) or spelling(folder) == spelling(label))
 
 
 def _claims(item: Item) -> tuple[str | None, ...]:

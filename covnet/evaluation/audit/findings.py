@@ -1,6 +1,5 @@
 """The audit's checks, in words."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
@@ -11,14 +10,13 @@ from PIL import Image
 
 from covnet.data.cohort import Cohort
 from covnet.data.patients.copies import find_copies
+from covnet.data.store.slices import CODE
 from covnet.evaluation.audit.shortcuts import shortcut_aucs
 from covnet.evaluation.intervals import Metric
 from covnet.evaluation.saliency import as_jpeg
 from covnet.evaluation.summary import metric_text
-from covnet.storage.cache import digest
+from covnet.storage.cache import code_hash, digest
 
-# Raise this when the shortcuts change their results.
-_VERSION = 5
 _EXAMPLES = 5
 # There are at least four shortcuts to be lucky with.
 _ABOVE_CHANCE = 0.55
@@ -88,11 +86,8 @@ def _shortcuts(cohort: Cohort) -> dict[str, Metric]:
     """Do the slow checks, which no split changes, once for all runs on this data."""
     rows = cohort.table[["fingerprint", "path", "label", "patient"]]
     content = rows.to_numpy().tolist(), [dict(item.columns) for item in cohort.items]
-    key, cache = digest(_VERSION, "audit", content, cohort.store.canvas), cohort.store.cache
-    if (stored := cache.get("sources", key)) is None:
-        stored = memoryview(json.dumps(shortcut_aucs(cohort)).encode())
-        cache.put("sources", key, bytes(stored))
-    return dict(json.loads(bytes(stored)))
+    key = digest(CODE, code_hash("evaluation", "columns.py"), content, cohort.store.canvas)
+    return dict(cohort.store.cache.remembered(key, lambda: shortcut_aucs(cohort)))
 
 
 def _pair_text(pair: Any, differing: str) -> str:

@@ -48,7 +48,7 @@ def model_card(
     )
     environment.filters |= {"plain": _plain, "table": _table}
     metrics = metrics and _without_group_names(metrics)
-    (low, high), decision = model.hu_window, model.decision
+    (low, high), decision = model.intake.hu_window, model.decision
     threshold = f", and it is positive above {decision.threshold:g}" * (len(model.classes) == 2)
     return environment.from_string(source).render(
         classes=model.classes,

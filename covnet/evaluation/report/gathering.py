@@ -46,9 +46,11 @@ class Reporting:
             mistakes = self._mistakes(results, model, cohort)
             appendix = replace(results.appendix, model=describe(model), mistakes=mistakes)
             if not appendix.flow:
-                inputs = [name for own in model.network.clinical.values() for name in own.columns]
+                encoders = model.network.clinical.values()
+                inputs = [name for own in encoders if not own.numbers for name in own.columns]
+                features = [name for own in encoders if own.numbers for name in own.columns]
                 named = [find_column(name, cohort.headings) for name in (*self.subgroups, *inputs)]
-                rows = characteristics(cohort, named, ordered=model.ordered)
+                rows = characteristics(cohort, named, without=features, ordered=model.ordered)
                 appendix = replace(
                     appendix, characteristics=rows, small_cells_hidden=True, flow=flow(cohort)
                 )

@@ -7,6 +7,7 @@ from covnet.evaluation.summary import caveats, levels, metric_text, people, test
 from covnet.inference.predictor import Predictor
 from covnet.models.branch import Branch
 
+_MAX_NAMED = 20
 _REGIONS = {
     "slice": "",
     "lungs": " of the lungs",
@@ -14,24 +15,15 @@ _REGIONS = {
     "lesions": " of the lesions",
     "outside_lungs": " of the slice with its lungs blanked",
 }
-_HEADS = {
-    "fc": "a fully connected head",
-    "logistic": "logistic regression",
-    "attention": "a linear classifier over each scan, pooled by learned attention",
-    "svm": "an RBF support vector machine",
-    "linear_svm": "a linear support vector machine",
-    "knn": "nearest neighbours",
-    "adaboost": "AdaBoost",
-    "bagging": "bagged trees",
-    "rusboost": "RUSBoost",
-}
 
 
 def _of_branch(branch: Branch) -> str:
     state = "" if not branch.has_weights else "trained " if branch.learns else "frozen "
     spec = branch.spec
     if spec.columns:
-        return f"the columns {', '.join(spec.columns)} (missing values from the training set)"
+        many = len(spec.columns) > _MAX_NAMED
+        names = f"{len(spec.columns):,} columns" if many else f"columns {', '.join(spec.columns)}"
+        return f"the {names} (missing values from the training set)"
     text = f"{branch.kept:,} {state}{branch.name} features{_REGIONS[spec.region]}"
     if spec.pooling == "stages":
         over = "the slice and the lungs" if spec.lung_pooling else "the slice"
@@ -44,26 +36,28 @@ def _of_branch(branch: Branch) -> str:
 
 def slices_used(model: Predictor) -> str:
     """Say which slices of a volume count."""
-    if model.open_lungs == "all":
+    if model.intake.open_lungs == "all":
         return "all slices"
     rule = "with at least half of the scan's largest lung area"
-    if model.open_lungs == "hog_svm":
+    if model.intake.open_lungs == "hog_svm":
         rule = "that a HOG + SVM took for open lungs"
-    spacing = f", one in every {model.slice_step:g} mm where slices are thinner"
-    return f"the slices {rule}{spacing * bool(model.slice_step)}"
+    spacing = f", one in every {model.intake.slice_step:g} mm where slices are thinner"
+    return f"the slices {rule}{spacing * bool(model.intake.slice_step)}"
 
 
 def describe(model: Predictor) -> str:
     """Return a few sentences about a model."""
-    network, (low, high) = model.network, model.hu_window
+    network, (low, high) = model.network, model.intake.hu_window
     canvas, branches = network.spec.canvas, list(map(_of_branch, network.branches.values()))
     features = " and ".join(filter(None, (", ".join(branches[:-1]), branches[-1])))
+    head = getattr(network.head, "title", f"our own head {network.spec.head.kind}")
+    fused = "" if network.spec.fusion == "concat" else f", joined by {network.spec.fusion} fusion"
     fitted = "stretched" if canvas.fit == "stretch" else "padded"
     return (
         f"Hounsfield units were windowed from {low} to {high}; images kept their grey levels. "
         f"Of a volume, the model used {slices_used(model)}. "
         f"Slices were {fitted} to {canvas.size} × {canvas.size} pixels, and classified by "
-        f"{_HEADS[network.spec.head.kind]} over {features}."
+        f"{head} over {features}{fused}."
     )
 
 

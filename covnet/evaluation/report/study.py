@@ -31,7 +31,9 @@ _NO_SCANS = (
 _SETS = {"train": "Training", "val": "Validation", "test": "Test", HELD_OUT: "Held out"}
 
 
-def characteristics(cohort: Cohort, named: Collection[str], *, ordered: bool) -> Rows:
+def characteristics(
+    cohort: Cohort, named: Collection[str], *, ordered: bool, without: Collection[str] = ()
+) -> Rows:
     """Return the number of patients by class, and a summary of each column that may have one.
 
     Args:
@@ -39,6 +41,7 @@ def characteristics(cohort: Cohort, named: Collection[str], *, ordered: bool) ->
         named: The headings that the user chose. Other columns than these, age and sex appear only
             if nothing of them has to be hidden, since even a heading can be sensitive.
         ordered: Whether the classes are grades.
+        without: The headings to leave out unless they are named, such as a table of features.
     """
     table = cohort.table
     scans = labelled_scans(table, cohort.classes, ordered=ordered)
@@ -58,7 +61,7 @@ def characteristics(cohort: Cohort, named: Collection[str], *, ordered: bool) ->
         if cohort.patients == "given":
             values = units["patient"].map(patient_values(scans, values))
         chosen = heading in named or heading_key(heading) in _EXPECTED
-        if not chosen and _identifies(heading, values):
+        if not chosen and (heading in without or _identifies(heading, values)):
             continue
         groups = divide(units, values)
         # The mean and SD of a few different values can be solved for the count of each.

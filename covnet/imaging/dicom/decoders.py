@@ -26,13 +26,10 @@ _OTHER_SIZE = "The stream is not of the size that the DICOM header states"
 @cache
 def decoder_for(syntax: uid.UID) -> Decoder:
     """The decoder of a transfer syntax. pydicom's own decoders are left as they are."""
-    if not syntax.is_compressed:
+    if not syntax.is_compressed or syntax == uid.RLELossless:
         return get_decoder(syntax)
     decoder = Decoder(syntax)
-    if syntax == uid.RLELossless:
-        decoder.add_plugin("pydicom", ("pydicom.pixels.decoders.rle", "_decode_frame"))
-    else:
-        decoder.add_plugin("imagecodecs", (__name__, "decode_frame"))
+    decoder.add_plugin("imagecodecs", (__name__, "decode_frame"))
     return decoder
 
 

@@ -46,6 +46,7 @@ def decode_into(values: NDArray[np.float32], headers: Sequence[Header]) -> None:
             frames = decoder_for(encoding.syntax).iter_array(
                 pydicom.dcmread(file, force=True).PixelData if deflated else file,
                 indices=[headers[index].frame for index in own],
+                decoding_plugin="pydicom" if encoding.syntax == uid.RLELossless else "",
                 **encoding.layout,
             )
             for index, (stored, _) in zip(own, frames, strict=True):

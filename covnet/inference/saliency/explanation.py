@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covnet.inference.saliency.grad_cam import grad_cam
 from covnet.inference.saliency.shares import shapley_values
-from covnet.models import FusionNetwork, regions
+from covnet.models import FusionNetwork
 from covnet.models.masks import lesion_logits
 
 
@@ -51,10 +51,7 @@ def explain(
     number = networks[0].classes.index(target)
     with _with_gradients():
         image = image.detach().clone()
-        traces = [
-            _trace(net.eval(), image, net.masks(image, given), net.encode(columns), number)
-            for net in networks
-        ]
+        traces = [_trace(n.eval(), image, n.masks(image, given), columns, number) for n in networks]
     maps, values = zip(*traces, strict=True)
     summed = {key: torch.stack([each[key] for each in maps]).sum(0)[0, 0].cpu() for key in maps[0]}
     return Explanation(
@@ -82,28 +79,29 @@ def _trace(
     network: FusionNetwork,
     image: Tensor,
     masks: Mapping[str, Tensor],
-    known: Mapping[str, Tensor],
+    columns: Mapping[str, np.ndarray],
     target: int,
 ) -> tuple[dict[str, Tensor], np.ndarray]:
-    def log_odds(fused: Tensor) -> Tensor:
-        (logits,) = network.head(fused)
+    def log_odds(blocks: Sequence[Tensor]) -> Tensor:
+        (logits,) = network.head(network.fusion(dict(zip(network.branches, blocks, strict=True))))
         odds: Tensor = logits[target] - torch.cat(
             [logits[:target], logits[target + 1 :]]
         ).logsumexp(0)
         return odds
 
     windowed = (network.window(image) if network.window else image).detach().requires_grad_()
-    seen = {key: regions.view(windowed, masks, b.spec) for key, b in network.branches.items()}
+    seen = {key: b.view(windowed, masks) for key, b in network.branches.items()}
     views = {key: view for key, (view, _) in seen.items()}
+    known = network.extract(image, list(network.clinical), masks, columns)
     features = {
-        key: known[key].to(image.device) if key in known else branch(*seen[key])
+        key: known[key] if key in known else branch(*seen[key])
         for key, branch in network.branches.items()
     }
     leaves = {key: values.detach().requires_grad_() for key, values in features.items()}
-    blocks = network.blocks(leaves)
-    score, maps = log_odds(torch.cat(blocks, 1)), {}
+    blocks = list(network.blocks(leaves).values())
+    score, maps = log_odds(blocks), {}
     if score.requires_grad:
-        directions = torch.autograd.grad(score, list(leaves.values()))
+        directions = torch.autograd.grad(score, list(leaves.values()), materialize_grads=True)
         for (key, branch), direction in zip(network.branches.items(), directions, strict=True):
             if "suspicion" in branch.spec.masks:  # it looks where the lesion map points, only
                 maps[key] = _blurred(lesion_logits(masks[branch.spec.masks["suspicion"]]).sigmoid())

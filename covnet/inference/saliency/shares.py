@@ -13,7 +13,7 @@ _ORDERS = 120
 
 
 @torch.no_grad()
-def shapley_values(blocks: Sequence[Tensor], score: Callable[[Tensor], Tensor]) -> np.ndarray:
+def shapley_values(blocks: Sequence[Tensor], score: Callable[[list[Tensor]], Tensor]) -> np.ndarray:
     """Divide a score among (1, D) blocks of scaled features, of which zero is the training mean.
 
     A block's value is what it adds to the score, averaged over the orders in which the blocks
@@ -22,7 +22,7 @@ def shapley_values(blocks: Sequence[Tensor], score: Callable[[Tensor], Tensor]) 
 
     @cache
     def with_only(present: frozenset[int]) -> float:
-        return score(torch.cat([b * (i in present) for i, b in enumerate(blocks)], 1)).item()
+        return score([block * (at in present) for at, block in enumerate(blocks)]).item()
 
     count, rng = len(blocks), np.random.default_rng(0)
     orders = (

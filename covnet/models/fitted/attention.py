@@ -25,6 +25,7 @@ class ScanAttention(FittedHead):
     scan can have any number of slices, in any number of batches.
     """
 
+    title = "a linear classifier over each scan, pooled by learned attention"
     tensors = ("coefficients", "intercepts", "keys", "query")
     coefficients: Tensor
     intercepts: Tensor

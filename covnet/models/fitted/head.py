@@ -1,5 +1,6 @@
 """What all fitted heads share."""
 
+import math
 from typing import IO, Any
 
 import numpy as np
@@ -61,8 +62,13 @@ class FittedHead(nn.Module):
     sharpness: Tensor
     tensors: tuple[str, ...]
     """The buffers that `fit` fills. Their shapes depend on the data."""
+    title: str
+    """Its name in a methods section."""
+    keeps_examples = False
+    """Whether its tensors hold the features of training slices, which are patient data."""
+    max_examples = math.inf
 
-    def __init__(self, spec: HeadSpec, classes: int) -> None:
+    def __init__(self, features: int, classes: int, spec: HeadSpec) -> None:
         super().__init__()
         self.spec, self.classes = spec, classes
         self.register_buffer("sharpness", torch.tensor(1.0))
@@ -83,8 +89,8 @@ class FittedHead(nn.Module):
         with torch.autocast(features.device.type, enabled=False):
             return (self.scores(features.float()) * self.sharpness).float()
 
-    def calibrate(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        """Set the temperature that fits the validation set's logits best, and return them anew.
+    def calibrate(self, logits: Tensor, labels: Tensor, weights: Tensor) -> None:
+        """Set the temperature that fits the validation set's logits best.
 
         The targets are softened as Platt's are, so that a set without errors gives a finite one.
         """
@@ -98,9 +104,7 @@ class FittedHead(nn.Module):
             logs = (logits.double() * np.exp(log_factor)).log_softmax(1)
             return -float(((targets * logs).sum(1) * weights[labels]).mean())
 
-        factor = float(np.exp(minimize_scalar(loss, bounds=(-3, 8), method="bounded").x))
-        self.sharpness *= factor
-        return logits * factor
+        self.sharpness *= float(np.exp(minimize_scalar(loss, bounds=(-3, 8), method="bounded").x))
 
     def _store(self, **values: Any) -> None:
         for name, value in values.items():

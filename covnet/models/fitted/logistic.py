@@ -20,6 +20,7 @@ Batches = Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]]
 class Logistic(FittedHead):
     """A linear softmax classifier. It stores no training features, and takes any number."""
 
+    title = "logistic regression"
     tensors = ("coefficients", "intercepts", "penalty")
     coefficients: Tensor
     intercepts: Tensor
@@ -77,12 +78,14 @@ class Logistic(FittedHead):
 def _mean_auc(logits: np.ndarray, labels: np.ndarray) -> float:
     """Return the mean AUC of each class that occurs against the rest; 0.5 if there is no rest."""
     from scipy.special import log_softmax
-    from sklearn.metrics import roc_auc_score
+    from scipy.stats import rankdata
 
     logs, present = log_softmax(logits, 1), np.unique(labels)
     if len(present) < 2:
         return 0.5
-    return float(np.mean([roc_auc_score(labels == k, logs[:, k]) for k in present]))
+    ranks, members = rankdata(logs[:, present], axis=0), labels[:, None] == present
+    inside, outside = ((ranks * own).sum(0) / own.sum(0) for own in (members, ~members))
+    return float(np.mean(0.5 + (inside - outside) / len(labels)))
 
 
 def _loss(

@@ -12,6 +12,8 @@ from covnet.models.fitted.head import FeatureFile, FittedHead, squared_distances
 class NearestNeighbours(FittedHead):
     """The vote of the nearest training slices. It stores the features of them all."""
 
+    title = "nearest neighbours"
+    keeps_examples = True
     tensors = ("examples", "labels")
     examples: Tensor
     labels: Tensor

@@ -21,6 +21,9 @@ def _both_sides(margins: Tensor) -> Tensor:
 class KernelSVM(FittedHead):
     """An SVM with an RBF kernel, one class against another."""
 
+    title = "an RBF support vector machine"
+    keeps_examples = True
+    max_examples = 30_000  # its float64 matrix then takes 7 GB
     tensors = ("vectors", "duals", "intercepts", "gamma")
     vectors: Tensor
     duals: Tensor
@@ -71,6 +74,7 @@ class KernelSVM(FittedHead):
 class LinearSVM(FittedHead):
     """A linear SVM, fitted batch by batch with averaged SGD, each class against the rest."""
 
+    title = "a linear support vector machine"
     tensors = ("coefficients", "intercepts")
     coefficients: Tensor
     intercepts: Tensor

@@ -57,6 +57,7 @@ class _Trees(FittedHead):
 class BaggedTrees(_Trees):
     """Trees on bootstrap samples, averaging their leaves' class shares."""
 
+    title = "bagged trees"
     default_splits = 877
 
     def fit(self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, seed: int) -> Any:
@@ -74,6 +75,7 @@ class BaggedTrees(_Trees):
 class AdaBoost(_Trees):
     """Boosted trees (SAMME), each with a weighted vote for its leaf's commonest class."""
 
+    title = "AdaBoost"
     default_splits = 20
 
     def _booster(self, seed: int) -> Any:
@@ -114,6 +116,8 @@ class AdaBoost(_Trees):
 
 class RUSBoost(AdaBoost):
     """AdaBoost in which each tree sees the larger classes sampled down to the smallest."""
+
+    title = "RUSBoost"
 
     def _booster(self, seed: int) -> Any:
         from imblearn.ensemble import RUSBoostClassifier

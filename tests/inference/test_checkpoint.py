@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import covnet
-from covnet import CovnetError
+from covnet import CovnetError, registry
 from covnet.imaging import Canvas
 from covnet.inference.predictor import FoldMean, Predictor
 from covnet.models import BranchSpec, FusionNetwork, NetworkSpec
@@ -86,14 +86,16 @@ class Corners(nn.Module):
         return slices[..., : self.side, : self.side].flatten(1) * self.gain
 
 
-def test_a_model_built_in_python_saves_like_any_other(tmp_path):
+def test_a_model_built_in_python_saves_like_any_other(tmp_path, monkeypatch):
+    covnet.register("extractor", "corners")(Corners)
     spec = NetworkSpec(["a", "b"], {"corners": BranchSpec(options={"side": 3})}, Canvas(16, "pad"))
-    network, slices = FusionNetwork(spec, {"corners": Corners}).eval(), torch.rand(2, 1, 20, 30)
+    network, slices = FusionNetwork(spec).eval(), torch.rand(2, 1, 20, 30)
     covnet.save(network, tmp_path / "own.ckpt")
+    monkeypatch.setitem(registry._own, "extractor", {})
     assert torch.equal(
         covnet.load(tmp_path / "own.ckpt", {"corners": Corners})(slices), network(slices)
     )
-    with pytest.raises(CovnetError, match="extractors"):
+    with pytest.raises(CovnetError, match=r"needs the extractor 'corners'.*--import.*extractors"):
         covnet.load(tmp_path / "own.ckpt")
 
 

@@ -1,4 +1,3 @@
-import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -8,7 +7,7 @@ from torch import nn
 import covnet
 from covnet.data.phantom import draw_patient
 from covnet.evaluation.saliency import draw
-from covnet.imaging import Canvas, read_mask
+from covnet.imaging import Canvas
 from covnet.inference.predictor import FoldMean
 from covnet.inference.saliency import explain
 from covnet.inference.saliency.shares import shapley_values
@@ -33,18 +32,32 @@ def test_grad_cam_depends_on_the_weights():
     assert (explain([network], IMAGE[None], "b").maps["net"] - before).abs().mean() > 0.1
 
 
-def test_lesion_guided_maps_peak_in_real_lesions(real_data):
-    """The shipped segmenter has seen this patient; `benchmarks.saliency` takes new ones."""
-    guided = BranchSpec("test_resnet", pretrained=False, pooling="lesions", region="lung_box")
-    network = FusionNetwork(NetworkSpec(["a", "b"], {"net": guided})).eval()
-    (file,) = real_data.glob("medseg/images/patient_1/*")
-    lesions = read_mask(real_data / "medseg/lesions/patient_1" / file.name).flatten(1) > 0
-    slices = covnet.read_scan(file).slices
-    hits = [
-        lesions[at, explain([network], slices[at, None], "b").maps["net"].argmax()]
-        for at in lesions.sum(1).topk(10).indices
-    ]
-    assert np.mean(hits) >= 0.8
+def with_lesions(generator, count):
+    """Noise in which every other image has one bright spot. Nothing else tells the class."""
+    images = 0.3 + 0.1 * torch.randn(count, 1, 96, 96, generator=generator)
+    centres = torch.randint(24, 72, (count, 2), generator=generator)
+    for image, (y, x) in zip(images[1::2], centres[1::2], strict=True):
+        image[:, y - 4 : y + 4, x - 4 : x + 4] += 0.4
+    return images.clamp(0, 1), torch.arange(count) % 2, centres
+
+
+def test_a_trained_cnns_map_peaks_at_the_lesion_and_an_untrained_ones_does_not():
+    generator = torch.Generator().manual_seed(0)
+    network = network_of(net=BranchSpec("test_resnet", pretrained=False, scaling="none"))
+    images, _, centres = (values[1::2] for values in with_lesions(generator, 40))
+
+    def hits():
+        maps = torch.stack([explain([network], image[None], "b").maps["net"] for image in images])
+        peaks = torch.stack(torch.unravel_index(maps.flatten(1).argmax(1), (96, 96)), 1)
+        return ((peaks - centres).abs().amax(1) <= 12).float().mean()
+
+    before, optimizer = hits(), torch.optim.Adam(network.parameters(), 3e-3)
+    for _ in range(120):
+        slices, labels, _ = with_lesions(generator, 8)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(network.train()(slices), labels).backward()
+        optimizer.step()
+    assert (before < 0.5, hits() >= 0.9) == (True, True)
 
 
 def test_the_map_equals_grad_cam_by_hand():
@@ -97,7 +110,7 @@ def test_a_linear_head_gives_each_branch_its_own_term():
 @pytest.mark.parametrize("count", [3, 7])
 def test_shapley_values_split_an_interaction_and_add_up(count):
     blocks = [torch.full((1, 1), 2.0)] * count
-    values = shapley_values(blocks, lambda x: x[0, 0] * x[0, 1] + x[0, 2])
+    values = shapley_values(blocks, lambda x: x[0] * x[1] + x[2])
     assert values[:3] == pytest.approx([2, 2, 2], abs=0 if count == 3 else 0.4)
     assert values.sum() == pytest.approx(6)
 
