@@ -10,6 +10,7 @@ import yaml
 from PIL import Image
 
 import covnet
+import covnet.models
 from covnet import registry
 from covnet.data.phantom import draw_patient
 

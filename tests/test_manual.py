@@ -28,7 +28,7 @@ from tests.scans import write_dicom, write_nifti
 
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 PROGRAMS = {"covnet ": "", "python train.py ": "train ", "python evaluate.py ": "evaluate "}
-# The results' commands need the real data; test_settings.py checks that they parse.
+# The results' commands need the real data; benchmarks/tests checks that they parse.
 ELSEWHERE = ("results", "extending")
 CHANGES = {
     "--trainer.devices=4": "--trainer.devices=1",

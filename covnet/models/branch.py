@@ -80,7 +80,7 @@ class Branch(nn.Module):
         extractor: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec = spec = spec.under(key)
         self.name = str(spec.name)
         self.size = spec.size or canvas_size
         self.is_own = registry.is_own("extractor", self.name) and not spec.columns

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from covnet.data.batches import Batch
 from covnet.data.intake import Intake
 from covnet.errors import CovnetError
+from covnet.imaging import Canvas
 from covnet.models.weights import is_covnets, load_all, read_state, unet_state
 from covnet.segmentation import MaskAugmentation, Masker, UNet, UNetSpec, segmentation_loss
 from covnet.training.optimizer import Optimization
@@ -40,7 +41,8 @@ class Segmenter(Task):
         intake: Intake = Intake(),
         start: Masker | None = None,
     ) -> None:
-        model = start or Masker(_new_unet(unet), intake.canvas, None, intake.hu_window)
+        side = intake.canvas.size
+        model = start or Masker(_new_unet(unet), Canvas(side), side, intake.hu_window)
         super().__init__(model, optimizer, MaskAugmentation() if augment else None)
         self.is_pretrained = unet.encoder is not None and (unet.pretrained or bool(unet.weights))
 

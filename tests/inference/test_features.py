@@ -18,9 +18,9 @@ def extracted(monkeypatch):
     """The number of slices that have gone through the backbone."""
     counts = []
 
-    def extract(self, slices, keys, masks, original=FusionNetwork.extract):
+    def extract(self, slices, keys, *rest, original=FusionNetwork.extract):
         counts.append(len(slices) * ("backbone" in keys))
-        return original(self, slices, keys, masks)
+        return original(self, slices, keys, *rest)
 
     monkeypatch.setattr(FusionNetwork, "extract", extract)
     return counts

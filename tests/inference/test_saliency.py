@@ -33,9 +33,10 @@ def test_grad_cam_depends_on_the_weights():
 
 
 def with_lesions(generator, count):
-    """Noise in which every other image has one bright spot. Nothing else tells the class."""
+    """Noise in which every other image has a grey spot. All have a white one elsewhere."""
     images = 0.3 + 0.1 * torch.randn(count, 1, 96, 96, generator=generator)
-    centres = torch.randint(24, 72, (count, 2), generator=generator)
+    centres = torch.randint(40, 80, (count, 2), generator=generator)
+    images[..., 6:20, 6:20] = 1
     for image, (y, x) in zip(images[1::2], centres[1::2], strict=True):
         image[:, y - 4 : y + 4, x - 4 : x + 4] += 0.4
     return images.clamp(0, 1), torch.arange(count) % 2, centres
@@ -43,7 +44,9 @@ def with_lesions(generator, count):
 
 def test_a_trained_cnns_map_peaks_at_the_lesion_and_an_untrained_ones_does_not():
     generator = torch.Generator().manual_seed(0)
-    network = network_of(net=BranchSpec("test_resnet", pretrained=False, scaling="none"))
+    network = network_of(
+        net=BranchSpec("test_resnet", pretrained=False, pooling="stages", stages=[2])
+    )
     images, _, centres = (values[1::2] for values in with_lesions(generator, 40))
 
     def hits():

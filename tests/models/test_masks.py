@@ -105,7 +105,7 @@ def test_masks_move_with_their_slices(seed):
     assert (masks.mean((1, 2, 3)) > 0.3 * LUNGS.mean((1, 2, 3))).all()
     assert not torch.allclose(masks, LUNGS)
     for one, mask in zip(slices, masks, strict=True):
-        # AutoAugment may invert or solarise the slice, but the lungs keep a grey level of their own.
+        # AutoAugment may invert or solarise the slice, but the lungs keep their own grey level.
         inside, outside = one[mask > 0.9], one[mask < 0.1]
         assert abs(inside.median() - outside.median()) > 0.05
         assert ((inside - outside.median()).abs() > 0.02).float().mean() > 0.9

@@ -51,7 +51,7 @@ def test_explicit_class_weights_are_undone_in_the_risks(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model.balance": {"flu": 2}}, "any of: normal, covid"),
+        ({"model.balance": {"flu": 2}}, "any of: non-covid, covid"),
         ({"model.loss.name": "focall"}, "Did you mean focal"),
         ({"model.optimizer.name": "radm"}, "Did you mean radam"),
         ({"model.optimizer.options": {"beta": 1}}, "adam cannot be made"),

@@ -120,8 +120,8 @@ def test_a_table_of_radiomics_features_is_a_branch(tmp_path):
         QUICKEST | {"model": model}, own_data(root), {"run_dir": str(tmp_path / "r")}
     )
     assert metrics_of(run)["features"] == {"radiomics": 31}
-    assert metrics_of(run)["patient"]["auc"]["value"] > 0.9
     scored = covnet.predict(run, root / "labels.csv").scans
+    assert scored["p_covid"].corr(table.filter(like="original_").mean(axis=1)) > 0.9
     tested = pd.read_csv(run / "predictions.csv")
     found = scored.set_index("scan")["p_covid"][[str(root / path) for path in tested["path"]]]
     assert found.tolist() == pytest.approx(tested["p_covid"].tolist(), abs=1e-5)

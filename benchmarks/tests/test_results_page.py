@@ -1,0 +1,24 @@
+import json
+
+import yaml
+
+from benchmarks.results_page import cell, page
+from covnet.cli.arguments import make_parser
+from covnet.config.settings import Settings
+from tests.runs import ROOT
+
+
+def test_every_row_of_the_results_has_valid_settings():
+    plan = yaml.safe_load((ROOT / "benchmarks" / "results.yaml").read_text(encoding="utf-8"))
+    for table in plan["tables"]:
+        for row in table["rows"]:
+            words = cell(table, row, next(iter(table["columns"])))[0].split()
+            args, overrides = make_parser().parse_known_args(words)
+            model = Settings(args.config, overrides).model
+            assert model["backbone"] or model["branches"]
+
+
+def test_the_results_page_shows_the_stored_figures():
+    plan = yaml.safe_load((ROOT / "benchmarks" / "results.yaml").read_text(encoding="utf-8"))
+    figures = json.loads((ROOT / "benchmarks" / "results.json").read_text(encoding="utf-8"))
+    assert (ROOT / "docs" / "results.md").read_text(encoding="utf-8") == page(plan, figures)
