@@ -2,8 +2,10 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from graphlib import TopologicalSorter
 from importlib.metadata import version
 
+import grimp
 import yaml
 
 from covnet.config.recipes import bundled_names
@@ -33,3 +35,9 @@ def test_the_version_is_the_same_everywhere():
 def test_every_dependency_has_a_lower_bound():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert [line for line in project["dependencies"] if ">=" not in line] == []
+
+
+def test_no_two_modules_import_each_other():
+    graph = grimp.build_graph("covnet", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)

@@ -7,6 +7,8 @@ Each is a pure function and a stateless module from grey images ``(B, 1, H, W)``
 from torch import nn
 
 from covnet.descriptors.daisy import DAISY, daisy
+from covnet.descriptors.first_order import FirstOrder, first_order
+from covnet.descriptors.glcm import GLCM, glcm
 from covnet.descriptors.hog import HOG, hog
 from covnet.descriptors.hu import HuMoments, hu_moments
 from covnet.descriptors.lbp import LBP, lbp
@@ -16,6 +18,8 @@ from covnet.descriptors.surf import SURF, surf
 
 DESCRIPTORS: dict[str, type[nn.Module]] = {
     "daisy": DAISY,
+    "first_order": FirstOrder,
+    "glcm": GLCM,
     "hog": HOG,
     "hu": HuMoments,
     "lbp": LBP,
@@ -28,13 +32,17 @@ DESCRIPTORS: dict[str, type[nn.Module]] = {
 __all__ = [
     "DAISY",
     "DESCRIPTORS",
+    "GLCM",
     "HOG",
     "LBP",
     "SFTA",
     "SURF",
+    "FirstOrder",
     "HuMoments",
     "NHr",
     "daisy",
+    "first_order",
+    "glcm",
     "hog",
     "hu_moments",
     "lbp",

@@ -35,6 +35,13 @@ def check_counts(**options: int) -> None:
             raise ValueError(f"{name} must be at least 1, got {value}")
 
 
+def check_levels(levels: int) -> None:
+    """Raise unless there are from 2 to 256 grey levels."""
+    check_counts(levels=levels)
+    if not 2 <= levels <= 256:
+        raise ValueError(f"levels must be from 2 to 256, got {levels}")
+
+
 def check_positive(**options: float) -> None:
     """Raise unless every option is a finite number above 0."""
     for name, value in options.items():

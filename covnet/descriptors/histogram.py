@@ -20,8 +20,9 @@ def histogram(index: Tensor, bins: int, weights: Tensor | None = None) -> Tensor
     flat = index.flatten(1).add_(starts[:, None]).flatten()
     values = None if weights is None else weights.flatten()
     # bincount is the faster, but its length depends on the data, which a compiler cannot trace,
-    # and for which a GPU would make the CPU wait.
-    if not torch.compiler.is_compiling() and flat.device.type == "cpu":
+    # and for which a GPU would make the CPU wait. Nor has it a gradient.
+    is_traced = torch.compiler.is_compiling() or (values is not None and values.requires_grad)
+    if not is_traced and flat.device.type == "cpu":
         sums = torch.bincount(flat, values, minlength=total)
     else:
         # In float64 the order in which a GPU's threads add cannot show in a float32 result.

@@ -14,6 +14,7 @@ from covnet.descriptors.chunks import in_chunks
 from covnet.descriptors.constants import constant
 from covnet.descriptors.histogram import histogram
 from covnet.descriptors.precision import grey_planes
+from covnet.descriptors.regions import shares, with_weights
 from covnet.descriptors.surrogate import with_surrogate
 
 # A neighbour this close to the centre ties with it. The margin is above float32's rounding in
@@ -28,7 +29,15 @@ _MAX_POINTS_COUNTED = 12
 _MAX_POINTS_IN_FLOAT32 = 8
 
 
-def lbp(x: Tensor, points: int = 8, radius: float = 1, *, smooth: bool = False) -> Tensor:
+def lbp(
+    x: Tensor,
+    points: int = 8,
+    radius: float = 1,
+    *,
+    mask: Tensor | None = None,
+    invariant: bool = False,
+    smooth: bool = False,
+) -> Tensor:
     """Compute the share of each uniform local binary pattern.
 
     This is the histogram of ``skimage.feature.local_binary_pattern(..., "nri_uniform")``, summing
@@ -38,10 +47,14 @@ def lbp(x: Tensor, points: int = 8, radius: float = 1, *, smooth: bool = False) 
         x: Images ``(B, 1, H, W)`` in [0, 1].
         points: Neighbours on the circle, from 2 to 24.
         radius: The circle's radius in pixels. Neighbours outside the image are black.
+        mask: ``(B, 1, H, W)`` in [0, 1], which weights each pixel's vote. If it is empty, all
+            shares are 0.
+        invariant: Count a pattern and its rotations as one, as scikit-image's ``"uniform"`` does.
         smooth: Return the smooth form's values too.
 
     Returns:
-        ``(B, points * (points - 1) + 3)``. The last share is that of all non-uniform patterns.
+        ``(B, points * (points - 1) + 3)``, or ``(B, points + 2)`` if invariant. The last share is
+        that of all non-uniform patterns.
 
     Example:
         >>> shares = lbp(torch.zeros(1, 1, 8, 8))
@@ -54,27 +67,46 @@ def lbp(x: Tensor, points: int = 8, radius: float = 1, *, smooth: bool = False) 
 
     hard = partial(_hard_shares, points=points, radius=radius)
     soft = partial(_soft_shares, points=points, radius=radius)
-    pullback = partial(_pullback, points=points, radius=radius)
-    return soft(grey_planes(x)) if smooth else with_surrogate(hard, soft, grey_planes(x), pullback)
+    pullback = partial(_pullback, points=points, radius=radius) if mask is None else None
+    planes = grey_planes(x) if mask is None else with_weights(x, mask)
+    found = soft(planes) if smooth else with_surrogate(hard, soft, planes, pullback)
+    if not invariant:
+        return found
+    runs = found[:, 1:-2].unflatten(1, (points - 1, points)).sum(2)
+    return torch.cat([found[:, :1], runs, found[:, -2:]], 1)
 
 
 class LBP(nn.Module):
     """Map ``(B, 1, H, W)`` to ``(B, points * (points - 1) + 3)`` with :func:`lbp`.
+
+    With ``takes_mask``, a branch gives it its region's mask. Otherwise a branch blackens the rest
+    of the slice, as the papers do.
 
     Example:
         >>> LBP()(torch.rand(2, 1, 32, 32)).shape
         torch.Size([2, 59])
     """
 
-    def __init__(self, points: int = 8, radius: float = 1) -> None:
+    def __init__(
+        self, points: int = 8, radius: float = 1, invariant: bool = False, takes_mask: bool = False
+    ) -> None:
         super().__init__()
         _check_options(points, radius)
         self.points = points
         self.radius = radius
+        self.invariant = invariant
+        self.takes_mask = takes_mask
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Describe each image."""
-        return lbp(x, self.points, self.radius)
+        return lbp(x, self.points, self.radius, mask=mask, invariant=self.invariant)
+
+
+def invariant_codes(planes: Tensor) -> Tensor:
+    """Return each pixel's rotation-invariant code from 0 to 9, for 8 neighbours at radius 1."""
+    ones = {pattern: pattern.bit_count() for pattern in _uniform_patterns(8)}
+    codes = constant([ones.get(pattern, 9) for pattern in range(256)], torch.int32, planes.device)
+    return codes.index_select(0, _patterns(planes, 8, 1).flatten()).view_as(planes)
 
 
 def _check_options(points: int, radius: float) -> None:
@@ -130,17 +162,24 @@ def _patterns(planes: Tensor, points: int, radius: float) -> Tensor:
     return pattern.int()
 
 
+def _apart(planes: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Separate images from the weights that may be stacked on them."""
+    return (planes, None) if planes.ndim == 3 else (planes[:, 0], planes[:, 1])
+
+
 def _hard_shares(planes: Tensor, points: int, radius: float) -> Tensor:
     uniform = constant(_uniform_patterns(points), torch.int32, planes.device)
 
     def count(chunk: Tensor) -> Tensor:
-        patterns = _patterns(chunk, points, radius)
+        images, weights = _apart(chunk)
+        patterns = _patterns(images, points, radius)
+        weights = None if weights is None else weights.double()
         if points <= _MAX_POINTS_COUNTED:
-            return histogram(patterns, 1 << points).index_select(1, uniform)
+            return histogram(patterns, 1 << points, weights).index_select(1, uniform)
         ordered, order = uniform.sort()
         rank = torch.searchsorted(ordered, patterns)
         codes = torch.where(ordered[rank] == patterns, order[rank], len(uniform))
-        return histogram(codes.int(), len(uniform) + 1)[:, :-1]
+        return histogram(codes.int(), len(uniform) + 1, weights)[:, :-1]
 
     return _shares(in_chunks(count, planes), planes)
 
@@ -149,9 +188,11 @@ def _soft_shares(planes: Tensor, points: int, radius: float) -> Tensor:
     """Return the expected shares when each bit is 1 with a sigmoid's probability."""
     # Logarithms are in base 2, whose exponential is the quicker.
     width = _SOFTNESS * math.log(2)
-    logits = [(near - planes).flatten(1) / width for near in _neighbours(planes, points, radius)]
+    images, weights = _apart(planes)
+    logits = [(near - images).flatten(1) / width for near in _neighbours(images, points, radius)]
     # A pattern's log chance is that of all zeros plus the logits of its ones.
     zeros = -softplus(torch.stack(logits), beta=math.log(2)).sum(0)
+    zeros = zeros if weights is None else zeros + weights.detach().flatten(1).log2()
     counts, runs = [zeros.exp2().sum(1)], [zeros] * points
     for length in range(points - 1):
         runs = [run + logits[length - turn] for turn, run in enumerate(runs)]
@@ -231,7 +272,10 @@ def _spread_neighbours(of_neighbours: list[Tensor], radius: float) -> Tensor:
 
 
 def _shares(uniform_counts: Tensor, planes: Tensor) -> Tensor:
-    """Append the count of all other patterns, and divide by the number of pixels."""
-    pixels = planes.shape[1] * planes.shape[2]
-    others = pixels - uniform_counts.sum(1, keepdim=True)
-    return torch.cat([uniform_counts, others], dim=1).to(planes.dtype) / pixels
+    """Append the count of all other patterns, and divide by that of all votes."""
+    weights, counted = _apart(planes)[1], uniform_counts.sum(1, keepdim=True)
+    if weights is None:
+        pixels = planes.shape[1] * planes.shape[2]
+        return torch.cat([uniform_counts, pixels - counted], dim=1).to(planes.dtype) / pixels
+    total = weights.detach().double().sum((1, 2))[:, None]
+    return shares(torch.cat([uniform_counts, total - counted], dim=1)).to(planes.dtype)

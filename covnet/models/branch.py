@@ -15,6 +15,7 @@ from covnet.models import backbones, regions
 from covnet.models.backbones import NormVGG16, Output, SmallCNN
 from covnet.models.clinical import Clinical
 from covnet.models.lesion_map import LesionMap
+from covnet.models.masks import lesion_logits
 from covnet.models.pooling import pool_lesions, pool_stages
 from covnet.models.scaling import Scaler
 from covnet.models.selection import EntropySelection
@@ -142,7 +143,8 @@ class Branch(nn.Module):
         blank, spec = torch.zeros(1, 1, self.size, self.size), self.spec
         with torch.no_grad():
             output = self.run(blank, masks := {"lungs": blank, "suspicion": blank})
-        if isinstance(output, Tensor) and (spec.lung_pooling or spec.pooling == "lesions"):
+        needs_maps = spec.lung_pooling or (spec.pooling == "lesions" and not self.takes_mask)
+        if needs_maps and isinstance(output, Tensor):
             raise CovnetError(
                 f"{self.name} is a descriptor, so it has no maps to pool. Give it `region: lungs` "
                 "or `region: lesions`."
@@ -173,7 +175,10 @@ class Branch(nn.Module):
             return self.extractor.forward(masks["lungs"], masks["suspicion"])
         size, own = (self.size, self.size), {}
         if self.takes_mask:
-            own["mask"] = resize(masks.get("region", torch.ones_like(slices)), size)
+            mask = masks.get("region", torch.ones_like(slices))
+            if self.spec.pooling == "lesions":
+                mask = mask * lesion_logits(masks["suspicion"]).sigmoid().sqrt()
+            own["mask"] = resize(mask, size)
         output: Output = self.extractor(resize(slices, size), **own)
         if self.spec.lung_pooling == "as_seen" and isinstance(output, list):
             seen = resize(slices.detach(), (self.size, self.size))

@@ -3,6 +3,7 @@
 from covnet import registry
 from covnet.data.sets.cc_ccii import CCCCII
 from covnet.data.sets.covid_ct import CovidCT
+from covnet.data.sets.emphysema import Emphysema
 from covnet.data.sets.folder import Folder
 from covnet.data.sets.lesions import Lesions
 from covnet.data.sets.masks import Masks
@@ -16,6 +17,7 @@ registry.add_built_in(
     "dataset",
     cc_ccii=CCCCII,
     covid_ct=CovidCT,
+    emphysema=Emphysema,
     folder=Folder,
     lesions=Lesions,
     masks=Masks,
@@ -29,6 +31,7 @@ registry.add_built_in(
 __all__ = [
     "CCCCII",
     "CovidCT",
+    "Emphysema",
     "Folder",
     "Lesions",
     "Masks",

@@ -1,0 +1,146 @@
+"""Statistics of a region's grey levels, as the IBSI defines them (Zwanenburg et al. 2020)."""
+
+import torch
+from torch import Tensor, nn
+
+from covnet.descriptors.checks import check_images, check_levels
+from covnet.descriptors.regions import (
+    binned,
+    entropy,
+    ratio,
+    root,
+    shares,
+    votes,
+    with_weights,
+    within_masks,
+)
+
+_COMMON = (
+    *("mean", "var", "skew", "kurt", "median", "min", "p10", "p90", "max", "iqr", "range"),
+    *("mad", "rmad", "medad", "cov", "qcod"),
+)
+_OF_HISTOGRAM = (
+    "mode",
+    "entropy",
+    "uniformity",
+    "max_grad",
+    "max_grad_g",
+    "min_grad",
+    "min_grad_g",
+)
+# Pixels within one of so many steps are pooled at their mean, which is quicker than sorting.
+_STEPS = 4096
+_FLAT = 1e-20  # a variance below this is rounding
+
+
+def first_order(x: Tensor, levels: int = 32, *, mask: Tensor | None = None) -> Tensor:
+    """Compute the IBSI's 18 intensity statistics, and its 23 features of the intensity histogram.
+
+    They are exact for images of up to 12 bits. In other images, a pixel counts as if it had moved
+    by up to 1/4096. The statistics have their own gradient, and the histogram's features none.
+
+    Args:
+        x: Images ``(B, 1, H, W)`` in [0, 1].
+        levels: The histogram's number of equal bins from 0 to 1. They are numbered from 1.
+        mask: ``(B, 1, H, W)`` in [0, 1], which weights each pixel's vote.
+
+    Returns:
+        ``(B, 41)``, in the order of ``FirstOrder.names``. Without any vote, all are 0.
+
+    Example:
+        >>> image = torch.tensor([[[[0.25, 0.75], [0.0, 1.0]]]])
+        >>> first_order(image, mask=image.new_tensor([[[[1, 1], [0, 0]]]]))[0, :2]
+        tensor([0.5000, 0.0625])
+    """
+    check_levels(levels)
+    check_images(x, "first_order")
+    stacked = with_weights(x, mask)
+    weights, sums = within_masks(_pooled, stacked).unbind(1)
+    weights, values = weights.detach(), ratio(sums, weights.detach())
+    energy = (weights * values.square()).sum(1)
+    # Rounding must not move a value that lies on the edge of a bin.
+    bins = binned(values.detach() * levels + 1e-9, levels, smooth=False)
+    counts = votes(weights, (bins, levels))
+    numbers = torch.arange(1, levels + 1, device=x.device).double().expand_as(counts)
+    features = [
+        *_statistics(values, weights),
+        *(energy, root(ratio(energy, weights.sum(1)))),
+        *_statistics(numbers, counts),
+        *_of_histogram(numbers, counts),
+    ]
+    return (torch.stack(features, 1) * (weights.sum(1, keepdim=True) > 0)).to(stacked.dtype)
+
+
+class FirstOrder(nn.Module):
+    """Map ``(B, 1, H, W)``, and any mask, to ``(B, 41)`` with :func:`first_order`.
+
+    Example:
+        >>> FirstOrder()(torch.rand(2, 1, 32, 32)).shape
+        torch.Size([2, 41])
+    """
+
+    names = (
+        *(f"stat_{name}" for name in (*_COMMON, "energy", "rms")),
+        *(f"ih_{name}" for name in (*_COMMON, *_OF_HISTOGRAM)),
+    )
+
+    def __init__(self, levels: int = 32) -> None:
+        super().__init__()
+        check_levels(levels)
+        self.levels = levels
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Describe each image."""
+        return first_order(x, self.levels, mask=mask)
+
+
+def _pooled(stacked: Tensor) -> Tensor:
+    """Return the weight, and the weighted sum, of the pixels in each step."""
+    planes, weights = stacked.double().unbind(1)
+    steps = binned(planes.detach() * _STEPS, _STEPS, smooth=False), _STEPS
+    return torch.stack([votes(weights, steps), votes(weights * planes, steps)], 1)
+
+
+def _statistics(values: Tensor, weights: Tensor) -> list[Tensor]:
+    """Describe ``(B, N)`` values with weights. Those that have any weight are in rising order."""
+    below = weights.cumsum(1)
+    total = below[:, -1:]
+
+    def at(rank: Tensor) -> Tensor:
+        passed = (below <= rank) & (below < total)
+        return values.gather(1, passed.sum(1, keepdim=True))
+
+    def percentile(share: float) -> Tensor:
+        rank = share * (total - 1).clamp_min(0)
+        return at(rank.floor()).lerp(at(rank.floor() + 1), rank - rank.floor())
+
+    def mean_of(terms: Tensor, own: Tensor = weights) -> Tensor:
+        return (shares(own) * terms).sum(1, keepdim=True)
+
+    p10, p25, median, p75, p90 = map(percentile, (0.1, 0.25, 0.5, 0.75, 0.9))
+    low, high, mean = at(torch.zeros_like(total)), at(total), mean_of(values)
+    variance = mean_of((values - mean).square())
+    spread = root(variance * (variance > _FLAT))
+    standard = ratio(values - mean, spread)
+    robust = weights * ((values >= p10) & (values <= p90))
+    features = [
+        *(mean, variance, mean_of(standard**3), mean_of(standard**4) - 3 * (spread > 0)),
+        *(median, low, p10, p90, high, p75 - p25, high - low, mean_of((values - mean).abs())),
+        mean_of((values - mean_of(values, robust)).abs(), robust),
+        *(mean_of((values - median).abs()), ratio(spread, mean), ratio(p75 - p25, p75 + p25)),
+    ]
+    return [feature[:, 0] for feature in features]
+
+
+def _of_histogram(numbers: Tensor, counts: Tensor) -> list[Tensor]:
+    """Describe ``(B, levels)`` counts. The histogram ends at the highest level that has any."""
+    highest = (numbers * (counts > 0)).amax(1, keepdim=True).clamp_min(1)
+    before, after = (numbers - 1).clamp_min(1), (numbers + 1).minimum(highest)
+    rise = counts.gather(1, after.long() - 1) - counts.gather(1, before.long() - 1)
+    slopes, beyond = ratio(rise, after - before), numbers > highest
+    rising, falling = (slopes.masked_fill(beyond, end) for end in (-torch.inf, torch.inf))
+    probabilities = shares(counts)
+    return [
+        *(counts.argmax(1) + 1.0, entropy(probabilities), probabilities.square().sum(1)),
+        *(rising.amax(1), rising.argmax(1) + 1.0, falling.amin(1), falling.argmin(1) + 1.0),
+    ]
