@@ -44,6 +44,8 @@ def main() -> None:
     diseased = {"labels": {"covid": "covid", "pneumonia": "pneumonia", "normal": None}}
     pneumonia = {"name": "merged", "sets": {"cc_ccii": sets["cc_ccii"] | diseased}}
     write_config(FOLDER / "pneumonia.yaml", {"data": pneumonia})
+    table = slices_of("emphysema")
+    write_csv(FOLDER / "emphysema_set_aside.csv", table[table["set_aside"]][["file"]])
     sets["cc_ccii"]["labels"] = LABELS
     write_config(FOLDER / "three_sources.yaml", {"data": {"name": "merged", "sets": sets}})
 

@@ -20,6 +20,7 @@ from covnet.evaluation.intervals import Metric
 FLAGSHIP = "--config flagship.yaml"
 RECIPES = {
     "flagship": FLAGSHIP,
+    "its texture alone": f"{FLAGSHIP} --model.backbone=null --model.branches.lesion_map=null",
     "`one_hospital.yaml`": "--config one_hospital.yaml",
     "VGG16 + HOG": "--config vgg16_hog_svm.yaml",
     "flagship, lungs blanked": f"{FLAGSHIP} --model.blank_lungs=true",
@@ -39,14 +40,11 @@ TESTS = {
 }
 ABLATIONS = {
     "flagship": "",
+    "without texture": " --model.branches.texture=null",
     "without the lesion map": " --model.branches.lesion_map=null",
-    "the lesion map alone": " --model.backbone=null --model.branches.lesion_map.weight=1",
+    "the lesion map alone": " --model.backbone=null --model.branches.texture=null"
+    " --model.branches.lesion_map.weight=1",
     "a weak penalty": " --model.head.l2=1e-4",
-    **{
-        f"with {name} of the lesions": f" --model.branches.{name.lower()}.region=lesions"
-        f" --model.branches.{name.lower()}.weight={weight}"
-        for name, weight in (("Hu", 0.05), ("HOG", 0.2), ("LBP", 0.2))
-    },
 }
 DEVELOPMENT = {
     "each source left out": "three_sources.yaml --data.group=source",

@@ -42,6 +42,8 @@ tables:
         settings: --model.branches.hu=null --model.branches.hog.scaling=block
       - name: VGG16 + LBP
         settings: --model.branches.hu=null --model.branches.lbp={}
+      - name: VGG16 + texture
+        settings: --model.branches.hu=null --model.branches.texture={}
   - title: Hu moments beside a frozen CNN
     note: >
       SARS-CoV-2. The paper's split tests on 200 slices.

@@ -1,24 +1,26 @@
-# For scans from one hospital, or diseases that are not opacities: DINOv2 and DenseNet201 see the
-# whole slice, with HOG, into an SVM. It fails at other hospitals; docs/flagship.md says why.
+# For scans from one hospital, or diseases that are not opacities: DINOv2 and texture describe the
+# lungs, into a logistic regression. docs/fusion.md has the reasons.
 model:
   backbone:
     name: vit_small_patch14_dinov2
     frozen: true
-    pooling: stages
-    stages: [3, 5, 7]
-    lung_pooling: true
-    mask: fuzzy
+    region: lung_box
+    mask: unet
+    size: 224
+    pooling: lungs
+    stages: [3, 5, 7, 9]
   branches:
-    densenet:
-      name: densenet201
+    lesions:  # the same pass of DINOv2
+      name: vit_small_patch14_dinov2
       frozen: true
-      pooling: stages
-      stages: [3]
-      lung_pooling: true
-      mask: fuzzy
-      weight: 0.5
-    hog: {weight: 0.2}
+      region: lung_box
+      mask: unet
+      size: 224
+      pooling: lesions
+      stages: [7, 9]
+      weight: 0.25
+    texture: {weight: 0.5}
   head:
-    kind: svm
-    c: 10
-    gamma: 0.25
+    kind: logistic
+data:
+  canvas: {size: 448}  # so that lungs which fill half of a slice keep their fine texture

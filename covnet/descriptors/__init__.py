@@ -15,6 +15,7 @@ from covnet.descriptors.lbp import LBP, lbp
 from covnet.descriptors.nhr import NHr, nhr
 from covnet.descriptors.sfta import SFTA, sfta
 from covnet.descriptors.surf import SURF, surf
+from covnet.descriptors.texture import Texture, texture
 
 DESCRIPTORS: dict[str, type[nn.Module]] = {
     "daisy": DAISY,
@@ -26,6 +27,7 @@ DESCRIPTORS: dict[str, type[nn.Module]] = {
     "nhr": NHr,
     "sfta": SFTA,
     "surf": SURF,
+    "texture": Texture,
 }
 """The built-in modules, under the names by which a recipe asks for them."""
 
@@ -40,6 +42,7 @@ __all__ = [
     "FirstOrder",
     "HuMoments",
     "NHr",
+    "Texture",
     "daisy",
     "first_order",
     "glcm",
@@ -49,4 +52,5 @@ __all__ = [
     "nhr",
     "sfta",
     "surf",
+    "texture",
 ]

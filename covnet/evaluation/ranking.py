@@ -103,7 +103,9 @@ def auc(table: pd.DataFrame, classes: Sequence[str], reason: str) -> Estimate:
     alike = np.array([_alikeness(own, seen) for own, seen in zip(each, sides.min(1), strict=True)])
     # A further patient is positive in the ranking of their own class, and negative in the others.
     is_own = np.eye(len(classes), dtype=bool)[:, -len(areas) :]
-    shares = _EXTREME_WEIGHT / (np.where(is_own, *sides.T) + _EXTREME_WEIGHT)
+    # In a fold with one rival, to lose every pair is no rarer than to be misclassified.
+    weight = max(_EXTREME_WEIGHT, min(len(np.unique(each[0].fold)) / max(sides.min(), 1), 1))
+    shares = weight / (np.where(is_own, *sides.T) + weight)
     degrees = max(len(left_out) - 1, 1)
     variance = degrees * left_out.var() * (stats.t.ppf(0.975, degrees) / stats.norm.ppf(0.975)) ** 2
 
@@ -111,7 +113,7 @@ def auc(table: pd.DataFrame, classes: Sequence[str], reason: str) -> Estimate:
         shifts = (shares * alike * (end - areas)).mean(1)
         kind = np.abs(shifts).argmax()
         rest = 1 - shares[kind].mean()
-        further = rest * shifts[kind] ** 2 / _EXTREME_WEIGHT
+        further = rest * shifts[kind] ** 2 / weight
         # Patients who were seen to rank badly already stand for those who were not.
         spread = np.hypot(rest**2 * variance, further)
         return Extreme(float(areas.mean() + shifts[kind]), float(spread))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from covnet import registry
 from covnet.errors import CovnetError
-from covnet.models.specs import BranchSpec
+from covnet.models.specs import OF_STAGES, BranchSpec
 from covnet.models.weights import load_all, read_state
 from covnet.pretrained import check_timm_name, create_timm
 
@@ -88,7 +88,7 @@ class TorchvisionBackbone(PretrainedCNN):
 
         if spec.pooling in ("flatten", "stages") or spec.options:
             raise ValueError(
-                "it takes no options, and has only its own pooling, lesions and logits"
+                "it takes no options, and has only its own pooling, lungs, lesions or logits"
             )
         # GoogLeNet's weights expect this input transform; its auxiliary heads would lie unused.
         options = {
@@ -111,7 +111,7 @@ class TorchvisionBackbone(PretrainedCNN):
                     f"Download {weights.url} and name it in `weights`."
                 ) from error
         super().__init__(model, weights.transforms().mean, weights.transforms().std)
-        self.last_layer = _LAST_LAYERS[name] if spec.pooling == "lesions" else None
+        self.last_layer = _LAST_LAYERS[name] if spec.pooling in OF_STAGES else None
 
     def forward(self, slices: Tensor) -> Output:
         """Return the model's output, or its last map."""
@@ -169,7 +169,7 @@ def wanted_stages(spec: BranchSpec) -> list[int]:
     """Return the stages of a timm model whose maps a branch pools; none under its own pooling."""
     if spec.columns or not is_timm(name := str(spec.name)):
         return []
-    if spec.pooling in ("stages", "lesions"):
+    if spec.pooling in OF_STAGES:
         stages = spec.stages
     else:
         stages = [-1] if spec.pooling == "avg" or is_flattened(name, spec) else []

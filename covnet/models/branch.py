@@ -16,10 +16,10 @@ from covnet.models.backbones import NormVGG16, Output, SmallCNN
 from covnet.models.clinical import Clinical
 from covnet.models.lesion_map import LesionMap
 from covnet.models.masks import lesion_logits
-from covnet.models.pooling import pool_lesions, pool_stages
+from covnet.models.pooling import pool_lesions, pool_lungs, pool_stages
 from covnet.models.scaling import Scaler
 from covnet.models.selection import EntropySelection
-from covnet.models.specs import LESION_MAP, BranchSpec
+from covnet.models.specs import LESION_MAP, OF_STAGES, BranchSpec
 from covnet.models.weights import branch_state, is_covnets, load_all, read_state
 from covnet.segmentation import CLASSICAL_MASKS
 
@@ -92,7 +92,7 @@ class Branch(nn.Module):
                 count = len(backbones.stage_ends(spec, self.size))
                 self.places = sorted(all_stages.index(range(count)[stage]) for stage in stages)
             # These pass the pooled maps on unchanged, so that Grad-CAM has layers to watch.
-            watched = self.places if spec.pooling in ("stages", "lesions") else ()
+            watched = self.places if spec.pooling in OF_STAGES else ()
             self.taps = nn.ModuleList(nn.Identity() for _ in watched)
             if extractor is None:
                 extractor = _extractor(key, spec, self.size, all_stages or stages)
@@ -143,7 +143,7 @@ class Branch(nn.Module):
         blank, spec = torch.zeros(1, 1, self.size, self.size), self.spec
         with torch.no_grad():
             output = self.run(blank, masks := {"lungs": blank, "suspicion": blank})
-        needs_maps = spec.lung_pooling or (spec.pooling == "lesions" and not self.takes_mask)
+        needs_maps = spec.lung_pooling or (spec.pooling in OF_STAGES[1:] and not self.takes_mask)
         if needs_maps and isinstance(output, Tensor):
             raise CovnetError(
                 f"{self.name} is a descriptor, so it has no maps to pool. Give it `region: lungs` "
@@ -197,6 +197,8 @@ class Branch(nn.Module):
         stages = [tap(output[place]) for tap, place in zip(self.taps, self.places, strict=True)]
         if self.spec.pooling == "lesions":
             return pool_lesions(stages, masks["suspicion"])
+        if self.spec.pooling == "lungs":
+            return pool_lungs(stages, masks["lungs"])
         if self.spec.lung_pooling == "as_seen":
             return pool_stages(stages, output[-1])
         return pool_stages(stages, masks["lungs"] if self.spec.lung_pooling else None)

@@ -34,6 +34,20 @@ def pool_stages(stages: Sequence[Tensor], lungs: Tensor | None = None) -> Tensor
     return torch.cat(pooled, 1)
 
 
+def pool_lungs(stages: Sequence[Tensor], lungs: Tensor) -> Tensor:
+    """Join the mean and standard deviation of (B, C, h, w) maps within (B, 1, H, W) lungs.
+
+    The deviation tells patchy disease from even disease. A slice without a mask counts as all lung.
+    """
+    pooled = []
+    for maps in (stage.float() for stage in stages):
+        weights = resize(lungs, (maps.size(2), maps.size(3))) + 1e-6
+        weights = weights / weights.sum((2, 3), keepdim=True)
+        mean = (maps * weights).sum((2, 3), keepdim=True)
+        pooled += [mean.flatten(1), (((maps - mean).square() * weights).sum((2, 3)) + 1e-12).sqrt()]
+    return torch.cat(pooled, 1)
+
+
 def pool_lesions(stages: Sequence[Tensor], suspicion: Tensor) -> Tensor:
     """Join the means of (B, C, h, w) maps, weighted by the root of each cell's lesion share.
 

@@ -8,8 +8,10 @@ from covnet.errors import CovnetError
 from covnet.imaging import Canvas
 from covnet.segmentation import UNetSpec
 
-Pooling = Literal["auto", "avg", "flatten", "stages", "lesions", "logits"]
+Pooling = Literal["auto", "avg", "flatten", "stages", "lungs", "lesions", "logits"]
 Region = Literal["auto", "slice", "lungs", "lung_box", "lesions", "outside_lungs"]
+OF_STAGES = ("stages", "lungs", "lesions")
+"""The poolings that take several stages."""
 LESION_MAP = "lesion_map"
 
 
@@ -18,9 +20,9 @@ class BranchSpec:
     """A region, a size, an extractor and a scaling.
 
     Args:
-        name: The extractor: a descriptor (hu, hog, lbp, daisy, sfta, surf, nhr), lesion_map,
-            small_cnn, norm_vgg16, googlenet, shufflenet, any timm model, or one that you have
-            registered. By default the branch's own name.
+        name: The extractor: a descriptor (texture, glcm, first_order, hu, hog, lbp, daisy, sfta,
+            surf, nhr), lesion_map, small_cnn, norm_vgg16, googlenet, shufflenet, any timm model,
+            or one that you have registered. By default the branch's own name.
         columns: Make this a branch over these columns of the label table, such as age and sex. A
             `*` stands for any text.
         options: Keyword arguments of the extractor, or of `timm.create_model`.
@@ -30,8 +32,9 @@ class BranchSpec:
         trained_stages: Train only this many of a timm model's last stages, or blocks.
         pooling: How a CNN's last feature map becomes a vector. `auto` flattens for VGG and
             small_cnn, and takes the architecture's own pooling for the rest. `stages` takes the
-            mean and the maximum of several stages of a timm model. `lesions` takes their mean,
-            weighted by the lesion map. `logits` takes a pretrained model's class scores.
+            mean and the maximum of several stages of a timm model, and `lungs` their mean and
+            deviation inside the lungs. `lesions` takes their mean, or weights a descriptor's
+            votes, by the lesion map. `logits` takes a pretrained model's class scores.
         stages: Which stages, or blocks of a transformer, counted from 0 or back from -1.
         lung_pooling: Pool those stages inside the lungs as well. `as_seen` looks for the lungs in
             the branch's own view, as models of format 1 did.
@@ -92,7 +95,7 @@ class BranchSpec:
         if self.region != "slice":
             of_lesions = self.region == "lesions"
             masks["region"] = f"{lesions}/lesions" if of_lesions else f"{self.mask}/lungs"
-        if self.lung_pooling is True:
+        if self.lung_pooling is True or self.pooling == "lungs":
             masks["lungs"] = f"{self.mask}/lungs"
         if self.name == LESION_MAP:
             masks["lungs"] = f"{lesions}/lungs"
@@ -126,13 +129,16 @@ class HeadSpec:
         hidden: fc: the width of each hidden layer.
         dropout: fc: the dropout after each hidden layer.
         l2: fc, logistic and attention: the weight of a penalty on the squared weights. At 0,
-            logistic chooses it by folds of whole patients, and attention takes 1e-3.
+            logistic chooses it and the branches' weights by folds of whole patients, and
+            attention takes 1e-3.
         c: SVMs: the cost of a margin violation.
         gamma: svm: the kernel's gamma, as a multiple of scikit-learn's default. Less is smoother.
         neighbours: knn: the number of neighbours that vote.
         trees: Tree ensembles: the number of trees.
         splits: Tree ensembles: the most splits in a tree. By default 877 for bagging, else 20.
         rate: Boosting: the learning rate.
+        tolerance: logistic: keep a stronger penalty, and the branches' own weights, unless others
+            gain more than this many standard errors. 1 suits a model for other hospitals.
         options: Keyword arguments of your own head.
     """
 
@@ -147,11 +153,16 @@ class HeadSpec:
     splits: int | None = None
     rate: float = 0.1
     options: dict[str, Any] = field(default_factory=dict)
+    tolerance: float = 0.0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.dropout < 1 or self.l2 < 0 or min(self.hidden, default=1) < 1:
+        if (
+            not 0 <= self.dropout < 1
+            or min(self.l2, self.tolerance) < 0
+            or min(self.hidden, default=1) < 1
+        ):
             raise CovnetError(
-                "model.head needs widths above 0, dropout in [0, 1) and l2 of 0 or more."
+                "model.head needs widths above 0, dropout in [0, 1), and l2 and tolerance from 0."
             )
         if min(self.c, self.gamma, self.neighbours, self.trees, self.splits or 1, self.rate) <= 0:
             raise CovnetError(

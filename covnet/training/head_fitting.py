@@ -88,8 +88,9 @@ def fit_head(
         # Each view of a scan is an example of its own.
         owners = np.concatenate([scans["train"] * views + view for view in range(views)])
         taught = labels["train"][scans["train"]] if network.attends else labels["train"]
+        blocks = list(network.feature_counts.values()) if network.is_concatenated else []
         with tempfile.TemporaryFile(dir=folder if folder.is_dir() else None) as file:
-            features = FeatureFile(file, network.width, groups, owners)
+            features = FeatureFile(file, network.width, groups, owners, blocks)
             for view in range(views):
                 for batch in fused("train", view):
                     features.append(batch)

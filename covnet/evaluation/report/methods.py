@@ -25,12 +25,15 @@ def _of_branch(branch: Branch) -> str:
         names = f"{len(spec.columns):,} columns" if many else f"columns {', '.join(spec.columns)}"
         return f"the {names} (missing values from the training set)"
     text = f"{branch.kept:,} {state}{branch.name} features{_REGIONS[spec.region]}"
+    stages = ", ".join(map(str, spec.stages))
     if spec.pooling == "stages":
         over = "the slice and the lungs" if spec.lung_pooling else "the slice"
-        text += f" (the mean and maximum over {over}, at stage {', '.join(map(str, spec.stages))})"
+        text += f" (the mean and maximum over {over}, at stage {stages})"
+    if spec.pooling == "lungs":
+        text += f" (the mean and standard deviation inside the lungs, at stage {stages})"
     if spec.pooling == "lesions":
-        stages = ", ".join(map(str, spec.stages))
-        text += f" (the mean at stage {stages}, weighted by a U-Net's lesion map)"
+        mean = f"the mean at stage {stages}, " * branch.has_weights
+        text += f" ({mean}weighted by a U-Net's lesion map)"
     return text
 
 

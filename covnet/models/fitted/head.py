@@ -1,6 +1,7 @@
 """What all fitted heads share."""
 
 import math
+from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ class FeatureFile:
         width: The number of features.
         groups: The patient, or the hospital, of each row that will be added.
         scans: The scan of each.
+        blocks: The number of features of each branch, if they lie side by side.
     """
 
     def __init__(
@@ -26,9 +28,10 @@ class FeatureFile:
         width: int,
         groups: np.ndarray | None = None,
         scans: np.ndarray | None = None,
+        blocks: Sequence[int] = (),
     ) -> None:
         self.file, self.width, self.rows = file, width, 0
-        self.groups, self.scans = groups, scans
+        self.groups, self.scans, self.blocks = groups, scans, list(blocks) or [width]
 
     def append(self, features: Tensor) -> None:
         """Add (B, width) rows."""

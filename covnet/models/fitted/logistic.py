@@ -1,20 +1,31 @@
-"""Logistic regression, with a penalty that folds of whole patients or hospitals choose."""
+"""Logistic regression, with a penalty and weights that folds of patients or hospitals choose."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from covnet.models.fitted.head import FeatureFile, FittedHead
 
-_PENALTIES = 10.0 ** np.arange(-1, -4.1, -0.5)  # from the strongest to the weakest
-_FOLDS = 5
+_PENALTIES = 10.0 ** np.arange(-1, -5.1, -0.5)  # from the strongest to the weakest
+_FOLDS, _WITHOUT_FOLDS = 5, 3e-3
+_SHRINKING = (0.1**0.5, 0.1, 0.0)  # of a branch's scale, in turn
+_STEPS, _STEPS_FOR_CHOICE = 300, 50
 _MAX_CHOICE_VALUES = 10**7  # the penalty is chosen on at most this many feature values
 _MAX_BATCH_VALUES = 5 * 10**7
 
 Batches = Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]]
 """Yields features with their labels, as often as it is called."""
+
+
+class _Trial(NamedTuple):
+    """Each fold's AUC and solution, under some factors on the features and a penalty."""
+
+    areas: np.ndarray
+    solutions: list[np.ndarray]
+    scale: np.ndarray
+    penalty: float
 
 
 class Logistic(FittedHead):
@@ -29,46 +40,66 @@ class Logistic(FittedHead):
     def fit(self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, seed: int) -> Any:
         """Choose the penalty, then fit to all rows with a bounded number in memory."""
         groups = np.arange(features.rows) if features.groups is None else features.groups
-        penalty = self.spec.l2 or self._choose(features, labels, weights, groups)
+        penalty, scale = self.spec.l2, np.ones(features.width, np.float32)
+        if not penalty:
+            penalty, scale = self._choose(features, labels, weights, groups)
         count = -(-features.rows * features.width // _MAX_BATCH_VALUES)
         parts = np.array_split(np.arange(features.rows), count)
-        whole = [(features.read(), labels)] if count == 1 else None
+        whole = [(features.read() * scale, labels)] if count == 1 else None
 
         def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            yield from whole or ((features.read(rows), labels[rows]) for rows in parts)
+            yield from whole or ((features.read(rows) * scale, labels[rows]) for rows in parts)
 
         solution = _minimise(
             batches, weights, penalty, np.zeros((features.width + 1, self.classes))
         )
-        self._store(coefficients=solution[:-1].T, intercepts=solution[-1], penalty=penalty)
+        self._store(coefficients=solution[:-1].T * scale, intercepts=solution[-1], penalty=penalty)
 
     def _choose(
         self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray
-    ) -> float:
-        """Return the strongest penalty whose AUC on other groups is near the best's.
+    ) -> tuple[float, np.ndarray]:
+        """Return the penalty, and a factor for each feature, with the best AUC on other groups.
 
-        Near means within one standard error. Weaker penalties gain little within a hospital, and
-        lose at others. A loss would punish strong ones for a scale that calibration puts right.
+        A loss would punish strong penalties for a scale that calibration puts right. Weak ones
+        gain within a hospital and lose at others, which is what the `tolerance` is for.
         """
         from sklearn.model_selection import StratifiedGroupKFold
 
         size = min(features.rows, max(_MAX_CHOICE_VALUES // features.width, 1000))
         rows = np.sort(np.random.default_rng(0).permutation(features.rows)[:size])
         x, y, groups = features.read(rows), labels[rows], groups[rows]
-        folds = min(_FOLDS, *(len(np.unique(groups[y == k])) for k in np.unique(y)))
-        if folds < 2:
-            return float(np.median(_PENALTIES))
-        areas = np.zeros((folds, len(_PENALTIES)))
-        splitter = StratifiedGroupKFold(folds, shuffle=True, random_state=0)
-        for fold, (train, test) in enumerate(splitter.split(x, y, groups)):
-            solution = np.zeros((features.width + 1, self.classes))
-            training = [(x[train], y[train])]
-            for at, penalty in enumerate(_PENALTIES):
-                solution = _minimise(training.__iter__, weights, penalty, solution)
-                areas[fold, at] = _mean_auc(x[test] @ solution[:-1] + solution[-1], y[test])
-        best = areas[:, areas.mean(0).argmax()]
-        near = areas.mean(0) >= best.mean() - best.std(ddof=1) / np.sqrt(folds)
-        return float(_PENALTIES[near.argmax()])
+        scale = np.ones(features.width, np.float32)
+        if (count := min(_FOLDS, *(len(np.unique(groups[y == k])) for k in np.unique(y)))) < 2:
+            return _WITHOUT_FOLDS, scale
+        folds = list(StratifiedGroupKFold(count, shuffle=True, random_state=0).split(x, y, groups))
+
+        def tried(scale: np.ndarray, penalty: float, starts: list[np.ndarray]) -> _Trial:
+            trial = _Trial(np.zeros(count), [], scale, penalty)
+            for at, (train, test) in enumerate(folds):
+                training = [(x[train] * scale, y[train])].__iter__
+                found = _minimise(training, weights, penalty, starts[at], _STEPS_FOR_CHOICE)
+                trial.areas[at] = _mean_auc(x[test] * scale @ found[:-1] + found[-1], y[test])
+                trial.solutions.append(found)
+            return trial
+
+        def beats(one: _Trial, other: _Trial) -> bool:
+            error = one.areas.std(ddof=1) / np.sqrt(count)
+            return bool(one.areas.mean() - self.spec.tolerance * error > other.areas.mean())
+
+        path = [tried(scale, _PENALTIES[0], [np.zeros((features.width + 1, self.classes))] * count)]
+        for penalty in _PENALTIES[1:]:
+            path.append(tried(scale, penalty, path[-1].solutions))
+        best = max(path, key=lambda trial: trial.areas.mean())
+        chosen = next(trial for trial in path if not beats(best, trial))
+        # A branch is turned down for as long as that helps, so that it cannot spoil a better one.
+        owners = np.repeat(np.arange(len(features.blocks)), features.blocks)
+        for branch in range(len(features.blocks)):
+            for factor in _SHRINKING if chosen.scale[owners != branch].any() else ():
+                scale = np.where(owners == branch, np.float32(factor), chosen.scale)
+                if not beats(trial := tried(scale, chosen.penalty, chosen.solutions), chosen):
+                    break
+                chosen = trial
+        return float(chosen.penalty), chosen.scale
 
     def scores(self, features: Tensor) -> Tensor:
         """Return the logits."""
@@ -106,7 +137,7 @@ def _loss(
 
 
 def _minimise(
-    batches: Batches, weights: np.ndarray, penalty: float, start: np.ndarray
+    batches: Batches, weights: np.ndarray, penalty: float, start: np.ndarray, steps: int = _STEPS
 ) -> np.ndarray:
     from scipy.optimize import minimize
 
@@ -114,6 +145,6 @@ def _minimise(
         loss, gradient = _loss(batches, weights, penalty, flat.reshape(start.shape))
         return loss, gradient.ravel()
 
-    options = {"maxiter": 300, "ftol": 1e-8}
+    options = {"maxiter": steps, "ftol": 1e-8}
     found = minimize(objective, start.ravel(), jac=True, method="L-BFGS-B", options=options)
     return np.asarray(found.x).reshape(start.shape)
