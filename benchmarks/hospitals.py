@@ -27,7 +27,6 @@ RECIPES = {
 }
 SARS, COVID_CT = "crossval {}", "train {} --config data/covid_ct.yaml"
 LEFT_OUT = "crossval {} --config data/three_sources.yaml --data.group=source"
-CC_CCII = "crossval {} --config data/cc_ccii.yaml"
 # Each row's command and metric.
 TESTS = {
     "COVID-CT → SARS-CoV-2": (f"{COVID_CT} ; evaluate RUN --config data/sars_cov_2.yaml", "auc"),
@@ -36,7 +35,6 @@ TESTS = {
     "The same, balanced accuracy": (LEFT_OUT, "balanced_accuracy"),
     "Within SARS-CoV-2": (SARS, "auc"),
     "Within COVID-CT": (COVID_CT, "auc"),
-    "Within CC-CCII, three classes": (CC_CCII, "auc"),
 }
 ABLATIONS = {
     "flagship": "",

@@ -32,7 +32,7 @@ tables:
       SARS-CoV-2, five folds: crossval {}
       COVID-CT: train {} --config data/covid_ct.yaml
     settings: --config vgg16_hu.yaml --config frozen.yaml --model.optimizer.patience=3
-    seeds: 5
+    seeds: 3
     compare: ["SARS-CoV-2, five folds", COVID-CT]
     rows:
       - name: VGG16

@@ -60,14 +60,19 @@ def glcm(
     check_levels(levels)
     check_counts(distance=distance)
     check_images(x, "GLCM", (distance + 1, distance + 1))
-    hard, soft = (partial(_matrices, levels=levels, distance=distance, smooth=s) for s in (0, 1))
+    hard, soft = (
+        partial(_matrices, levels=levels, distance=distance, smooth=s) for s in (False, True)
+    )
     stacked = with_weights(x, mask)
     # Cutting leaves a margin of one pixel, which a pair further apart may not fit into.
     exact = partial(within_masks, hard) if distance == 1 else hard
     matrices = soft(stacked) if smooth else with_surrogate(exact, soft, stacked)
     matrices = matrices.sum(1, keepdim=True) if merge else matrices
     has_pairs = shares((matrices.sum((2, 3)) > 0).double())
-    features = _features(shares(matrices.flatten(0, 1).flatten(1)), levels)
+    numbers = torch.arange(1, levels + 1, device=x.device).double()
+    highest = (numbers * (matrices.sum((1, 2)) > 0)).amax(1, keepdim=True).clamp_min(1)
+    joint = shares(matrices.flatten(0, 1).flatten(1))
+    features = _features(joint, levels, highest.expand_as(has_pairs).reshape(-1, 1))
     return (features.view(*has_pairs.shape, -1) * has_pairs[..., None]).sum(1).to(stacked.dtype)
 
 
@@ -99,8 +104,8 @@ def _matrices(stacked: Tensor, levels: int, distance: int, smooth: bool) -> Tens
     return torch.stack([pair_votes(bins, levels, weights, *offset) for offset in offsets], 1)
 
 
-def _features(joint: Tensor, levels: int) -> Tensor:
-    """Describe ``(N, levels²)`` probabilities."""
+def _features(joint: Tensor, levels: int, highest: Tensor) -> Tensor:
+    """Describe ``(N, levels²)`` probabilities, given the ``(N, 1)`` highest level of the region."""
     k = torch.arange(levels, dtype=torch.int32, device=joint.device)
     marginal = joint.unflatten(1, (levels, levels)).sum(2)
     by_difference, by_sum = (
@@ -109,7 +114,6 @@ def _features(joint: Tensor, levels: int) -> Tensor:
     )
     gap = k.double()
     level, total = gap + 1, torch.arange(2, 2 * levels + 1, device=joint.device).double()
-    highest = (level * (marginal > 0)).amax(1, keepdim=True).clamp_min(1)
 
     def moment(shares: Tensor, values: Tensor, power: int) -> Tensor:
         return (shares * (values - (shares * values).sum(1, keepdim=True)) ** power).sum(1)

@@ -1,5 +1,6 @@
 """What the descriptors that take a mask share: weighted votes, and bins with a smooth form."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import product
 
@@ -57,7 +58,7 @@ def votes(weights: Tensor, *axes: tuple[Bins, int]) -> Tensor:
             index, length = index.add_(number, alpha=length), length * count
             own = own if share is None else own * share
         sums.append(histogram(index, length, own.double()))
-    return torch.stack(sums).sum(0).unflatten(1, [count for _, count in axes])
+    return torch.stack(sums).sum(0).view(-1, *(count for _, count in axes))
 
 
 def pair_votes(bins: Bins, count: int, weights: Tensor, down: int, across: int) -> Tensor:
@@ -84,7 +85,7 @@ def shares(counts: Tensor) -> Tensor:
 
 def entropy(probabilities: Tensor) -> Tensor:
     """Return the entropy over the last axis, in bits."""
-    return -(probabilities * probabilities.clamp_min(TINY).log()).sum(-1) / 0.6931471805599453
+    return -(probabilities * probabilities.clamp_min(TINY).log()).sum(-1) / math.log(2)
 
 
 def ratio(top: Tensor, bottom: Tensor, otherwise: float = 0.0) -> Tensor:

@@ -3,6 +3,7 @@
 Local binary patterns are counted jointly with the grey level, after Sørensen et al. (2010).
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import combinations_with_replacement, product
@@ -28,6 +29,7 @@ _STEPS = _GREYS**2
 _SOFTNESS = 0.15
 _LEAST_RANGE = 2e-3  # half a grey level
 _BINS_PER_E = 2.2  # of contrast
+_EMPTY = 1e-4  # the share of a step under which rounding could move a quantile across it
 _FLOOR = 1e-6  # under a share, so that its root has a gradient
 
 
@@ -61,7 +63,7 @@ def texture(
     hard, soft = (partial(_shares, size=size, scales=scales, smooth=s) for s in (False, True))
     stacked = with_weights(x, mask)
     found = soft(stacked) if smooth else with_surrogate(partial(in_chunks, hard), soft, stacked)
-    return ((found + _FLOOR).sqrt() - _FLOOR**0.5).to(stacked.dtype)
+    return ((found + _FLOOR).sqrt() - math.sqrt(_FLOOR)).to(stacked.dtype)
 
 
 class Texture(nn.Module):
@@ -181,7 +183,7 @@ def _relative_levels(planes: Tensor, greys: Tensor, smooth: bool) -> Bins:
     below = greys.cumsum(1) - greys
     # Each step counts with its part that lies under the quantile.
     low, middle, high = (
-        ((share - below) / greys.clamp_min(1e-12)).clamp(0, 1).sum(1)[:, None, None] / _STEPS
+        ((share - below) / greys.clamp_min(_EMPTY)).clamp(0, 1).sum(1)[:, None, None] / _STEPS
         for share in (0.25, 0.5, 0.75)
     )
     relative = (planes - middle.to(planes)) / (high - low).clamp_min(1 / _STEPS).to(planes)

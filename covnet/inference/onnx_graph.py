@@ -142,6 +142,7 @@ def _checked(module: _Graph, probes: Tensor, names: list[str], tolerance: float)
                 opset_version=_OPSET,
                 custom_translation_table={torch.ops.aten.asinh.default: _asinh},
                 dynamo=True,
+                optimize=False,  # it takes minutes for texture, and onnxruntime does the same
                 verbose=False,
             )
             assert program is not None

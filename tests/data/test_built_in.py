@@ -12,7 +12,7 @@ import pytest
 from kagglesdk import kaggle_env
 
 from covnet import CovnetError
-from covnet.data.sets import CCCCII, covid_ct
+from covnet.data.sets import CCCCII, Emphysema, covid_ct, emphysema
 from covnet.data.sets.covid_ct import CovidCT
 from covnet.data.sets.mosmed import MosMed
 from covnet.data.sets.sars_cov_2 import SarsCov2
@@ -36,6 +36,13 @@ def published_files(folder):
         "GetDataset": json.dumps({"currentVersionNumber": 1}).encode(),
         "DownloadDataset": zipped(folder, ["COVID", "non-COVID"]),
     }
+    kinds = [
+        f"Emphysema-2f15/Dataset/{n}"
+        for n in ("NORMAL", "PANLOBLER ", "PARASEPTAL", "SENTROASinER ")
+    ]
+    for seed, name in enumerate(kinds):
+        write_images(folder / name, seed, ["1.jpg"])
+    files["emphysema.zip"] = zipped(folder, kinds)
     parts = ["train", "val", "test"]
     for seed, group in enumerate(["COVID", "NonCOVID"]):
         write_images(folder / f"CT_{group}", seed, [f"{group}%{part}.png" for part in parts])
@@ -81,6 +88,7 @@ def host(tmp_path, monkeypatch):
     address = f"http://127.0.0.1:{state.server.server_port}"
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     monkeypatch.setattr(covid_ct, "URL", address + "/")
+    monkeypatch.setattr(emphysema, "URL", address + "/emphysema.zip")
     monkeypatch.setitem(kaggle_env._env_to_endpoint, kaggle_env.KaggleEnv.PROD, address)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("COVNET_DATA", str(tmp_path / "data"))
@@ -89,7 +97,7 @@ def host(tmp_path, monkeypatch):
     state.server.server_close()
 
 
-@pytest.mark.parametrize(("kind", "size"), [(SarsCov2, 3), (CovidCT, 6)])
+@pytest.mark.parametrize(("kind", "size"), [(SarsCov2, 3), (CovidCT, 6), (Emphysema, 4)])
 def test_an_interrupted_download_never_passes_for_a_whole_one(host, tmp_path, kind, size):
     host.cut = True
     with pytest.raises(CovnetError, match="downloading it failed"):
@@ -108,6 +116,10 @@ def test_offline_the_message_says_what_to_put_where(host, tmp_path, kind, hint):
     with pytest.raises(CovnetError, match=hint) as caught:
         kind().listing()
     assert str(tmp_path / "data" / kind.folder) in str(caught.value)
+
+
+def test_emphysemas_classes_have_english_names(host):
+    assert Emphysema().classes == ["centrilobular", "normal", "panlobular", "paraseptal"]
 
 
 def test_covid_ct_keeps_its_split_and_notices_a_missing_file(host):

@@ -9,10 +9,24 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from covnet.descriptors import DESCRIPTORS, chunks, daisy, hog, hu_moments, lbp, nhr, sfta, surf
+from covnet.descriptors import (
+    DESCRIPTORS,
+    chunks,
+    daisy,
+    first_order,
+    glcm,
+    hog,
+    hu_moments,
+    lbp,
+    nhr,
+    sfta,
+    surf,
+    texture,
+)
 from tests.descriptors.images import masked, noise, textures
 
 LENGTHS = {"hu": 7, "hog": 8100, "lbp": 59, "daisy": 9800, "sfta": 21, "surf": 96, "nhr": 128}
+LENGTHS |= {"glcm": 25, "first_order": 41, "texture": 858}
 
 
 @pytest.fixture(params=DESCRIPTORS)
@@ -93,8 +107,11 @@ def test_finite_on_black_constant_and_masked_images(module):
         partial(sfta, smooth=True),
         partial(surf, points=4),
         partial(nhr, size=16),
+        partial(glcm, levels=8, smooth=True),
+        lambda x: first_order(x)[:, :4],
+        partial(texture, size=32, smooth=True),
     ],
-    ids=["hu", "log hu", "hog", "lbp", "daisy", "sfta", "surf", "nhr"],
+    ids=["hu", "log hu", "hog", "lbp", "daisy", "sfta", "surf", "nhr", "glcm", "first", "texture"],
 )
 def test_gradcheck(describe):
     x = 0.1 + 0.8 * textures(2, 44, 47).double() + 0.01 * noise(2, 1, 44, 47)

@@ -33,19 +33,21 @@ def test_grad_cam_depends_on_the_weights():
 
 
 def with_lesions(generator, count):
-    """Noise in which every other image has a grey spot. All have a white one elsewhere."""
-    images = 0.3 + 0.1 * torch.randn(count, 1, 96, 96, generator=generator)
+    """Noise in which every other image has a bright spot. All have a black one too."""
+    images = 0.6 + 0.05 * torch.randn(count, 1, 96, 96, generator=generator)
     centres = torch.randint(40, 80, (count, 2), generator=generator)
-    images[..., 6:20, 6:20] = 1
+    images[..., 6:26, 6:26] = 0
     for image, (y, x) in zip(images[1::2], centres[1::2], strict=True):
-        image[:, y - 4 : y + 4, x - 4 : x + 4] += 0.4
+        image[:, y - 4 : y + 4, x - 4 : x + 4] += 0.25
     return images.clamp(0, 1), torch.arange(count) % 2, centres
 
 
 def test_a_trained_cnns_map_peaks_at_the_lesion_and_an_untrained_ones_does_not():
     generator = torch.Generator().manual_seed(0)
     network = network_of(
-        net=BranchSpec("test_resnet", pretrained=False, pooling="stages", stages=[2])
+        net=BranchSpec(
+            "test_resnet", pretrained=False, pooling="stages", stages=[2], scaling="none"
+        )
     )
     images, _, centres = (values[1::2] for values in with_lesions(generator, 40))
 
@@ -55,7 +57,7 @@ def test_a_trained_cnns_map_peaks_at_the_lesion_and_an_untrained_ones_does_not()
         return ((peaks - centres).abs().amax(1) <= 12).float().mean()
 
     before, optimizer = hits(), torch.optim.Adam(network.parameters(), 3e-3)
-    for _ in range(120):
+    for _ in range(60):
         slices, labels, _ = with_lesions(generator, 8)
         optimizer.zero_grad()
         nn.functional.cross_entropy(network.train()(slices), labels).backward()

@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC, LinearSVC
 
@@ -100,3 +100,20 @@ def test_the_penalty_is_chosen_on_other_patients():
         chosen[name] = head.penalty.item()
     assert chosen["patients"] == pytest.approx(logistic._PENALTIES.max())
     assert chosen["slices"] < chosen["patients"] / 10
+
+
+def test_a_branch_of_noise_does_not_spoil_a_good_one():
+    rng = np.random.default_rng(0)
+    y = np.arange(1120) % 2
+    good = (rng.normal(size=(1120, 40)) + 0.25 * y[:, None]) / 40**0.5
+    x = torch.tensor(np.hstack([good, 3 * rng.normal(size=(1120, 60)) / 60**0.5])).float()
+
+    def area(columns, blocks):
+        features = FeatureFile(io.BytesIO(), columns, blocks=blocks)
+        features.append(x[:120, :columns])
+        head = FITTED_HEADS["logistic"](columns, 2, HeadSpec("logistic"))
+        head.fit(features, y[:120], np.ones(2), seed=0)
+        return roc_auc_score(y[120:], head(x[120:, :columns]).diff()[:, 0])
+
+    alone, fused, plain = area(40, []), area(100, [40, 60]), area(100, [])
+    assert fused > alone - 0.02 > plain
