@@ -20,7 +20,7 @@ import torchvision
 from torch import Tensor, nn
 
 from benchmarks.measure import CPU, hardware, markdown_table, peak_megabytes, seconds
-from covnet.descriptors import DAISY, DESCRIPTORS, HOG, LBP, SFTA, SURF, HuMoments, NHr
+from covnet.descriptors import DAISY, HOG, LBP, SFTA, SURF, HuMoments, NHr
 from tests.descriptors import real_slices, references
 from tests.descriptors.images import textures
 from tests.descriptors.repeatability import quarter_turn
@@ -181,7 +181,8 @@ def main() -> None:
     """Print the tables that the command line asks for."""
     tables = ["speed", "training", "agreement"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=DESCRIPTORS, default=list(DESCRIPTORS))
+    names = list(dict.fromkeys(case.name for case in cases()))
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--threads", type=int, default=1, help="default: 1, as the references use")
     options = parser.parse_args()

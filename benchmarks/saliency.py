@@ -33,7 +33,8 @@ def main() -> None:
     slices, masks = slices[diseased][::EVERY], masks[diseased][::EVERY].flatten(2)
     by_chance = (masks[:, 1].sum(1) / masks[:, 0].sum(1).clamp_min(1)).mean()
     rows = [["a random point of the lungs", "", f"{100 * by_chance:.0f} %"]]
-    for name, recipe in list(RECIPES.items())[:2]:
+    for name in ("flagship", "`one_hospital.yaml`"):
+        recipe = RECIPES[name]
         model = covnet.load(run(COVID_CT.format(recipe)))
         assert isinstance(model, Predictor)
         if model.network.unet is not None:

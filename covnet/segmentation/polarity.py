@@ -8,6 +8,7 @@ from torch import Tensor
 _SIDE = 128
 _MAX_HOLE = 0.04  # of an area: a vessel in a lung is smaller, and a lung in a body is larger
 _LITTLE_AREA = 0.02
+_ALONE = 0.75
 _INVERTED = -0.3
 
 
@@ -37,16 +38,18 @@ def _solid_share(mask: np.ndarray) -> float:
     areas, parents = np.array(list(map(cv2.contourArea, outlines))), links[0, :, 3].astype(int)
     holes = np.zeros_like(areas)
     np.maximum.at(holes, parents[parents >= 0], areas[parents >= 0])
-    inside = np.array(list(map(_may_be_lung, outlines)))
-    return float(areas[(parents < 0) & inside & (holes < _MAX_HOLE * areas)].sum() / mask.size)
+    inside = np.array([line.min() > 0 and line.max() < _SIDE - 1 for line in outlines])
+    solid = areas * ((parents < 0) & inside & (holes < _MAX_HOLE * areas))
+    # Lungs are two, or lie beside the midline. At their tips, the body itself has no large hole.
+    if solid.max() > _ALONE * solid.sum() and _fills_midline(outlines[solid.argmax()]):
+        solid[solid.argmax()] = 0
+    return float(solid.sum() / mask.size)
 
 
-def _may_be_lung(outline: np.ndarray) -> bool:
-    """Say whether an area is clear of the border, and is not a body that fills the midline."""
-    left, top, width, height = cv2.boundingRect(outline)
+def _fills_midline(outline: np.ndarray) -> bool:
+    _, top, _, height = cv2.boundingRect(outline)
     heights = (top + height * quarter / 4 for quarter in (1, 2, 3))
-    is_body = all(cv2.pointPolygonTest(outline, (_SIDE / 2, y), False) > 0 for y in heights)
-    return min(left, top) > 0 and max(left + width, top + height) < _SIDE and not is_body
+    return all(cv2.pointPolygonTest(outline, (_SIDE / 2, y), False) > 0 for y in heights)
 
 
 def _middle(image: np.ndarray) -> float:

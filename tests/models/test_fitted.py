@@ -95,7 +95,7 @@ def test_the_penalty_is_chosen_on_other_patients():
     for name, groups in (("patients", patients), ("slices", None)):
         features = FeatureFile(io.BytesIO(), 40, groups)
         features.append(x)
-        head = FITTED_HEADS["logistic"](1, 2, HeadSpec("logistic"))
+        head = FITTED_HEADS["logistic"](1, 2, HeadSpec("logistic", tolerance=1))
         head.fit(features, patients % 2, np.ones(2), seed=0)
         chosen[name] = head.penalty.item()
     assert chosen["patients"] == pytest.approx(logistic._PENALTIES.max())
@@ -103,17 +103,21 @@ def test_the_penalty_is_chosen_on_other_patients():
 
 
 def test_a_branch_of_noise_does_not_spoil_a_good_one():
-    rng = np.random.default_rng(0)
     y = np.arange(1120) % 2
-    good = (rng.normal(size=(1120, 40)) + 0.25 * y[:, None]) / 40**0.5
-    x = torch.tensor(np.hstack([good, 3 * rng.normal(size=(1120, 60)) / 60**0.5])).float()
 
-    def area(columns, blocks):
+    def area(seed, columns, blocks):
+        rng = np.random.default_rng(seed)
+        good = (rng.normal(size=(1120, 40)) + 0.25 * y[:, None]) / 40**0.5
+        x = torch.tensor(np.hstack([good, 3 * rng.normal(size=(1120, 60)) / 60**0.5])).float()
         features = FeatureFile(io.BytesIO(), columns, blocks=blocks)
         features.append(x[:120, :columns])
         head = FITTED_HEADS["logistic"](columns, 2, HeadSpec("logistic"))
         head.fit(features, y[:120], np.ones(2), seed=0)
         return roc_auc_score(y[120:], head(x[120:, :columns]).diff()[:, 0])
 
-    alone, fused, plain = area(40, []), area(100, [40, 60]), area(100, [])
-    assert fused > alone - 0.02 > plain
+    alone, fused, plain = (
+        np.mean([area(seed, *model) for seed in range(5)])
+        for model in ((40, []), (100, [40, 60]), (100, []))
+    )
+    assert fused > alone - 0.02
+    assert plain < alone - 0.1

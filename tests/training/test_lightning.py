@@ -86,7 +86,7 @@ def test_a_unet_runs_under_a_stock_trainer():
 
 def test_data_and_model_must_agree_on_the_canvas():
     data = Phantoms(**SMALL)
-    with pytest.raises(CovnetError, match="same `canvas`"):
+    with pytest.raises(CovnetError, match=r"canvas is.*intake=data.intake"):
         Trainer().fit(Classifier(data.classes, branches={"hu": BranchSpec()}), data)
 
 

@@ -10,7 +10,7 @@ from covnet.models.fitted.head import FeatureFile, FittedHead
 
 _PENALTIES = 10.0 ** np.arange(-1, -5.1, -0.5)  # from the strongest to the weakest
 _FOLDS, _WITHOUT_FOLDS = 5, 3e-3
-_SHRINKING = (0.1**0.5, 0.1, 0.0)  # of a branch's scale, in turn
+_SHRINKING = (0.3, 0.03)  # of a branch's scale
 _STEPS, _STEPS_FOR_CHOICE = 300, 50
 _MAX_CHOICE_VALUES = 10**7  # the penalty is chosen on at most this many feature values
 _MAX_BATCH_VALUES = 5 * 10**7
@@ -86,19 +86,27 @@ class Logistic(FittedHead):
             error = one.areas.std(ddof=1) / np.sqrt(count)
             return bool(one.areas.mean() - self.spec.tolerance * error > other.areas.mean())
 
-        path = [tried(scale, _PENALTIES[0], [np.zeros((features.width + 1, self.classes))] * count)]
-        for penalty in _PENALTIES[1:]:
-            path.append(tried(scale, penalty, path[-1].solutions))
-        best = max(path, key=lambda trial: trial.areas.mean())
-        chosen = next(trial for trial in path if not beats(best, trial))
-        # A branch is turned down for as long as that helps, so that it cannot spoil a better one.
+        def with_best_penalty(scale: np.ndarray) -> _Trial:
+            starts, path = [np.zeros((features.width + 1, self.classes))] * count, list[_Trial]()
+            for penalty in _PENALTIES:
+                path.append(tried(scale, penalty, path[-1].solutions if path else starts))
+            best = max(path, key=lambda trial: trial.areas.mean())
+            return next(trial for trial in path if not beats(best, trial))
+
+        chosen = first = with_best_penalty(scale)
+        # A branch is turned down where that helps, so that it cannot spoil a better one.
         owners = np.repeat(np.arange(len(features.blocks)), features.blocks)
-        for branch in range(len(features.blocks)):
-            for factor in _SHRINKING if chosen.scale[owners != branch].any() else ():
-                scale = np.where(owners == branch, np.float32(factor), chosen.scale)
-                if not beats(trial := tried(scale, chosen.penalty, chosen.solutions), chosen):
-                    break
-                chosen = trial
+        for _ in range(len(features.blocks) - 1):
+            trials = [
+                tried(scale, chosen.penalty, chosen.solutions)
+                for branch in np.unique(owners[chosen.scale == 1])
+                for factor in _SHRINKING
+                for scale in [np.where(owners == branch, np.float32(factor), chosen.scale)]
+            ]
+            if not beats(best := max(trials, key=lambda trial: trial.areas.mean()), chosen):
+                break
+            chosen = best
+        chosen = chosen if chosen is first else with_best_penalty(chosen.scale)
         return float(chosen.penalty), chosen.scale
 
     def scores(self, features: Tensor) -> Tensor:
