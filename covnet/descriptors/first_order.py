@@ -141,6 +141,11 @@ def _of_histogram(numbers: Tensor, counts: Tensor) -> list[Tensor]:
     rising, falling = (slopes.masked_fill(beyond, end) for end in (-torch.inf, torch.inf))
     probabilities = shares(counts)
     return [
-        *(counts.argmax(1) + 1.0, entropy(probabilities), probabilities.square().sum(1)),
-        *(rising.amax(1), rising.argmax(1) + 1.0, falling.amin(1), falling.argmin(1) + 1.0),
+        *(counts.argmax(1).double() + 1, entropy(probabilities), probabilities.square().sum(1)),
+        *(
+            rising.amax(1),
+            rising.argmax(1).double() + 1,
+            falling.amin(1),
+            falling.argmin(1).double() + 1,
+        ),
     ]

@@ -120,7 +120,7 @@ def _plain_causes(network: FusionNetwork, key: str) -> Iterator[str]:
     if "unet/field" in spec.masks.values():
         yield "the outline around the lungs is computed outside torch"
     if "unet" in sources and network.spec.unet_scout is None:
-        yield "its U-Net's masks are cleaned outside torch. Train it with the built-in segmenter"
+        yield "its U-Net's masks are cleaned outside torch. Train it again, with augmentation"
 
 
 class _Failure(Exception):

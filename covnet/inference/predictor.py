@@ -102,8 +102,9 @@ class Predictor(nn.Module):
     ) -> Output:
         """Return what every network's `classify` gives, with the networks along a second axis."""
         masks = masks or self.network.masks(slices)
-        missing = [key for key in self.common_branches if key not in known]
-        known = {**known, **self.network.extract(slices, missing, masks)}
+        if self.networks[1:]:  # one pass serves all folds
+            missing = [key for key in self.common_branches if key not in known]
+            known = {**known, **self.network.extract(slices, missing, masks)}
         outputs = (
             net.classify(slices, masks if net.masks is self.network.masks else {}, known, columns)
             for net in self.networks

@@ -9,6 +9,7 @@ _SIDE = 128
 _MAX_HOLE = 0.04  # of an area: a vessel in a lung is smaller, and a lung in a body is larger
 _LITTLE_AREA = 0.02
 _ALONE = 0.75
+_SIDEWAYS = 0.8
 _INVERTED = -0.3
 
 
@@ -20,7 +21,15 @@ def is_inverted(slices: Tensor) -> bool:
     """
     small = F.interpolate(slices.float(), (_SIDE, _SIDE), mode="area")[:, 0]
     images = (small * 255).round().byte().cpu().numpy()
-    return bool(np.median([_innermost(one) + _middle(one) for one in images]) < _INVERTED)
+    return bool(
+        np.median([_innermost(one) + _middle(one) for one in map(_upright, images)]) < _INVERTED
+    )
+
+
+def _upright(image: np.ndarray) -> np.ndarray:
+    """Turn an image that lies on its side. A chest is most symmetric from left to right."""
+    across, down = (cv2.absdiff(image, cv2.flip(image, axis)).mean() for axis in (1, 0))
+    return np.ascontiguousarray(image.T) if down < _SIDEWAYS * across else image
 
 
 def _innermost(image: np.ndarray) -> float:

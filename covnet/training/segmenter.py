@@ -42,7 +42,9 @@ class Segmenter(Task):
         start: Masker | None = None,
     ) -> None:
         side = intake.canvas.size
-        model = start or Masker(_new_unet(unet), Canvas(side), side, intake.hu_window)
+        # It trains on crops, and only augmentation shows it the body that a first look sees.
+        scout = side if augment else None
+        model = start or Masker(_new_unet(unet), Canvas(side), scout, intake.hu_window)
         super().__init__(model, optimizer, MaskAugmentation() if augment else None)
         self.is_pretrained = unet.encoder is not None and (unet.pretrained or bool(unet.weights))
 

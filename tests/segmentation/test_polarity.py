@@ -13,7 +13,7 @@ def test_an_inverted_chest_is_refused(size, count):
         slices = torch.from_numpy(levels)[:, None] / 255
         assert unsuitable(slices) is None
         assert "inverted" in unsuitable(1 - slices)
-        assert size < 64 or "inverted" not in str(unsuitable(slices.mT))
+        assert "inverted" not in str(unsuitable(slices.mT))
 
 
 @pytest.mark.parametrize("name", ["sars-cov-2", "cc-ccii", "covid-ct/Images-processed"])

@@ -20,8 +20,8 @@ from covnet.imaging import ReadOptions, find_scans, read_scan, read_thinned
 from covnet.imaging.dicom import series
 from covnet.imaging.thinning import spaced
 from covnet.models import FusionNetwork
+from covnet.models.fitted.svm import KernelSVM
 from covnet.runs import first_pass
-from covnet.training import head_fitting
 from tests.runs import ROOT, TINY, contents, own_data, phantom_hu
 from tests.scans import chest_hu, write_dicom, write_nifti
 
@@ -110,10 +110,10 @@ def test_a_step_of_zero_takes_every_slice_and_stays_with_the_model(hospital, tmp
 
 def test_a_run_of_format_1_keeps_taking_every_slice(tmp_path):
     stored = ROOT / "tests/fixtures/format-1"
-    assert covnet.load(stored / "run").slice_step == 0
+    assert covnet.load(stored / "run").intake.slice_step == 0
     run = shutil.copytree(stored / "run", tmp_path / "run")
     covnet.resume(run, {"data.root": stored / "scans", "trainer.max_epochs": 4})
-    assert covnet.load(run / "last.ckpt").slice_step == 0
+    assert covnet.load(run / "last.ckpt").intake.slice_step == 0
     assert read_config(run / "config.yaml")["data"]["slice_step"] == 0
 
 
@@ -167,14 +167,14 @@ def test_what_headers_show_is_refused_before_any_pixel(
 
 
 @pytest.mark.usefixtures("as_long")
-@pytest.mark.parametrize("limit", ["COVNET_CACHE_GB", "RBF SVM"])
+@pytest.mark.parametrize("limit", ["COVNET_CACHE_GB", "svm head"])
 def test_what_will_not_fit_is_refused_after_the_first_scans(limit, hospital, tmp_path, monkeypatch):
     decoded, decode = [], SliceStore._decode
     monkeypatch.setattr(
         SliceStore, "_decode", lambda s, item: decoded.append(item) or decode(s, item)
     )
-    if limit == "RBF SVM":
-        monkeypatch.setattr(head_fitting, "_MAX_KERNEL_SAMPLES", 10)
+    if limit == "svm head":
+        monkeypatch.setattr(KernelSVM, "max_examples", 10)
     else:
         monkeypatch.setenv("COVNET_CACHE_GB", "1e-4")
     with pytest.raises(CovnetError, match=limit):

@@ -40,6 +40,7 @@ def test_a_run_writes_its_files(trained):
     files = {"config.yaml", "split.csv", "best.ckpt", "last.ckpt", "predictions.csv", "scans.csv"}
     assert {path.name for path in contents(trained)} == files | {
         "metrics.json",
+        "roster.zip",
         "cases.html",
         "patients.csv",
         *("characteristics.csv", "flow.csv", "results.csv", "methods.txt", "learning.svg"),
@@ -88,10 +89,10 @@ def test_every_recipe_trains_saves_loads_and_predicts(recipe, tmp_path):
     small = {"data": TINY["data"], "trainer": {"max_epochs": 1, "limit_train_batches": 1}}
     small["report"] = {"audit": False, "errors": 1}
     part = "unet" if "unet" in model else "backbone"
-    overrides = {f"model.{part}.pretrained": False, "data.canvas.size": 80, "run_dir": tmp_path}
-    overrides |= SMALLER.get(model[part].get("name"), {})
-    if "densenet" in model.get("branches", {}):
-        overrides["model.branches.densenet.pretrained"] = False
+    overrides = {"data.canvas.size": 80, "run_dir": tmp_path}
+    overrides |= {f"model.branches.{key}.pretrained": False for key in model.get("branches", {})}
+    if part in model:
+        overrides |= {f"model.{part}.pretrained": False, **SMALLER.get(model[part].get("name"), {})}
     logits = covnet.load(covnet.train(recipe, small, overrides=overrides))(torch.rand(3, 1, 50, 70))
     assert logits.shape[:2] == (3, 2)
     assert logits.isfinite().all()
@@ -130,6 +131,7 @@ def test_a_sweep_run_leaves_the_test_part_untouched(tmp_path):
     assert pd.read_csv(run / "validation/predictions.csv")["path"].tolist() == tested
     assert {path.name for path in run.iterdir()} - {".lock"} == {
         "validation",
+        "roster.zip",
         "config.yaml",
         "split.csv",
         "best.ckpt",
