@@ -19,8 +19,9 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from benchmarks.measure import CPU, hardware, markdown_table, peak_megabytes, seconds
-from covnet.descriptors import DAISY, HOG, LBP, SFTA, SURF, HuMoments, NHr
+from benchmarks.measure import hardware, markdown_table, peak_megabytes, seconds
+from covnet.descriptors import DAISY, HOG, LBP, SFTA, SURF, HuMoments, NHr, Texture
+from covnet.inference.runtime import Runtime
 from tests.descriptors import real_slices, references
 from tests.descriptors.images import textures
 from tests.descriptors.repeatability import quarter_turn
@@ -135,7 +136,7 @@ def speed_row(case: Case, batch: Tensor, device: torch.device) -> list[str]:
 
 
 def training_table(batch: Tensor, device: torch.device) -> str:
-    """Set Hu, HOG and LBP against a ResNet50 training step with random weights.
+    """Set some descriptors against a ResNet50 training step with random weights.
 
     They are timed apart, as their cost is less than the step's own variation.
     """
@@ -155,10 +156,11 @@ def training_table(batch: Tensor, device: torch.device) -> str:
     works = {
         "Hu, HOG and LBP": lambda: [module(x) for module in modules],
         "the same, with a gradient for the images": partial(forward_and_backward, modules, x),
+        "texture": partial(Texture(), x, (x < 0.5).float()),
     }
     times = {"ResNet50 training step, float32": step}
     times |= {label: seconds(work, device) for label, work in works.items()}
-    rows = [(label, f"{1e3 * t:.0f}", f"{100 * t / step:.1f} %") for label, t in times.items()]
+    rows = [(label, f"{1e3 * t:.1f}", f"{100 * t / step:.1f} %") for label, t in times.items()]
     return markdown_table(["work", "ms", "share of the step"], rows)
 
 
@@ -185,6 +187,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--threads", type=int, default=1, help="default: 1, as the references use")
+    parser.add_argument("--accelerator", default="auto", help="auto, cpu or gpu")
     options = parser.parse_args()
 
     torch.set_num_threads(options.threads)
@@ -200,15 +203,15 @@ def main() -> None:
         batch = textures(BATCH, SIZE, SIZE, blur=3)
     source = "real slices" if root else "generated textures"
 
-    for device in [CPU, torch.device("cuda")] if torch.cuda.is_available() else [CPU]:
-        print(f"{hardware(device)}; {len(batch)} {source} at {SIZE}²\n", flush=True)
-        if "speed" in options.tables:
-            header = ["descriptor", "forward, ms", "reference, ms", "speed-up", "peer, ms"]
-            header += ["with backward, ms", "peak MB, forward / with backward", "reference's MB"]
-            rows = [speed_row(case, batch, device) for case in cases() if case.name in options.only]
-            print(markdown_table(header, rows), end="\n\n", flush=True)
-        if "training" in options.tables:
-            print(training_table(batch, device), end="\n\n", flush=True)
+    device = Runtime.choose(options.accelerator).device
+    print(f"{hardware(device)}; {len(batch)} {source} at {SIZE}²\n", flush=True)
+    if "speed" in options.tables:
+        header = ["descriptor", "forward, ms", "reference, ms", "speed-up", "peer, ms"]
+        header += ["with backward, ms", "peak MB, forward / with backward", "reference's MB"]
+        rows = [speed_row(case, batch, device) for case in cases() if case.name in options.only]
+        print(markdown_table(header, rows), end="\n\n", flush=True)
+    if "training" in options.tables:
+        print(training_table(batch, device), end="\n\n", flush=True)
     if "agreement" in options.tables:
         print(agreement_table(Path(root), options.only) if root else "Agreement needs COVNET_DATA.")
 

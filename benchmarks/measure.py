@@ -16,7 +16,7 @@ import torch
 CPU = torch.device("cpu")
 
 
-def seconds(work: Callable[[], object], device: torch.device = CPU, budget: float = 1.0) -> float:
+def seconds(work: Callable[[], object], device: torch.device = CPU, budget: float = 0.3) -> float:
     """Return the median wall time of ``work``, repeated for about ``budget`` seconds.
 
     A first run warms up, and does not count.

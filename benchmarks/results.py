@@ -17,8 +17,9 @@ import yaml
 
 import covnet
 from benchmarks.measure import CPU, hardware
-from benchmarks.results_page import METRICS, Measured, Table, cell, comparisons, needs_gpu, page
+from benchmarks.results_page import METRICS, Measured, Table, cell, comparisons, page
 from covnet import cli
+from covnet.evaluation.results import Results
 from covnet.storage.atomic import write_text
 from covnet.storage.cache import digest
 
@@ -30,13 +31,18 @@ RUNS = Path("runs", "results")
 def run(command: str) -> Path:
     """Run or continue a command unless it has finished, and return its folder.
 
-    After ` ; ` a second command can follow, in which `RUN` is the first one's folder.
+    After ` ; ` a second command can follow, in which `RUN` is the first one's folder. Or a stage
+    of the first can follow, such as `stage-cnn`.
     """
     earlier, _, last = command.rpartition(" ; ")
     words = [os.path.expandvars(word) for word in last.split()]
     named = [Path(word.partition("=")[2]) for word in words if word.startswith("--run_dir=")]
     folder = named[0] if named else RUNS / digest(command)[:8]
     if (folder / "metrics.json").exists():
+        return folder
+    if last.startswith("stage-"):
+        stages = [Results.read(path) for path in sorted(run(earlier).rglob(last))]
+        (Results.joined(stages) if stages[1:] else stages[0]).write(folder)
         return folder
     words += ["--report.audit=false", "--report.errors=0"]
     if earlier:
@@ -59,7 +65,7 @@ def measure(table: Table, measured: Measured, only: str) -> Iterator[None]:
         for command in cell(table, row, column):
             if command in measured or not re.search(only, command):
                 continue
-            if needs_gpu(row, column) and device == CPU:
+            if row.get("gpu") and device == CPU:
                 continue
             for first in table.get("first", []):
                 run(first)

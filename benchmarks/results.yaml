@@ -81,10 +81,6 @@ tables:
     columns: *five_folds
     settings: --config vgg16_hu.yaml
     rows:
-      - name: VGG16 + Hu, two epochs
-        settings: --trainer.max_epochs=2
-        published: 93.0
-        gpu: ["ours, by patient"]
       - name: VGG16 + Hu
         published: 93.0
         gpu: true
@@ -166,10 +162,8 @@ tables:
         published: 97.81
         gpu: true
       - name: ResNet50
-        settings: --model.backbone.name=resnet50
+        settings: --model.backbone.name=resnet50.tv_in1k
         gpu: true
-      - name: ResNet50, one epoch
-        settings: --model.backbone.name=resnet50 --trainer.max_epochs=1
   - title: COV-CAF
     note: >
       SARS-CoV-2. The paper gives its handcrafted rows for MosMed's four grades only, so those
@@ -186,6 +180,10 @@ tables:
       - name: HOG + DAISY
         settings: --model.backbone=null --model.pretrain=null
         published: 85.57
+      - name: Norm-VGG16
+        stage: stage-cnn
+        published: 96.39
+        gpu: true
       - name: Norm-VGG16 + HOG + DAISY
         published: 97.59
         gpu: true

@@ -17,12 +17,8 @@ def cell(table: Table, row: Row, column: str) -> list[str]:
     """Return a cell's command, or one for each seed."""
     settings = f"{table.get('settings', '')} {row.get('settings', '')}".strip()
     seeds = [f" --seed_everything={seed}" for seed in range(table.get("seeds", 0))] or [""]
-    return [table["columns"][column].replace("{}", settings + seed) for seed in seeds]
-
-
-def needs_gpu(row: Row, column: str) -> bool:
-    """Say whether a cell would take a CPU too long. A row's `gpu` is true, or lists columns."""
-    return row.get("gpu") is True or column in row.get("gpu", [])
+    stage = f" ; {row['stage']}" if "stage" in row else ""
+    return [table["columns"][column].replace("{}", settings + seed) + stage for seed in seeds]
 
 
 def comparisons(table: Table) -> dict[str, dict[str, list[str]]]:
@@ -37,7 +33,7 @@ def comparisons(table: Table) -> dict[str, dict[str, list[str]]]:
 def _text(table: Table, row: Row, column: str, measured: Measured) -> str:
     commands = cell(table, row, column)
     if not all(command in measured for command in commands):
-        return "needs a GPU" if needs_gpu(row, column) else "not run"
+        return "needs a GPU" if row.get("gpu") else "not run"
     if len(commands) == 1:
         return " / ".join(metric_text(measured[commands[0]][name]) for name in METRICS)
     values = ([measured[command][name]["value"] for command in commands] for name in METRICS)
@@ -79,7 +75,11 @@ def _commands(table: Table) -> str:
     shown = [f"covnet {first}" for first in table.get("first", [])]
     for column in table["columns"]:
         shown.append(f"covnet {cell(table, {'settings': 'OVERRIDES'}, column)[0]}")
-    rows = [(r["name"], f"`{r['settings']}`" if "settings" in r else "none") for r in table["rows"]]
+    rows = [
+        (row["name"], f"`{row['settings']}`" if "settings" in row else "none")
+        for row in table["rows"]
+        if "stage" not in row
+    ]
     parts = ["\n".join(["```", *shown, "```"]), markdown_table(["model", "OVERRIDES"], rows)]
     return "\n\n".join(["<details><summary>Commands</summary>", *parts, "</details>"])
 

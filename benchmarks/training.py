@@ -3,6 +3,7 @@
 Both train the same backbone at 224² with Adam, in the same precision and memory layout. The bare
 loop reuses one batch that already lies on the device. covnet loads and augments its slices, adds Hu
 moments, logs to W&B and writes its checkpoints. Neither counts its first epoch, or validation.
+Further arguments are covnet's settings, such as --model.compile=true.
 """
 
 import argparse
@@ -53,7 +54,9 @@ class Stopwatch(Callback):
         self.started += now() - self.paused
 
 
-def with_covnet(backbone: str, people: int, epochs: int, folder: Path) -> tuple[float, float]:
+def with_covnet(
+    backbone: str, people: int, epochs: int, folder: Path, overrides: list[str]
+) -> tuple[float, float]:
     """Return covnet's slices per second, and its peak GPU megabytes."""
     from covnet.runs import run
 
@@ -63,8 +66,9 @@ def with_covnet(backbone: str, people: int, epochs: int, folder: Path) -> tuple[
         "model.backbone": {"name": backbone, "pretrained": False},
         "data": {"name": "phantoms", "people": people, "batch_size": BATCH},
         "trainer.max_epochs": epochs,
+        "test": False,
     }
-    covnet.train("vgg16_hu.yaml", settings, overrides={"run_dir": folder, "test": False})
+    covnet.train("vgg16_hu.yaml", settings, overrides=[f"--run_dir={folder}", *overrides])
     return statistics.median(watch.speeds[1:]), torch.cuda.max_memory_allocated() / 1e6
 
 
@@ -97,13 +101,13 @@ def main() -> None:
     parser.add_argument("--backbone", default="resnet18")
     parser.add_argument("--people", type=int, default=400 if on_gpu else 50, help="8 slices each")
     parser.add_argument("--epochs", type=int, default=4)
-    args = parser.parse_args()
+    args, overrides = parser.parse_known_args()
     with scratch() as folder:
         steps = args.people * 8 * 2 // 3 // BATCH
         results = {
             "bare loop": in_fresh_process(bare, args.backbone, steps, args.epochs),
             "covnet, with Hu": in_fresh_process(
-                with_covnet, args.backbone, args.people, args.epochs, folder / "run"
+                with_covnet, args.backbone, args.people, args.epochs, folder / "run", overrides
             ),
         }
     reference = results["bare loop"][0][0]

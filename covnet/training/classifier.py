@@ -59,6 +59,7 @@ class Classifier(Task):
         optimizer: How the weights are trained.
         fusion: What joins the branches' features: concat, gated, or one that you have registered.
         loss: What training minimises.
+        compile: Run the backbones that are trained through `torch.compile`.
         intake: How scans are read and their slices chosen.
         start: A trained model to go on with, in place of a new one.
     """
@@ -83,6 +84,7 @@ class Classifier(Task):
         fusion: str = "concat",
         loss: Loss = Loss(),
         *,
+        compile: bool = False,
         intake: Intake = Intake(),
         start: Predictor | None = None,
     ) -> None:
@@ -103,7 +105,7 @@ class Classifier(Task):
             masker = _masker(segmenter) if segmenter and needs_unet else None
             spec = NetworkSpec(list(classes), specs, intake.canvas, head, window, fusion=fusion)
             start = Predictor(FusionNetwork(spec, masker), intake=intake)
-        super().__init__(start, optimizer, augmentation.build() if augmentation else None)
+        super().__init__(start, optimizer, augmentation.build() if augmentation else None, compile)
         if start.network.is_fitted and loss != Loss():
             raise CovnetError(
                 f"The {head.kind} head is fitted by a loss of its own, so model.loss would have no "
@@ -268,6 +270,10 @@ class Classifier(Task):
             scores["balanced_accuracy"] = multiclass_accuracy(torch.tensor(called), *truth, "macro")
             scores["auc"] = multiclass_auroc(torch.tensor(risks), *truth)
         return {name: value.item() for name, value in scores.items()}
+
+    def networks(self) -> list[nn.Module]:
+        """Return the extractors that learn."""
+        return [own.extractor for own in self.model.network.branches.values() if own.learns]
 
     def own_rates(self) -> Iterator[tuple[nn.Module, dict[str, float]]]:
         """Yield the pretrained backbones and the window."""

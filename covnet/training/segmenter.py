@@ -24,6 +24,7 @@ class Segmenter(Task):
         unet: Its architecture.
         augment: Turn, zoom, warp, blur and re-window the training slices at random.
         optimizer: How the weights are trained.
+        compile: Run the U-Net through `torch.compile`.
         intake: Its canvas and its window of Hounsfield units.
         start: A trained model to go on with, in place of a new one.
     """
@@ -38,6 +39,7 @@ class Segmenter(Task):
         augment: bool = True,
         optimizer: Optimization = Optimization(),
         *,
+        compile: bool = False,
         intake: Intake = Intake(),
         start: Masker | None = None,
     ) -> None:
@@ -45,7 +47,7 @@ class Segmenter(Task):
         # It trains on crops, and only augmentation shows it the body that a first look sees.
         scout = side if augment else None
         model = start or Masker(_new_unet(unet), Canvas(side), scout, intake.hu_window)
-        super().__init__(model, optimizer, MaskAugmentation() if augment else None)
+        super().__init__(model, optimizer, MaskAugmentation() if augment else None, compile)
         self.is_pretrained = unet.encoder is not None and (unet.pretrained or bool(unet.weights))
 
     def _truth(self, batch: Batch) -> Tensor:
@@ -73,6 +75,10 @@ class Segmenter(Task):
         """Return Dice over all pixels."""
         shared, sizes = (each.sum(0) for each in values)
         return dict(zip(self.metrics, (shared / sizes.clip(min=1)).tolist(), strict=True))
+
+    def networks(self) -> list[nn.Module]:
+        """Return the U-Net."""
+        return [self.model.unet]
 
     def own_rates(self) -> Iterator[tuple[nn.Module, dict[str, float]]]:
         """Yield a pretrained encoder."""

@@ -45,13 +45,15 @@ class Task(LightningModule):
     metrics: tuple[str, ...]
     """What `score` gives."""
 
-    def __init__(self, model: Model, optimizer: Optimization, augment: Augment | None) -> None:
+    def __init__(
+        self, model: Model, optimizer: Optimization, augment: Augment | None, compile: bool
+    ) -> None:
         super().__init__()
         known = [f"val/{name}" for name in ("loss", *self.metrics)]
         if optimizer.monitor not in known:
             raise CovnetError(f"model.optimizer.monitor is one of: {', '.join(known)}.")
         optimizer.optimizer([{"params": [torch.zeros(1, 1)]}], fused=False)  # refuses bad settings
-        self.model, self.optimization = model.train(), optimizer
+        self.model, self.optimization, self._compiles = model.train(), optimizer, compile
         # Within a tuple, kornia's modules stay out of the checkpoint and keep their mode.
         self._augment = (augment,)
         self.seed = torch.initial_seed() % 2**32
@@ -103,6 +105,10 @@ class Task(LightningModule):
         """Return the metrics of some rows, other than the loss."""
         raise NotImplementedError
 
+    def networks(self) -> Iterable[nn.Module]:
+        """Yield the trained modules that are large enough to be worth compiling."""
+        raise NotImplementedError
+
     def own_rates(self) -> Iterable[tuple[nn.Module, dict[str, float]]]:
         """Yield the modules that have optimiser settings of their own."""
         raise NotImplementedError
@@ -116,6 +122,8 @@ class Task(LightningModule):
         """Check that no plugin has damaged the model, and that it can be saved."""
         header_of(self.model)
         check_activations(self.model)
+        for network in self.networks() if self._compiles else ():
+            network.compile()  # in place, so that its weights keep their names
 
     def configure_optimizers(self) -> Any:
         """Return the optimiser and the schedule."""

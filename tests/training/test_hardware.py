@@ -94,10 +94,24 @@ def test_a_gpu_repeats_a_run_bit_for_bit(precision, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["vgg16_hu.yaml", "unet_resnet18.yaml"])
-def test_a_recipe_trains_at_full_size_on_a_gpu(recipe, tmp_path):
-    part = "unet" if "unet" in recipe else "backbone"
-    overrides = {f"model.{part}.pretrained": False, "trainer.max_epochs": 2, "run_dir": tmp_path}
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("vgg16_hu.yaml", {"backbone.pretrained": False}),
+        (
+            "vgg16_hu.yaml",
+            {"backbone.pretrained": False, "branches.texture": {}, "fusion": "gated"},
+        ),
+        ("demo.yaml", {"compile": True, "loss.name": "focal"}),
+        ("unet_resnet18.yaml", {"unet.pretrained": False}),
+        ("flagship.yaml", {"backbone.pretrained": False}),
+        ("one_hospital.yaml", {"backbone.pretrained": False, "branches.lesions.pretrained": False}),
+        ("cov_caf.yaml", {}),
+        ("resnext101.yaml", {"backbone.name": "resnet18", "backbone.pretrained": False}),
+    ],
+)
+def test_a_recipe_trains_at_full_size_on_a_gpu(recipe, settings, tmp_path):
+    overrides = {"model": settings, "trainer.max_epochs": 2, "run_dir": tmp_path}
     run = covnet.train(recipe, "data/phantoms.yaml", overrides=ON_GPU | overrides)
     assert covnet.evaluate(run)["slice"] == metrics_of(run)["slice"]
     assert covnet.load(run)(torch.rand(1, 1, 64, 64)).isfinite().all()
