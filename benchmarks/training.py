@@ -20,7 +20,7 @@ from benchmarks.fresh import in_fresh_process, scratch
 from benchmarks.measure import hardware, markdown_table
 from covnet.inference.runtime import Runtime
 
-BATCH = 32
+BATCH, PEOPLE, STEPS_A_VIEW = 32, 50, 8
 
 
 def now() -> float:
@@ -55,7 +55,7 @@ class Stopwatch(Callback):
 
 
 def with_covnet(
-    backbone: str, people: int, epochs: int, folder: Path, overrides: list[str]
+    backbone: str, views: int, epochs: int, folder: Path, overrides: list[str]
 ) -> tuple[float, float]:
     """Return covnet's slices per second, and its peak GPU megabytes."""
     from covnet.runs import run
@@ -64,7 +64,7 @@ def with_covnet(
     run.make_trainer = lambda o: make_trainer(o | {"callbacks": [*o["callbacks"], watch]})
     settings = {
         "model.backbone": {"name": backbone, "pretrained": False},
-        "data": {"name": "phantoms", "people": people, "batch_size": BATCH},
+        "data": {"name": "phantoms", "people": PEOPLE, "views": views, "batch_size": BATCH},
         "trainer.max_epochs": epochs,
         "test": False,
     }
@@ -99,15 +99,15 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backbone", default="resnet18")
-    parser.add_argument("--people", type=int, default=400 if on_gpu else 50, help="8 slices each")
+    parser.add_argument("--views", type=int, default=8 if on_gpu else 1, help="of 270 slices each")
     parser.add_argument("--epochs", type=int, default=4)
     args, overrides = parser.parse_known_args()
     with scratch() as folder:
-        steps = args.people * 8 * 2 // 3 // BATCH
+        steps = args.views * STEPS_A_VIEW
         results = {
             "bare loop": in_fresh_process(bare, args.backbone, steps, args.epochs),
             "covnet, with Hu": in_fresh_process(
-                with_covnet, args.backbone, args.people, args.epochs, folder / "run", overrides
+                with_covnet, args.backbone, args.views, args.epochs, folder / "run", overrides
             ),
         }
     reference = results["bare loop"][0][0]

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -346,6 +347,8 @@ class SliceData(LightningDataModule):
             collate_fn=_as_is,
             num_workers=workers,
             persistent_workers=workers > 0,
+            # Another way to start them would run the user's script again, and copy the cohort.
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             pin_memory=on_gpu,
             # Without its own generator, starting a loader would draw from the model's.
             generator=torch.Generator(),
