@@ -73,7 +73,7 @@ def build(
     kind: Kind, name: str, *arguments: Any, offered: Mapping[str, Any], **options: Any
 ) -> Any:
     """Make a part. It gets all `options`, and those of the `offered` that its signature names."""
-    named = inspect.signature(part := find(kind, name)).parameters
+    named = list(inspect.signature(part := find(kind, name)).parameters)[len(arguments) :]
     try:
         return part(*arguments, **{k: v for k, v in offered.items() if k in named} | options)
     except (TypeError, ValueError) as error:

@@ -72,6 +72,8 @@ def features(
     if not isinstance(model, Predictor):
         raise CovnetError(f"{run} is a U-Net. `covnet segment` gives its measurements.")
     branches = {k: b for k, b in model.network.branches.items() if not b.spec.columns}
+    if not branches:
+        raise CovnetError("The model has only branches over columns, so it extracts no features.")
     if len(model.networks) > 1 and (own := branches.keys() - model.common_branches):
         raise CovnetError(f"Each fold has its own {min(own)!r}. Choose one, such as {run}/fold-0.")
     names = [name for key, branch in branches.items() for name in _names(key, branch)]

@@ -88,7 +88,8 @@ def _arguments(words: Sequence[str]) -> Iterator[Config]:
             is_data = text.lstrip()[:1] in ("[", "{") or text in ("null", "~")
             yield {key: parse_value(text) if is_data else text}
         except yaml.YAMLError:
-            raise CovnetError(f"--{key} needs a value, written as in a YAML file.") from None
+            hint = " Put quotes around a name that starts with *." * ("*" in text)
+            raise CovnetError(f"--{key} needs a value, written as in a YAML file.{hint}") from None
 
 
 def leaves(config: Mapping[Any, Any], above: str = "") -> Iterator[tuple[str, Any]]:

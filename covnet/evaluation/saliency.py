@@ -18,12 +18,15 @@ _OPACITY = 0.6
 def draw(explanation: Explanation) -> Image.Image:
     """Draw the slice, and beside it each branch's map under the branch's name and share."""
     grey = _enlarged(explanation.image.numpy())[..., None].repeat(3, 2)
-    tiles = [_captioned(grey, "slice")]
+    tiles = [_captioned(grey, f"evidence about {explanation.target}")]
     for key, values in explanation.maps.items():
         heat = _enlarged(values.numpy())
         colours = cv2.applyColorMap(heat, cv2.COLORMAP_INFERNO)[..., ::-1]
         tile = ((1 - _OPACITY) * grey + _OPACITY * colours).astype(np.uint8)
-        tiles.append(_captioned(tile, f"{key} {explanation.shares[key]:+.0%}"))
+        share = explanation.shares[key]
+        tiles.append(
+            _captioned(tile, f"{key}: {abs(share):.0%} {'against' if share < 0 else 'for'}")
+        )
     return Image.fromarray(contact_sheet(tiles))
 
 

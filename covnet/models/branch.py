@@ -151,8 +151,11 @@ class Branch(nn.Module):
             )
         if self.name in ("small_cnn", "norm_vgg16") and spec.pooling in ("logits", "stages"):
             raise ValueError(f"it has no {spec.pooling} to take")
-        _, count = self.pool(output, masks).shape
-        return int(count)
+        if len(shape := self.pool(output, masks).shape) != 2:
+            raise ValueError(
+                f"it must give (B, D) features, and gives {tuple(shape)} for one slice"
+            )
+        return shape[1]
 
     def view(self, slices: Tensor, masks: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         """Return what the branch sees of slices on the canvas, and its masks by their role."""

@@ -232,6 +232,8 @@ class FusionNetwork(nn.Module):
             if owner not in outputs:
                 outputs[owner] = branch.run(view, own)
             features[key] = branch.pool(outputs[owner], own)
+            if branch.is_own and not branch.learns and not torch.compiler.is_exporting():
+                _check_finite(key, features[key])
         return features
 
     @property
@@ -254,6 +256,14 @@ def _check(spec: NetworkSpec) -> None:
     for key in spec.branches:
         if "." in key:
             raise CovnetError(f"The branch name {key!r} has a dot. Put the model in its `name`.")
+
+
+def _check_finite(key: str, features: Tensor) -> None:
+    if not features.isfinite().all():
+        raise CovnetError(
+            f"The branch {key!r} gives NaN or infinite features for a slice. Its extractor must "
+            "give numbers for every input, also where a mask is empty."
+        )
 
 
 def _shared_backbones(spec: NetworkSpec) -> dict[str, str]:

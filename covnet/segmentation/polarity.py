@@ -22,14 +22,15 @@ def is_inverted(slices: Tensor) -> bool:
     small = F.interpolate(slices.float(), (_SIDE, _SIDE), mode="area")[:, 0]
     images = (small * 255).round().byte().cpu().numpy()
     return bool(
-        np.median([_innermost(one) + _middle(one) for one in map(_upright, images)]) < _INVERTED
+        np.median([_innermost(one) + max(map(_middle, _ways_up(one))) for one in images])
+        < _INVERTED
     )
 
 
-def _upright(image: np.ndarray) -> np.ndarray:
-    """Turn an image that lies on its side. A chest is most symmetric from left to right."""
+def _ways_up(image: np.ndarray) -> list[np.ndarray]:
+    """Add the image turned, if it may lie on its side. A chest is symmetric from left to right."""
     across, down = (cv2.absdiff(image, cv2.flip(image, axis)).mean() for axis in (1, 0))
-    return np.ascontiguousarray(image.T) if down < _SIDEWAYS * across else image
+    return [image, image.T] if down < _SIDEWAYS * across else [image]
 
 
 def _innermost(image: np.ndarray) -> float:

@@ -13,11 +13,12 @@ _TEXT_COLUMNS = ("path", "scan", "patient", "label", "predicted", "part", "finge
 # A leading apostrophe disarms a formula. Text that already has one gets another, so that reading
 # can always take one off.
 _FORMULA = r"'*\s*[=+\-@\t\r]"
+_NEGATIVE_NUMBER = r"-[0-9]+(?:\.[0-9]+)?"
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     """Write a table atomically."""
-    guard = re.compile(f"^(?={_FORMULA})")
+    guard = re.compile(rf"^(?!{_NEGATIVE_NUMBER}\Z)(?={_FORMULA})")
     with atomic_path(path) as scratch:
         guarded = table.replace(guard, "'", regex=True).rename(columns=lambda c: guard.sub("'", c))
         guarded.to_csv(scratch, index=False, errors="surrogateescape")

@@ -288,8 +288,12 @@ class Classifier(Task):
 def _by_class(weights: dict[str, float], classes: Sequence[str]) -> list[float]:
     """Return the weights in the order of the classes. A class without one gets 1."""
     given = {spelling(name): float(weight) for name, weight in weights.items()}
-    if not given.keys() <= set(map(spelling, classes)) or min(given.values(), default=1) <= 0:
-        raise CovnetError(f"model.balance gives weights above 0 to any of: {', '.join(classes)}.")
+    for name, weight in weights.items():
+        if spelling(name) not in map(spelling, classes) or weight <= 0:
+            raise CovnetError(
+                f"model.balance has `{name}: {weight}`. It gives weights above 0 to any of: "
+                f"{', '.join(classes)}."
+            )
     return [given.get(spelling(name), 1.0) for name in classes]
 
 

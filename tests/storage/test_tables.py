@@ -31,3 +31,10 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     with pytest.raises(CovnetError, match="No space left"):
         write()
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_negative_number_in_a_column_of_text_stays_a_number(tmp_path):
+    cells = ["-3", "-0.5", "-3+1", "'-3"]
+    write_csv(tmp_path / "table.csv", pd.DataFrame({"z": cells}))
+    assert (tmp_path / "table.csv").read_text().split() == ["z", "-3", "-0.5", "'-3+1", "''-3"]
+    assert read_csv(tmp_path / "table.csv", ["z"])["z"].tolist() == cells

@@ -125,3 +125,29 @@ def test_every_output_of_an_exported_model_says_that_the_overlap_is_unknown(tmp_
         assert "is unknown" in text
         assert "external" not in text
         assert "in common" not in text
+
+
+def test_each_site_is_told_apart_when_all_count_from_one(tmp_path):
+    names, sites = [str(number) for number in range(1, 17)], ["North", "South", "West"]
+
+    def study(root, chosen, **when):
+        for site in chosen:
+            write_visit(root / site, names, anatomy=sites.index(site), **when)
+        rows = [
+            {"path": f"{site}/{label}/{name}", "label": label, "patient": name, "site": site}
+            for site in chosen
+            for name, label in zip(names, CLASSES * 8, strict=True)
+        ]
+        pd.DataFrame(rows).to_csv(root / "labels.csv", index=False)
+        return root
+
+    split = split_of(study(tmp_path / "a", sites[:2]), tmp_path / "run", numbered_within="site")
+    trained = split.query("part != 'test'")["patient"].drop_duplicates()
+    south = trained.str.startswith("South").sum()
+    alone = study(tmp_path / "b", ["South"], later=True)
+    assert outcome(tmp_path / "run", alone) == ("external", south, 16 - south)
+    both = own_data(study(tmp_path / "c", sites[1:], later=True), numbered_within="site")
+    assert covnet.evaluate(tmp_path / "run", both)["known_patients"] == south
+    split = split_of(study(tmp_path / "d", ["South"]), tmp_path / "unnamed")
+    south = split.query("part != 'test'")["patient"].nunique()
+    assert covnet.evaluate(tmp_path / "unnamed", both)["known_patients"] == south

@@ -13,7 +13,7 @@ from covnet import CovnetError, registry
 from covnet.cli import main
 from covnet.data.phantom import draw_patient
 from covnet.imaging import Canvas
-from covnet.models import BranchSpec, FusionNetwork, NetworkSpec
+from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec
 from tests.cohorts import write_cohort
 from tests.runs import COVNET, QUICKEST, TINY, as_file, metrics_of, own_data, split_of, write_images
 
@@ -89,6 +89,25 @@ def test_an_extractor_gets_its_regions_mask_and_the_whole_slice():
         torch.testing.assert_close(found, Inside()(slices, regions[name]))
 
 
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda _, x: x.mean((1, 2, 3)), r"must give \(B, D\) features"),
+        (lambda _, x: (x * 0 / 0).mean((1, 2)), "'odd' gives NaN"),
+    ],
+)
+def test_a_faulty_extractor_is_named(forward, message):
+    covnet.register("extractor", "odd")(type("Odd", (nn.Module,), {"forward": forward}))
+    with pytest.raises(CovnetError, match=message):
+        FusionNetwork(NetworkSpec(["a", "b"], {"odd": BranchSpec()}))(torch.rand(2, 1, 8, 8))
+
+
+def test_a_head_may_name_its_sizes_like_a_setting():
+    covnet.register("head", "short")(lambda hidden, c: nn.Linear(hidden, c))
+    spec = NetworkSpec(["a", "b", "c"], {"hu": BranchSpec()}, head=HeadSpec(kind="short"))
+    assert FusionNetwork(spec).head.weight.shape == (3, 7)
+
+
 def test_a_replaced_head_is_refused_when_it_is_saved_and_not_when_it_is_loaded(tmp_path):
     network = FusionNetwork(NetworkSpec(["a", "b"], {"hu": BranchSpec()}))
     network.head = nn.Linear(7, 2)
@@ -126,6 +145,10 @@ def test_a_table_of_radiomics_features_is_a_branch(tmp_path):
     found = scored.set_index("scan")["p_covid"][[str(root / path) for path in tested["path"]]]
     assert found.tolist() == pytest.approx(tested["p_covid"].tolist(), abs=1e-5)
     assert "original_f1" not in (run / "paper/characteristics.csv").read_text()
+    with pytest.raises(CovnetError, match="only branches over columns"):
+        covnet.features(run, root)
+    with pytest.raises(CovnetError, match="quotes around a name"):
+        covnet.train(QUICKEST, overrides=["--model.branches.w.columns=[*_f1]"])
     with pytest.raises(CovnetError, match="No column fits 'wavelet"):
         covnet.train(QUICKEST, own_data(root), {"model.branches.w.columns": ["wavelet*"]})
 

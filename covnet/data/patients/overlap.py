@@ -48,16 +48,18 @@ def returning_patients(new: Cohort, trained: pd.DataFrame, roster: Roster) -> Ov
         if not all(is_flat(new.thumbnail(row)) for row in rows)
     }
     known |= _with_near_copies(new, roster, learnt)
-    # Folders and an anonymiser may both count from 1, so each pair of origins is weighed apart.
-    numberings: dict[tuple[str, str], dict[str, set[str]]] = defaultdict(dict)
+    # Folders, an anonymiser and every site may each count from 1, so each pair is weighed apart.
+    numberings: dict[tuple[str, ...], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    matched: dict[tuple[str, ...], str] = {}
     for name, own in patient_ids(new):
         holders = roster.holders(own.key)
         if not is_counter(own.text):
             known |= {name for _, holder in holders if holder in learnt}
             continue
-        for origin in {origin for origin, _ in holders}:
-            same = {holder for theirs, holder in holders if theirs == origin}
-            numberings[own.origin, origin].setdefault(name, same)  # the most specific comes first
+        for origin, holder in holders:
+            # The most specific spelling comes first.
+            if matched.setdefault((name, own.origin, origin), own.key) == own.key:
+                numberings[own.origin, origin, _site(name), _site(holder)][name].add(holder)
     faces, doubtful, placed = _Faces(new, roster), set[str](), set[str]()
     for _, namesakes in sorted(numberings.items()):
         suspects = {name for name, holders in namesakes.items() if holders & learnt} - known
@@ -68,6 +70,10 @@ def returning_patients(new: Cohort, trained: pd.DataFrame, roster: Roster) -> Ov
         elif odds > -np.log(_CLEAR_ODDS):
             doubtful |= suspects
     return Overlap(known, roster.covers(trained) and doubtful <= known | placed)
+
+
+def _site(patient: str) -> str:
+    return patient.replace(":", "/").rpartition("/")[0]
 
 
 def _with_near_copies(new: Cohort, roster: Roster, learnt: set[str]) -> set[str]:
