@@ -120,9 +120,8 @@ def segment(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet segment`."""
     found = covnet.segment(args.run, *args.inputs, **_named_in(covnet.segment, args))
     note = f"The grade is not validated. Masks, overlays and scans.csv: {args.out}"
-    return _per_scan(
-        found.scans.drop(columns="name").dropna(axis=1, how="all"), note, found.failures
-    )
+    shown = found.scans.loc[:, :"caution"].drop(columns="name")
+    return _per_scan(shown.dropna(axis=1, how="all"), note, found.failures)
 
 
 def features(args: Namespace, overrides: list[str]) -> int:

@@ -129,7 +129,7 @@ def predict(
                 {places[at]: model.explain(slices[at], answer, own[at], values) for at in telling},
             )
         return _with_unscored(table, found.positions.stop), Evidence.of(
-            model, slices, each, counted
+            model, slices, each, counted, found.cautions
         )
 
     outcome = for_each_scan(inputs, read, classify, model.encoders)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeVar
 
 import torch
@@ -23,12 +23,14 @@ from covnet.imaging import (
 )
 from covnet.imaging.thinning import positions_in, thinned
 from covnet.segmentation import OTHER_WINDOW, is_open, learned_lung_area, lung_area, unsuitable
+from covnet.segmentation.field import Field
 from covnet.workers import MORE_MEMORY
 
 T = TypeVar("T")
 OpenLungs = Literal["builtin", "lung_area", "hog_svm", "all"]
 
 A_MASK = "It is a mask, not CT."
+_TURNED = "Its anatomy contradicts the orientation in its header. Correct the header."
 _IMAGES_PER_VOLUME = 50
 _EFFORT_PER_WORKER = 32
 _LONG_EFFORT = 2000
@@ -45,6 +47,8 @@ class Intake:
         slice_step: The millimetres between the slices that are taken from a thin-slice volume.
         any_window: Whether it accepts scans that are not in a lung window. For a model that is
             about to learn, it is None and the cohort decides.
+        usual_field: Whether a very wide field of view is cropped to the body, and the padding of a
+            round one that cuts the lungs is filled.
     """
 
     canvas: Canvas = field(default_factory=Canvas)
@@ -52,6 +56,7 @@ class Intake:
     open_lungs: OpenLungs = "builtin"
     slice_step: float = SLICE_STEP
     any_window: bool | None = None
+    usual_field: bool = True
 
     @property
     def step(self) -> float:
@@ -75,6 +80,7 @@ class Reading(NamedTuple):
         oddity: Why it is not an axial chest CT in a lung window, if it was screened.
         stepped: Which of the slices lie on the model's step.
         open: Which of those have at least half the lung area of the best. A loose image has.
+        cautions: Why an answer would be doubtful, although the scan is a chest CT.
     """
 
     scan: Scan
@@ -83,6 +89,7 @@ class Reading(NamedTuple):
     oddity: str | None
     stepped: slice
     open: list[bool]
+    cautions: list[str]
 
 
 def take(
@@ -116,11 +123,33 @@ def take(
     seen = scan.slices if scan.hu is None or reading.window == LUNG_WINDOW else lung_window(scan.hu)
     on_step = positions_in(scan, intake.step if every_slice else 0)
     seen = seen[stepped := slice(on_step.start, None, on_step.step)]
-    oddity = (A_MASK if is_mask(seen) else unsuitable(seen)) if item.screened else None
+    view = Field.of(seen)
+    oddity, cautions = _screened(scan, seen) if item.screened else (None, [])
+    if view.outside is not None:
+        cautions.append("the field of view cuts the lungs")
     areas = torch.ones(len(seen))
     if choose and item.source.kind != "image":  # `hog_svm` learns from the rule of lung area
         areas = (learned_lung_area if intake.open_lungs in ("builtin", "all") else lung_area)(seen)
-    return Reading(scan, positions, own, oddity, stepped, is_open(areas).tolist())
+    if intake.usual_field:
+        scan = replace(scan, slices=view.show(scan.slices), hu=None)
+        own = {kind: view.crop(mask) for kind, mask in own.items()}
+    return Reading(scan, positions, own, oddity, stepped, is_open(areas).tolist(), cautions)
+
+
+def _screened(scan: Scan, seen: Tensor) -> tuple[str | None, list[str]]:
+    """Return why a scan is no upright chest CT in a lung window, or else any cautions."""
+    length = scan.spacing and scan.spacing[0] * len(scan.slices)
+    if oddity := A_MASK if is_mask(seen) else unsuitable(seen, length=length):
+        return oddity, []
+    if scan.kind == "image" or getattr(scan.grid, "turned", None):  # no header to contradict
+        return None, []
+    from covnet.imaging.volumes.anatomy import DARK_GREY, possible_orientations
+
+    possible = possible_orientations(seen[:, 0].numpy(), DARK_GREY)
+    if not any(code[1] == "P" and code[0] in "SI" for code in possible):
+        return _TURNED, []
+    doubts = {"I": "its header may swap head and feet", "L": "its header may swap left and right"}
+    return None, [text for letter, text in doubts.items() if letter not in "".join(possible)]
 
 
 @contextmanager

@@ -45,6 +45,8 @@ class Search:
         return self._found[path]
 
     def _search(self, path: Path) -> Found:
+        if path.name.upper() == "DICOMDIR" and path.is_file():  # the index of a whole disc
+            return self(path.parent)
         found = Found()
         # Counting the folders above as entered keeps a link from leading the search up and out.
         above = set(Path(os.path.realpath(path)).parents)
@@ -64,7 +66,8 @@ class Search:
         folder = self._folders.get(file.parent)
         # A file that was asked for counts even if its name is that of litter.
         if folder is None or file not in folder:
-            beside = dict.fromkeys([*_sort_out(_entries(file.parent), Found()), file])
+            others = (entry for entry in _entries(file.parent) if entry.suffix.lower() != ".zip")
+            beside = dict.fromkeys([*_sort_out(others, Found()), file])
             folder = self._folders[file.parent] = SeriesByFile(list(beside), self.parsed)
         return folder.of(file)
 
@@ -119,7 +122,7 @@ def _sort_out(files: Iterable[Path], found: Found) -> list[Path]:
             elif kind == "dicom":
                 dicom.append(file)
             else:
-                found.sources.append(Source(file, kind, _files(file, kind)))
+                found.sources.append(_source(file, kind))
         except UnreadableError as error:
             failed.append((file, error.reason))
         except OSError as error:
@@ -131,14 +134,19 @@ def _sort_out(files: Iterable[Path], found: Found) -> list[Path]:
     return [file for file in dicom if file not in voxels]
 
 
-def _files(path: Path, kind: Kind) -> tuple[Path, ...]:
-    """A file, and the data file that its header points to."""
+def _source(path: Path, kind: Kind) -> Source:
+    """A file, with the data file that its header points to, or the patient of its archive."""
+    if kind == "zip":
+        from covnet.imaging.archives import unpacked
+
+        with unpacked(path) as inner:
+            return Source(path, kind, (path,), inner.patient)
     if kind not in ("metaimage", "nrrd"):
-        return (path,)
+        return Source(path, kind, (path,))
     from covnet.imaging.volumes import metaimage, nrrd
 
     voxels = (metaimage if kind == "metaimage" else nrrd).data_file(path)
-    return (path,) if voxels == path else (path, voxels)
+    return Source(path, kind, (path,) if voxels == path else (path, voxels))
 
 
 def _denied(error: OSError) -> str:

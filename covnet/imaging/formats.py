@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from covnet.imaging.images import has_pages
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.source import Kind
 
@@ -13,12 +14,13 @@ _VOLUMES: dict[Kind, tuple[str, ...]] = {
     "nifti": (".nii", ".nii.gz"),
     "metaimage": (".mha", ".mhd"),
     "nrrd": (".nrrd", ".nhdr"),
+    "numpy": (".npy",),
 }
 _VOXELS = (".raw", ".zraw", ".raw.gz")
 _DICOM = (".dcm", ".dicom", ".ima")
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 _OTHER_IMAGES = (
-    *(".heic", ".heif", ".avif", ".jxl", ".psd", ".svg", ".npy", ".npz", ".h5", ".mat"),
+    *(".heic", ".heif", ".avif", ".jxl", ".psd", ".svg", ".npz", ".h5", ".mat"),
     *(".hdr", ".img", ".mgz", ".mp4", ".avi"),
 )
 _NO_SCANS = (
@@ -41,6 +43,8 @@ def kind_of(path: Path) -> Kind | None:
     name = path.name.lower()
     if not path.is_file():
         raise UnreadableError(path, "There is no such file or folder. Check the path or link.")
+    if name.endswith((".tif", ".tiff")) and has_pages(path):
+        return "tiff"
     if name.endswith(_IMAGES):
         return "image"
     for kind, suffixes in _VOLUMES.items():
@@ -58,6 +62,8 @@ def kind_of(path: Path) -> Kind | None:
     if name.endswith(_ARCHIVES):
         if path.with_name(path.stem.removesuffix(".tar")).is_dir():
             return None
+        if name.endswith(".zip"):
+            return "zip"
         raise UnreadableError(path, "It is an archive. Unpack it, or move it away.")
     if not name.endswith(_OTHER_IMAGES):
         with path.open("rb") as file:

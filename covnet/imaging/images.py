@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
 from covnet.imaging.options import ReadOptions
@@ -53,6 +53,13 @@ def image_format(path: Path) -> str:
     """Name how a readable image is stored, such as `PNG RGBA`, whatever its suffix says."""
     with Image.open(path, formats=_FORMATS) as image:
         return f"{image.format} {image.mode}"
+
+
+def has_pages(path: Path) -> bool:
+    """Say whether a file is a TIFF of several pages. Reading it reports any damage."""
+    with suppress(OSError, SyntaxError, ValueError), TiffImagePlugin.TiffImageFile(path) as image:
+        return image.is_animated
+    return False
 
 
 def read_image(path: Path, options: ReadOptions) -> Scan:

@@ -31,6 +31,11 @@ def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Sc
     # Parsing DICOM headers takes as long as decoding the pixels, so it is not done twice.
     search = Search()
     source = path if isinstance(path, Source) else find_scan(Path(path), search)
+    if source.kind == "zip":
+        from covnet.imaging.archives import unpacked
+
+        with unpacked(source.path) as inner:
+            return read_scan(inner, options)
     if source.kind == "image":
         return read_image(source.path, options)
     if source.kind == "dicom":
@@ -68,8 +73,10 @@ def read_mask(path: str | Path, like: Scan | None = None) -> Tensor:
         UnreadableError: If the mask cannot be read, or does not lie on the scan's grid.
     """
     source = find_scan(Path(path), Search())
-    if source.kind == "dicom":
-        raise UnreadableError(source.path, "DICOM masks are not supported. Convert it to NIfTI.")
+    if source.kind in ("dicom", "zip"):
+        raise UnreadableError(
+            source.path, "DICOM masks and archives are not supported. Convert it to NIfTI."
+        )
     if source.kind == "image":
         labels = read_image_mask(source.path)
     else:

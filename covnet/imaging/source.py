@@ -6,7 +6,7 @@ from typing import Literal
 
 from covnet.imaging.names import path_key
 
-Kind = Literal["image", "nifti", "metaimage", "nrrd", "dicom"]
+Kind = Literal["image", "nifti", "metaimage", "nrrd", "numpy", "tiff", "dicom", "zip"]
 
 
 @dataclass(frozen=True)

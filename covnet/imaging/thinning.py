@@ -31,9 +31,10 @@ def positions_in(scan: Scan, step: float) -> range:
 
 
 def thinned(scan: Scan, positions: range) -> Scan:
-    """Return some slices of a scan. It no longer has a geometry, so it serves for viewing only."""
+    """Return some slices of a scan. They no longer lie on its grid, so they get no masks."""
     if positions.step == 1:
         return scan
     rows = list(positions)
     hu = None if scan.hu is None else scan.hu[rows]
-    return replace(scan, slices=scan.slices[rows], hu=hu, spacing=None, voxel_volumes=None)
+    spacing = scan.spacing and (scan.spacing[0] * positions.step, *scan.spacing[1:])
+    return replace(scan, slices=scan.slices[rows], hu=hu, spacing=spacing, voxel_volumes=None)

@@ -20,24 +20,31 @@ class Evidence(NamedTuple):
     Attributes:
         traits: (n, traits) of some of them.
         probabilities: (N, networks, classes) of all.
+        cautions: What reading the input has noticed.
     """
 
     traits: np.ndarray
     probabilities: np.ndarray
+    cautions: list[str]
 
     @classmethod
     def of(
-        cls, model: Predictor, slices: Tensor, probabilities: np.ndarray, counted: np.ndarray
+        cls,
+        model: Predictor,
+        slices: Tensor,
+        probabilities: np.ndarray,
+        counted: np.ndarray,
+        cautions: list[str],
     ) -> "Evidence":
         """Measure an input."""
         rows = np.flatnonzero(counted)
         sample = slices[rows[spread(len(rows), _MEASURED_SLICES)].tolist()]
-        return cls(traits(model.canvas(sample)), probabilities[rows])
+        return cls(traits(model.canvas(sample)), probabilities[rows], cautions)
 
     @staticmethod
     def caution(model: Predictor, inputs: Sequence["Evidence"]) -> str:
         """Return why the answer for the scan of these inputs is doubtful, or nothing."""
-        reasons = []
+        reasons = list(dict.fromkeys(text for each in inputs for text in each.cautions))
         measured = np.concatenate([each.traits for each in inputs])
         if model.familiar is not None and (odd := model.familiar.oddities(measured)):
             reasons.append(f"unlike the training data in its {' and '.join(odd)}")

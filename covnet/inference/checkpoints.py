@@ -77,6 +77,7 @@ def header_of(model: Model) -> dict[str, Any]:
         "open_lungs": model.intake.open_lungs,
         "ordered": model.ordered,
         "slice_step": model.intake.slice_step,
+        "usual_field": model.intake.usual_field,
         "own_parts": model.network.own_parts(),
         "encodings": {key: encoder.encodings for key, encoder in model.network.clinical.items()},
         "familiar": model.familiar and asdict(model.familiar),
@@ -110,7 +111,12 @@ def _filled(header: dict[str, Any], tensors: dict[str, Tensor], prefix: str) -> 
 
 def _migrated(header: dict[str, Any]) -> dict[str, Any]:
     """Return a header of any format in today's, such that the model answers as it always did."""
-    header = {"fusion": "concat", "own_parts": None, "slice_step": 0.0} | header
+    header = {
+        "fusion": "concat",
+        "own_parts": None,
+        "slice_step": 0.0,
+        "usual_field": False,
+    } | header
     if header["format"] >= 2:
         return header
     for branch in header.get("branches", {}).values():
@@ -157,7 +163,13 @@ def _build(header: dict[str, Any]) -> Model:
     return Predictor(
         network,
         Decision.from_stored(header["decision"]),
-        Intake(canvas, hu_window, header["open_lungs"], header["slice_step"]),
+        Intake(
+            canvas,
+            hu_window,
+            header["open_lungs"],
+            header["slice_step"],
+            usual_field=header["usual_field"],
+        ),
         header["familiar"] and Familiar(**header["familiar"]),
         header["ordered"],
     )

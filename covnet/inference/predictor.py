@@ -208,7 +208,10 @@ Model = Predictor | Masker
 def needs_of(model: Model) -> Needs:
     """Return what a model asks of a dataset."""
     if isinstance(model, Masker):
-        return Needs(model.canvas, model.hu_window, "all", any_window=False, classes=None)
+        # It deals with the field itself, since its masks lie on the scan's own grid.
+        return Needs(
+            model.canvas, model.hu_window, "all", any_window=False, usual_field=False, classes=None
+        )
     intake = replace(model.intake, any_window=bool(model.familiar and model.familiar.odd_window))
     parts: dict[str, Any] = {"selector": model.selector, "masks": model.network.masks}
     return Needs(**vars(intake) | parts, classes=tuple(model.classes))

@@ -3,7 +3,9 @@
 from covnet.segmentation.augmentation import MaskAugmentation
 from covnet.segmentation.builtin import OTHER_WINDOW, builtin_masker, learned_lung_area, unsuitable
 from covnet.segmentation.classical import CLASSICAL_MASKS, fuzzy_lungs, lung_field, threshold_lungs
+from covnet.segmentation.density import densities
 from covnet.segmentation.drawing import overlay
+from covnet.segmentation.fluid import fluid
 from covnet.segmentation.grading import Involvement, involvement
 from covnet.segmentation.inference import lung_box, segment
 from covnet.segmentation.masker import Masker
@@ -20,6 +22,8 @@ __all__ = [
     "UNet",
     "UNetSpec",
     "builtin_masker",
+    "densities",
+    "fluid",
     "fuzzy_lungs",
     "has_lungs",
     "involvement",

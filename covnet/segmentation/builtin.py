@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from covnet.imaging import Canvas
+from covnet.segmentation.field import Field
 from covnet.segmentation.masker import Masker
 from covnet.segmentation.open_lungs import has_lungs, lung_area, spread
 from covnet.segmentation.polarity import is_inverted
@@ -31,10 +32,12 @@ _MUCH_LUNG, _MIN_WITH_MUCH_LUNG = 0.45, 0.8
 # The view of a small image is hard to tell, so it is refused only in a clear case.
 _SMALL_SIDE, _MIN_IF_SMALL = 128, 0.02
 _BLANK_RANGE = 0.05
+_MIN_LUNG_MM, _MIN_LUNG_SHARE = 80, 1 / 3
 
 OTHER_WINDOW = "It does not look like a lung window."
 """The one reason of :func:`unsuitable` under which a scan is still an axial chest CT."""
 _NO_LUNGS = "It shows no lungs."
+_LUNGS_AT_EDGE = "It shows only a small part of the lungs, as a scan of the abdomen or neck does."
 _INVERTED = "It does not look like a chest CT with dark air: its grey levels may be inverted."
 _REASONS = {
     "reformat": "It looks like a coronal or sagittal view, not an axial one.",
@@ -58,10 +61,12 @@ def learned_lung_area(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> Tensor
     """
     if not len(slices):
         return slices.new_zeros(0)
-    return _look(slices, weights)[0].to(slices.device)
+    return _look(Field.of(slices).show(slices), weights)[0].to(slices.device)
 
 
-def unsuitable(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> str | None:
+def unsuitable(
+    slices: Tensor, weights: Path = BUILTIN_WEIGHTS, length: float | None = None
+) -> str | None:
     """Say in one sentence why a scan is not an axial chest CT in a lung window; None if it is.
 
     It looks at no more than 16 evenly spread slices. Passing is no proof.
@@ -69,10 +74,12 @@ def unsuitable(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> str | None:
     Args:
         slices: ``(N, 1, H, W)`` in [0, 1]: one image, or the slices of one volume.
         weights: The segmenter's file.
+        length: A volume's millimetres from its first slice to its last, if they are known.
     """
     probes = slices[spread(len(slices), _PROBED_SLICES)]
     if not probes.numel() or probes.max() - probes.min() < _BLANK_RANGE:
         return "It is blank."
+    probes = Field.of(slices).show(probes)
     if is_inverted(probes) and _look(1 - probes, weights)[0].max() >= _MIN_IN_IMAGE:
         return _INVERTED
     areas, views = _look(probes, weights)
@@ -82,7 +89,17 @@ def unsuitable(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> str | None:
     view = (votes[:, None] * views).sum(0)
     if view[0] < _least_probability(max(slices.shape[2:]), float(areas.max())):
         return _REASONS[VIEWS[1 + int(view[1:].argmax())]]
-    return _NO_LUNGS if areas.max() < least else None
+    if areas.max() < least:
+        return _NO_LUNGS
+    return _LUNGS_AT_EDGE if len(slices) >= _VOLUME_SLICES and _is_at_edge(areas, length) else None
+
+
+def _is_at_edge(areas: Tensor, length: float | None) -> bool:
+    """Whether the scan ends where its lungs are largest, and holds only a short piece of them."""
+    present = areas > areas.max() / 4
+    share = float(present.float().mean())
+    is_short = share * length < _MIN_LUNG_MM if length else share < _MIN_LUNG_SHARE
+    return int(areas.argmax()) in (0, len(areas) - 1) and is_short and not present.all()
 
 
 def _least_probability(side: int, area: float) -> float:

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -13,6 +14,7 @@ from covnet.errors import CovnetError
 # The least share for CT-1 to CT-4. The first is a floor against stray pixels.
 _GRADE_STARTS = (0.005, 0.25, 0.5, 0.75)
 _VALLEY_DEPTH = 0.8
+_MIN_GAP = 0.03  # of the lungs
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def involvement(
     lung, lesion = weights @ lung, weights @ lesion
     if not lung.any():
         raise CovnetError("No lungs found, so there is no share to grade. Is this a chest CT?")
-    split = _midline(lung)
+    split = midline(lungs)
     both, right, left = (
         float(lesion[side].sum() / (lung[side].sum() or 1))
         for side in (slice(None), slice(split), slice(split, None))
@@ -91,11 +93,18 @@ def _column_counts(mask: Tensor) -> NDArray[np.float64]:
     return np.asarray(mask.cpu().numpy().reshape(-1, *mask.shape[-2:]).sum(1), np.float64)
 
 
-def _midline(lung: NDArray[np.float64]) -> int:
-    """The column between the lungs: the deepest valley in the count of lung per column."""
+def midline(lungs: Tensor) -> int:
+    """The first column of the left lung: the deepest valley in the count of lung per column."""
+    lung = _column_counts(lungs).sum(0)
     rim = np.minimum(np.maximum.accumulate(lung), np.maximum.accumulate(lung[::-1])[::-1])
     split = int((rim - lung).argmax())
-    if lung[split] < _VALLEY_DEPTH * rim[split]:
+    if lung[split] < _VALLEY_DEPTH * rim[split] and (rim - lung).sum() > _MIN_GAP * lung.sum():
         return split
-    # With no valley there is one lung, which belongs to the side that holds most of it.
-    return len(lung) if 2 * lung[: len(lung) // 2].sum() >= lung.sum() else 0
+    # There is one lung. It is hollow towards the heart; or else its place in the image decides.
+    columns, hollow = np.arange(len(lung)), np.zeros(len(lung))
+    for plane in lungs.cpu().numpy().reshape(-1, *lungs.shape[-2:]).view(np.uint8):
+        if plane.any():
+            hull = cv2.fillConvexPoly(plane * 0, cv2.convexHull(cv2.findNonZero(plane)), 1)
+            hollow += (hull > plane).sum(0)
+    heart = columns @ hollow / hollow.sum() if hollow.any() else columns.mean()
+    return len(lung) if columns @ lung <= heart * lung.sum() else 0

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 from covnet.imaging import LUNG_WINDOW, Canvas, resize
+from covnet.segmentation.air import aerated, airless, drop_domes
+from covnet.segmentation.field import Field
 from covnet.segmentation.framing import crop, lung_frames, paste
 from covnet.segmentation.inference import (
     MIRRORS,
@@ -76,27 +78,38 @@ class Masker(nn.Module):
     def segment(self, scan: Tensor) -> tuple[Tensor, Tensor]:
         """Return the lungs and lesions of one scan, each bool ``(N, H, W)`` on the scan's device.
 
-        Marks that do not belong to the lungs in 3D, such as bowel gas, are dropped, so the slices
-        must be in order. A single image is averaged over four mirrored views instead.
+        Marks that do not belong to the lungs in 3D, such as bowel gas or a brain, are dropped, so
+        the slices must be in order, head first. A single image is averaged over four mirrored
+        views instead.
         """
         if self.scout is None:
             return segment(self.unet, self.canvas, scan)
-        shape = scan.size(2), scan.size(3)
-        views = len(MIRRORS) if len(scan) == 1 else 1
-        masks = scan.new_zeros((2, len(scan), *shape), dtype=torch.bool)
+        field, whole = (
+            Field.of(scan),
+            scan.new_zeros((2, len(scan), *scan.shape[2:]), dtype=torch.bool),
+        )
+        masks = field.crop(whole)
+        shape, views = (masks.size(2), masks.size(3)), len(MIRRORS) if len(scan) == 1 else 1
         # On a small grid, labelling the parts takes a fraction of the time and memory.
-        small = torch.zeros(len(scan), _PARTS_SIDE, _PARTS_SIDE, dtype=torch.bool)
+        grid = _PARTS_SIDE, _PARTS_SIDE
+        small, air = torch.zeros(2, len(scan), *grid, dtype=torch.bool)
         for start in range(0, len(scan), _BATCH):
-            batch = slice(start, start + _BATCH)
-            maps, frames = self._close_ups(scan[batch], self.scout, views)
+            slices = field.show(scan[batch := slice(start, start + _BATCH)])
+            maps, frames = self._close_ups(slices, self.scout, views)
             masks[:, batch] = paste(maps, frames, shape).transpose(0, 1) > 0.5
-            small[batch] = paste(maps[:, :1], frames, (_PARTS_SIDE, _PARTS_SIDE))[:, 0] > 0.5
+            small[batch] = paste(maps[:, :1], frames, grid)[:, 0] > 0.5
+            air[batch] = aerated(resize(slices, grid).cpu())[:, 0]
         if len(scan) >= _DENSE_SLICES:
             small[1:-1] &= _widen(small[:-2] | small[2:]) > 0
-        lungs, lesions = masks
-        for lung, kept in zip(lungs, small & ~strays(small), strict=True):
+        small &= ~airless(small, air)
+        for lung, kept in zip(masks[0], small & ~strays(small), strict=True):
             lung &= resize(kept[None, None].float(), shape)[0, 0].to(lung.device) > 0
-        return lungs, lesions.logical_and_(lungs)
+        lungs, lesions = whole
+        if field.outside is not None:
+            lungs &= ~field.outside.to(lungs.device)
+        lesions &= lungs
+        drop_domes(masks[0], masks[1], air)
+        return lungs, lesions
 
     def _close_ups(self, slices: Tensor, scout: int, views: int = 1) -> tuple[Tensor, Tensor]:
         """The probabilities on the canvas, and the frame of each slice that they cover."""

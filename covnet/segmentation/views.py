@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from covnet.segmentation.air import aerated, interior
 from covnet.segmentation.unet import UNet
 
 VIEWS = ("chest", "reformat", "window", "other")
@@ -12,12 +13,14 @@ VIEWS = ("chest", "reformat", "window", "other")
 _BINS = 16
 _LAYOUT_SIDE = 7
 _HIDDEN = 64
+_WHOLE_FROM = 0.25  # With less air than this share, a lung counts for less than its area.
 
 
 def describe(unet: UNet, slices: Tensor) -> tuple[Tensor, Tensor]:
     """The lung areas ``(N,)`` of whole slices, and the features ``(N, F)`` that tell their view.
 
-    The features are the U-Net's own, the layout of the lungs, and histograms of grey levels.
+    What holds no air has no area. The features are the U-Net's own, the layout of the
+    lungs, and histograms of grey levels.
     """
     stages = unet.encode(slices)
     lungs = unet.decode(stages)[:, :1, : slices.size(2), : slices.size(3)].sigmoid()
@@ -27,7 +30,10 @@ def describe(unet: UNet, slices: Tensor) -> tuple[Tensor, Tensor]:
     features = [stage.mean((2, 3)) for stage in stages[-2:]] + [stages[-1].amax((2, 3))]
     features += [F.adaptive_avg_pool2d(lungs, _LAYOUT_SIDE).flatten(1)]
     features += [bins.mean((2, 3)).sqrt(), in_lungs.sqrt()]
-    return (lungs > 0.5).float().mean((1, 2, 3)), torch.cat(features, dim=1)
+    areas, air = (
+        m.float().mean((1, 2, 3)) for m in (lungs > 0.5, interior(lungs > 0.5) & aerated(slices))
+    )
+    return areas.minimum(air / _WHOLE_FROM), torch.cat(features, dim=1)
 
 
 def view_classifier(features: int) -> nn.Sequential:

@@ -76,8 +76,9 @@ class SliceStore:
     def __init__(self, items: Sequence[Item], needs: Needs, reading: ReadOptions) -> None:
         self.items = tuple(items)
         self.canvas, self.reading, self.cache = needs.canvas, reading, Cache()
-        self.intake = Intake(needs.canvas, needs.hu_window, needs.open_lungs, needs.slice_step)
         self.for_unet = needs.classes is None
+        rules = needs.canvas, needs.hu_window, needs.open_lungs, needs.slice_step
+        self.intake = Intake(*rules, usual_field=needs.usual_field)
         self.with_masks = self.for_unet or bool(needs.masks and needs.masks.given)
         self._keys: dict[int, str] = {}
 
@@ -173,7 +174,9 @@ class SliceStore:
         # The change time catches an edit that restores the size and the modification time.
         files = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
         rule = None if item.source.kind == "image" else (self.intake.open_lungs, self.intake.step)
-        return digest(CODE, files, self.reading, rule, item.screened, self.for_unet)
+        return digest(
+            CODE, files, self.reading, rule, item.screened, self.for_unet, self.intake.usual_field
+        )
 
     def _recall(self, item: Item) -> Decoded | None:
         try:
@@ -207,7 +210,7 @@ class SliceStore:
             open=found.open,
             lesion=masks["lesions"].flatten(1).any(1).tolist() if "lesions" in masks else [],
             unsuitable=found.oddity,
-            notes=list(scan.notes),
+            notes=[*scan.notes, *(f"Caution: {text}." for text in found.cautions)],
             first=positions.start,
             stride=positions.step,
         )

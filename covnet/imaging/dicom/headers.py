@@ -1,6 +1,7 @@
 """What a DICOM file's header says about its slices."""
 
 import math
+import mmap
 import os
 import re
 import struct
@@ -36,18 +37,25 @@ _MODALITIES = {
 _LOCALISERS = {"LOCALIZER", "SCOUT", "TOPOGRAM"}
 _PROJECTIONS = {"MIP", "MINIP", "MIN IP", "MAX_IP", "MIN_IP", "VRT"}
 # Spectral CT's maps, by PS3.3 C.8.2.1.1.1 and C.11.1.1.2, and by the units that vendors write.
-_MAPS = {"MAT_SPECIFIC", "MAT_FRACTIONAL", "EFF_ATOMIC_NUM", "ELECTRON_DENSITY", "IODINE"}
-_OTHER_UNITS = re.compile(r"MG|UG|G/|ML|CM|PCT|%|IOD|Z_?EFF|^(ED|EDW|OD)$")
+_MAPS = {
+    *("MAT_SPECIFIC", "MAT_FRACTIONAL", "MAT_MODIFIED", "MAT_REMOVED", "MAT_VALUE_BASED"),
+    *("EFF_ATOMIC_NUM", "ELECTRON_DENSITY", "IODINE"),
+}
+_OTHER_UNITS = re.compile(r"MG|UG|G/|ML|CM|PCT|%|IOD|Z_?EFF|HU_?MOD|^(ED|EDW|OD)$")
 _CHEST = ("CHEST", "THORA", "LUNG")
 # Where a multi-frame file keeps what a single slice has at the top level.
 _FUNCTIONAL_GROUPS = (
     *("PlanePositionSequence", "PlaneOrientationSequence", "PixelMeasuresSequence"),
     *("PixelValueTransformationSequence", "FrameContentSequence", "CTImageFrameTypeSequence"),
-    "CTReconstructionSequence",
+    *("CTReconstructionSequence", "CardiacSynchronizationSequence"),
+    "RespiratorySynchronizationSequence",
+)
+_PASSES = (
+    *("TemporalPositionIndex", "FrameAcquisitionNumber", "TemporalPositionIdentifier"),
+    *("NominalPercentageOfCardiacPhase", "NominalPercentageOfRespiratoryPhase"),
 )
 # The tag (FFFE,E0DD) and its zero length, which close compressed pixel data.
 _END_OF_PIXELS = b"\xfe\xff\xdd\xe0\0\0\0\0"
-_TAIL = 4096
 
 
 @dataclass(frozen=True)
@@ -187,7 +195,7 @@ def _header(
     image_type = set((code(data, "FrameType") or code(data, "ImageType")).split("\\"))
     body_part, unit, plane = code(data, "BodyPartExamined"), code(data, "RescaleType"), _plane(data)
     thickness = abs(number(data, "SliceThickness"))
-    passes = (data.get(x) or 0 for x in ("TemporalPositionIndex", "FrameAcquisitionNumber"))
+    passes = (data.get(keyword) or 0 for keyword in _PASSES)
     return Header(
         path=path,
         frame=frame,
@@ -296,8 +304,8 @@ def _start_of_pixels(file: BinaryIO, syntax: uid.UID, layout: dict[str, Any]) ->
         return None
     start, end = file.tell(), file.seek(0, os.SEEK_END)
     if syntax not in uid.UncompressedTransferSyntaxes:
-        file.seek(max(start, end - _TAIL))
-        return start if _END_OF_PIXELS in file.read() else None
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return start if content.rfind(_END_OF_PIXELS, start) >= 0 else None
     [stated] = struct.unpack(f"{order}I", length)
     sizes = ("number_of_frames", "rows", "columns", "bits_allocated")
     needed = math.prod(layout[size] for size in sizes) // 8

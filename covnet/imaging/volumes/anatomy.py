@@ -16,6 +16,9 @@ from covnet.imaging.options import ORIENTATIONS
 
 Mask = NDArray[np.bool_]
 
+# Between lung and fat: in HU, and as a share of white in a lung window.
+DARK_HU, DARK_GREY = -400, 0.57
+
 _MAX_SIDE = 160
 _MIN_SIDE = 8
 _MIN_LUNG_SHARE = 0.08  # of the body

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import zlib
 from pathlib import Path
 
@@ -20,7 +21,6 @@ _TYPES = {
 _SYNONYMS = {
     **dict.fromkeys(["Position", "Origin"], "Offset"),
     **dict.fromkeys(["Rotation", "Orientation"], "TransformMatrix"),
-    "ElementByteOrderMSB": "BinaryDataByteOrderMSB",
 }
 _MAX_LINE = 2**16
 _ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
@@ -41,7 +41,8 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
         check_size(path, math.prod(shape[2:]), shape[1], shape[0])
         if not _is_true(fields.get("BinaryData", "True")):
             raise UnreadableError(path, "Its voxels are written as text. Save them as binary.")
-        order = ">" if _is_true(fields.get("BinaryDataByteOrderMSB", "")) else "<"
+        is_big = fields.get("BinaryDataByteOrderMSB", fields.get("ElementByteOrderMSB", ""))
+        order = ">" if _is_true(is_big) else "<"
         dtype = np.dtype(order + _TYPES[fields["ElementType"].removeprefix("MET_")])
         grid = VolumeGrid.at(shape[:3], _affine(fields, len(shape)))
         size = math.prod(shape) * dtype.itemsize
@@ -56,8 +57,10 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
                 data = inflater.decompress(stream.read(), size + 1)
                 whole = inflater.eof
             else:
-                # Voxels beyond the stated size mean that the shape or the type is wrong.
-                data, whole = stream.read(size), not stream.read(64).strip()
+                data, surplus = stream.read(size), file.stat().st_size - stream.tell()
+                # Whole further planes, or as much again, mean that the shape or the type is wrong.
+                planes = (size // length for length in shape)
+                whole = not surplus or (surplus < size and all(surplus % one for one in planes))
         if not whole:
             raise EOFError
         voxels = np.frombuffer(data, dtype).reshape(grid.stored_shape, order="F")
@@ -71,7 +74,7 @@ def _header(path: Path) -> tuple[dict[str, str], Path, int]:
         while "ElementDataFile" not in fields:
             if not (line := file.readline(_MAX_LINE)) or b"\0" in line:
                 raise EOFError
-            key, _, value = (part.strip() for part in os.fsdecode(line).partition("="))
+            key, value, *_ = map(str.strip, [*re.split("[=:]", os.fsdecode(line), maxsplit=1), ""])
             fields[_SYNONYMS.get(key, key)] = value
         if fields["ElementDataFile"].upper() == "LOCAL":
             return fields, path, file.tell()

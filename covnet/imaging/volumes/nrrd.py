@@ -8,7 +8,7 @@ import nrrd  # type: ignore[import-untyped]
 import numpy as np
 from numpy.typing import NDArray
 
-from covnet.imaging.refusal import check_size
+from covnet.imaging.refusal import UnreadableError, check_size
 from covnet.imaging.volumes.checks import check_shape, data_file_beside, parsing
 from covnet.imaging.volumes.grid import VolumeGrid
 
@@ -19,6 +19,12 @@ _SPACES = {
     **dict.fromkeys(["left-posterior-superior", "lps"], (-1, -1, 1)),
 }
 _SPATIAL = {"domain", "space", "none", "???"}
+_MILLIMETRES = {
+    **dict.fromkeys(["", "mm", "millimeter", "millimetre", "pixel"], 1.0),
+    **dict.fromkeys(["cm", "centimeter", "centimetre"], 10.0),
+    **dict.fromkeys(["m", "meter", "metre"], 1000.0),
+    **dict.fromkeys(["um", "micron", "micrometer", "micrometre"], 0.001),
+}
 
 
 def data_file(path: Path) -> Path:
@@ -36,7 +42,7 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
         kinds = header.get("kinds", [])[:3]
         check_shape(path, shape, grey={kind.lower() for kind in kinds} <= _SPATIAL)
         check_size(path, math.prod(shape[2:]), shape[1], shape[0])
-        grid = _grid(header, shape[:3])
+        grid = _grid(path, header, shape[:3])
         voxels = nrrd.read_data(header, file, str(path)).reshape(grid.stored_shape, order="F")
         return grid.as_slices(voxels, np.float32), grid
 
@@ -46,7 +52,7 @@ def _data_file(path: Path, header: dict[str, Any]) -> Path:
     return path if name is None else data_file_beside(path, name)
 
 
-def _grid(header: dict[str, Any], shape: tuple[int, ...]) -> VolumeGrid:
+def _grid(path: Path, header: dict[str, Any], shape: tuple[int, ...]) -> VolumeGrid:
     affine = np.eye(4)
     signs = _SPACES.get(header.get("space", "").lower().removesuffix("-time"))
     if (directions := header.get("space directions")) is not None:
@@ -58,5 +64,16 @@ def _grid(header: dict[str, Any], shape: tuple[int, ...]) -> VolumeGrid:
         affine[: len(axes), 3] = header.get("space origin", np.zeros(len(axes)))[:3]
     elif "spacings" in header:
         affine[range(len(shape)), range(len(shape))] = header["spacings"][: len(shape)]
+    if directions is None:
+        affine[:, :3] *= _in_millimetres(header.get("units", []), path)
+    else:
+        affine[:3] *= _in_millimetres(header.get("space units", []), path)[:, None]
     placed = signs is not None and directions is not None
     return VolumeGrid.at(shape, np.diag([*(signs or (1, 1, 1)), 1]) @ affine, placed=placed)
+
+
+def _in_millimetres(units: list[str], path: Path) -> NDArray[np.float64]:
+    names = [unit.lower().removesuffix("s") for unit in (*units, "", "", "")[:3]]
+    if not set(names) <= _MILLIMETRES.keys():
+        raise UnreadableError(path, "Its unit of length is unknown. Save it in millimetres.")
+    return np.array([_MILLIMETRES[name] for name in names])

@@ -13,16 +13,20 @@ from covnet.imaging.scan import Scan, windowed
 from covnet.imaging.source import Source
 from covnet.imaging.units import volume_units_
 from covnet.imaging.units.peaks import neighbours
-from covnet.imaging.volumes import metaimage, nifti, nrrd
-from covnet.imaging.volumes.anatomy import possible_orientations
+from covnet.imaging.volumes import arrays, metaimage, nifti, nrrd
+from covnet.imaging.volumes.anatomy import DARK_GREY, DARK_HU, possible_orientations
 from covnet.imaging.volumes.grid import VolumeGrid
 
-_READERS = {"nifti": nifti.read, "metaimage": metaimage.read, "nrrd": nrrd.read}
+_READERS = {
+    "nifti": nifti.read,
+    "metaimage": metaimage.read,
+    "nrrd": nrrd.read,
+    "numpy": arrays.read_numpy,
+    "tiff": arrays.read_tiff,
+}
 _FEW_LABELS = 15
 _MAX_LABELS = 128
 _MIN_BACKGROUND = 0.3
-# Between lung and fat: in HU, and as a share of white in a lung window.
-_DARK_HU, _DARK_GREY = -400, 0.57
 
 
 def read_voxels(source: Source) -> tuple[NDArray[np.float32], VolumeGrid]:
@@ -39,7 +43,7 @@ def read_volume(source: Source, options: ReadOptions) -> Scan:
     turn: tuple[str, ...] = ()
     if not grid.is_oriented or grid.is_doubtful:
         voxels = grid.as_stored(values)
-        possible = possible_orientations(voxels, _DARK_HU if units.hu else _DARK_GREY)
+        possible = possible_orientations(voxels, DARK_HU if units.hu else DARK_GREY)
         orientation, turn = _choose(grid, possible, options.orientation, source.path)
         if orientation:
             grid = replace(grid, turned=orientation)

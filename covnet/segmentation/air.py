@@ -1,0 +1,63 @@
+"""Where a slice holds air. A brain or a collection of fluid can have the shape of a lung."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy import ndimage
+from torch import Tensor
+
+from covnet.imaging import resize
+
+_MIN_AERATED = 0.05  # of a lung
+# From the darkest grey level to that of soft tissue: about -250 HU.
+_AERATED_BELOW = 0.75
+
+
+def tissue_level(slices: Tensor) -> Tensor:
+    """Return the grey level ``(N, 1, 1, 1)`` of soft tissue in each slice, whatever its window."""
+    values = slices.flatten(1).float()
+    middle = (values.amin(1, keepdim=True) + values.amax(1, keepdim=True)) / 2
+    return values.where(values >= middle, float("nan")).nanmedian(1).values.view(-1, 1, 1, 1)
+
+
+def aerated(slices: Tensor, below: float = _AERATED_BELOW) -> Tensor:
+    """Mask the pixels of slices ``(N, 1, H, W)`` that are clearly darker than soft tissue."""
+    darkest = slices.amin((1, 2, 3), keepdim=True).float()
+    return slices < darkest.lerp(tissue_level(slices), below)
+
+
+def interior(masks: Tensor) -> Tensor:
+    """Take the outermost pixels off bool masks ``(..., H, W)``. They may lie in the air outside."""
+    return F.max_pool2d((~masks).float(), 3, stride=1, padding=1) == 0
+
+
+def airless(lungs: Tensor, air: Tensor) -> Tensor:
+    """Return the connected parts of a mask ``(N, H, W)`` that hold next to no `air`."""
+    labels, count = ndimage.label(lungs.numpy())
+    sizes, held = (
+        np.bincount(labels[mask.numpy()], minlength=count + 1)
+        for mask in (lungs, interior(lungs) & air)
+    )
+    return torch.from_numpy((held < _MIN_AERATED * sizes)[labels])
+
+
+def drop_domes(lungs: Tensor, lesions: Tensor, air: Tensor) -> None:
+    """Unmark, in place, the haze where a slice cuts partly through the diaphragm.
+
+    It is a lesion that mostly has clear lung above it, and neither lung nor air below.
+
+    Args:
+        lungs: Bool ``(N, H, W)``, head first.
+        lesions: Likewise.
+        air: Bool ``(N, h, w)``, of any size.
+    """
+    for at in range(1, len(lungs) - 1):
+        if lesions[at].any():
+            below = resize(air[None, None, at + 1].float(), (lungs.size(1), lungs.size(2)))[0, 0]
+            between = (lungs[at - 1] & ~lesions[at - 1] & ~lungs[at + 1]).cpu() & (below < 0.5)
+            labels, count = ndimage.label(marked := lesions[at].cpu().numpy())
+            sizes, hazy = (
+                np.bincount(labels[mask], minlength=count + 1)
+                for mask in (marked, marked & between.numpy())
+            )
+            lesions[at] = torch.from_numpy((2 * hazy < sizes)[labels])

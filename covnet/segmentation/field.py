@@ -1,0 +1,101 @@
+"""The scanner's field of view, which can be far wider than the patient or cut through the lungs."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from covnet.imaging import resize
+from covnet.segmentation.air import tissue_level
+from covnet.segmentation.inference import Box
+from covnet.segmentation.open_lungs import spread
+
+_SIDE = 128
+_PROBES = 8
+_MIN_BODY, _WIDE_BELOW = 0.1, 0.55  # the body's share of the side
+_MARGIN = 1.08
+_MIN_WALL = 3  # pixels
+_FLAT = 2 / 255
+_MIN_RIM_IN_BODY, _MIN_CUT_SLICES = 0.3, 0.3
+
+
+@dataclass(frozen=True)
+class Field:
+    """How to show a scan as the usual field of view would.
+
+    Attributes:
+        box: The rows and columns around the body.
+        outside: (H, W), the padding around a round field that cuts through the lungs, if any.
+        tissue: The grey level that fills that padding, so that it is not taken for lung.
+
+    Example:
+        >>> slices = torch.zeros(1, 1, 128, 128)
+        >>> slices[..., 50:70, 40:80] = 0.8
+        >>> Field.of(slices).show(slices).shape
+        torch.Size([1, 1, 44, 44])
+    """
+
+    box: Box
+    outside: Tensor | None
+    tissue: float
+
+    @classmethod
+    def of(cls, slices: Tensor) -> "Field":
+        """Find the field of one scan ``(N, 1, H, W)`` in [0, 1]."""
+        probes = slices[spread(len(slices), _PROBES)].float().cpu()
+        small = resize(probes, (_SIDE, _SIDE))
+        tissue, darkest = float(tissue_level(small).max()), float(small.min())
+        body = (small[:, 0] > (darkest + tissue) / 2).numpy()
+        height, width = slices.shape[2:]
+        is_cut = _is_cut_by_circle(small[:, 0].numpy(), body)
+        outside = _radius(height, width) > 1 - 2 / width if is_cut else None
+        return cls(_body_box(body, height, width), outside, tissue)
+
+    def show(self, slices: Tensor) -> Tensor:
+        """Return slices ``(..., H, W)`` as if they had the usual field."""
+        if self.outside is not None:
+            slices = slices.masked_fill(self.outside.to(slices.device), self.tissue)
+        return self.crop(slices)
+
+    def crop(self, values: Tensor) -> Tensor:
+        """Return a view of the box of any ``(..., H, W)``."""
+        return values[..., self.box[0], self.box[1]]
+
+
+def _body_box(body: np.ndarray, height: int, width: int) -> Box:
+    """A square around the largest solid area of all slices, if that is small."""
+    kernel, shadow = np.ones((3, 3), np.uint8), np.zeros((_SIDE, _SIDE), np.uint8)
+    for plane in body.view(np.uint8):
+        shadow |= cv2.morphologyEx(plane, cv2.MORPH_OPEN, kernel)  # removes the table's shell
+    outlines, _ = cv2.findContours(shadow, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    if outlines:
+        left, top, across, down = cv2.boundingRect(max(outlines, key=cv2.contourArea))
+        is_inside = min(left, top) > 0 and max(left + across, top + down) < _SIDE
+        if is_inside and _MIN_BODY < max(across, down) / _SIDE < _WIDE_BELOW:
+            half = _MARGIN * max(across * width, down * height) / (2 * _SIDE)
+            centres = (top + down / 2) * height / _SIDE, (left + across / 2) * width / _SIDE
+            rows, columns = (slice(max(round(c - half), 0), round(c + half)) for c in centres)
+            return rows, columns
+    return slice(None), slice(None)
+
+
+def _is_cut_by_circle(small: np.ndarray, body: np.ndarray) -> bool:
+    """Whether the corners are padding, and the circle's rim runs through the body and a lung."""
+    radius = _radius(_SIDE, _SIDE).numpy()
+    rim = (radius > 0.92) & (radius < 0.96)
+    if np.ptp(small[:, radius > 1.04]) > _FLAT or body[:, rim].mean() < _MIN_RIM_IN_BODY:
+        return False
+    cut = []
+    for plane in body & (radius < 0.96):
+        # Unlike the air around a body, a lung reaches from the rim far inwards, and under tissue.
+        _, labels = cv2.connectedComponents((~plane & (radius < 0.96)).view(np.uint8))
+        deep = (radius < 0.5) & (plane.cumsum(0) > _MIN_WALL)
+        cut.append(np.intersect1d(labels[rim], labels[deep]).any())
+    return bool(np.mean(cut) >= _MIN_CUT_SLICES)
+
+
+def _radius(height: int, width: int) -> Tensor:
+    rows, columns = ((torch.arange(side) + 0.5) / side * 2 - 1 for side in (height, width))
+    return torch.hypot(rows[:, None], columns)
