@@ -25,10 +25,11 @@ from torch import Tensor
 
 from benchmarks.masks import image_files
 from benchmarks.measure import hardware
-from covnet.imaging import Scan, lung_window, read_scan, resize
+from covnet.imaging import Scan, read_mask, read_scan, resize
 from covnet.segmentation import (
     builtin_masker,
     create_timm,
+    fluid,
     fuzzy_lungs,
     has_lungs,
     involvement,
@@ -45,7 +46,7 @@ from scripts.annotated import Annotated, read_images, read_volumes
 from scripts.drawings import draw_head
 from scripts.wrong_views import reformat
 
-SECTIONS = ("overlap", "changes", "healthy", "speed", "series", "rules", "refusals")
+SECTIONS = ("overlap", "unseen", "changes", "healthy", "speed", "series", "rules", "refusals")
 # Slices, rows and columns of the DICOM series that hold stomach and bowel and no lung.
 GUT = np.s_[23:27, 175:250, 110:390], np.s_[24:27, :175, :335], np.s_[27:, :275]
 
@@ -112,6 +113,16 @@ class Benchmark:
         lung, lesion = zip(*(self._dice(i.slices, i.masks) for i in self.test_images), strict=True)
         print(f"lesions/test, by slice: lung Dice {fmean(lung):.3f}, lesion {fmean(lesion):.3f}")
 
+    def unseen(self) -> None:
+        """Lesion Dice on patients from a hospital that no weights have seen."""
+        found = []
+        for file in sorted((self.data / "coronacases" / "images").iterdir()):
+            scan = read_scan(file)
+            truth = read_mask(file.parents[1] / "lesions" / file.name, scan) > 0
+            lungs, lesions = self.masker.segment(scan.slices)
+            found.append(dice(lesions & ~fluid(scan.hu, lungs), truth))
+        print(f"coronacases, by patient: lesion Dice {listed(found)}")
+
     def changes(self) -> None:
         """Dice on the test volumes after changes to their images."""
         for versions in zip(*map(changed, self.test_volumes), strict=True):
@@ -152,7 +163,7 @@ class Benchmark:
             print(f"{name}: {1000 * median(each):.1f} ms a slice, {passes:.2f} passes")
 
     def series(self) -> None:
-        """Marks outside the lungs of the DICOM series, and its open slices once it is painted."""
+        """Marks outside the lungs of the DICOM series."""
         slices, hu = self.dicom.slices, self.dicom.hu
         assert hu is not None
         assert self.dicom.spacing is not None
@@ -165,24 +176,6 @@ class Benchmark:
             outside += int((lung & ~body).sum())
         gut = sum(int(lungs[box].sum()) for box in GUT)
         print(f"voxels marked outside the body: {outside}; in the stomach and bowel: {gut}")
-
-        region = fuzzy_lungs(slices) | lungs[:, None]
-        lower = torch.arange(len(slices)).view(-1, 1, 1, 1) >= len(slices) // 2
-        rows = lung_box(lungs)[0]
-        back = torch.arange(slices.size(2)).view(-1, 1) >= (rows.start + rows.stop) // 2
-        rules: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], bool]]] = {
-            "learned": (lambda x: learned_lung_area(x, self.weights), self._accepts),
-            "classical": (lung_area, has_lungs),
-        }
-        for name, where in (("lower", region & lower), ("back", region & back), ("all", region)):
-            painted = lung_window(hu.masked_fill(where, 0))
-            for rule, (area, accepts) in rules.items():
-                before = is_open(area(slices)) & where.flatten(1).any(1)
-                kept = before & is_open(area(painted))
-                print(
-                    f"0 HU in the lungs ({name}), {rule}: {kept.sum()} of {before.sum()} painted "
-                    f"open slices stay open; accepted: {accepts(painted)}"
-                )
 
     def rules(self) -> None:
         """Learned and classical lungs as open slices, as a region and as a blanked field."""
@@ -233,6 +226,7 @@ class Benchmark:
         yield "scikit-image's samples", (read_scan(file).slices for file in samples)
         yield "noise", (torch.rand(1, 1, side, side) for side in range(32, 512, 24))
         yield "drawn heads", (torch.tensor(draw_head(rng, 256))[None, None] for _ in range(40))
+        yield "slices of a head", read_scan(self.data / "not-chest/head.nii.gz").slices.split(1)
         below = [
             v.slices[int(v.masks[:, 0].any(2).any(1).nonzero().max()) + 1 :] for v in self.volumes
         ]

@@ -58,7 +58,7 @@ def image_format(path: Path) -> str:
 def has_pages(path: Path) -> bool:
     """Say whether a file is a TIFF of several pages. Reading it reports any damage."""
     with suppress(OSError, SyntaxError, ValueError), TiffImagePlugin.TiffImageFile(path) as image:
-        return image.is_animated
+        return bool(image.is_animated)
     return False
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from covnet.imaging import resize
 
+_DOME = 0.04  # of the lungs' height: about a centimetre
 _MIN_AERATED = 0.05  # of a lung
 # From the darkest grey level to that of soft tissue: about -250 HU.
 _AERATED_BELOW = 0.75
@@ -51,10 +52,13 @@ def drop_domes(lungs: Tensor, lesions: Tensor, air: Tensor) -> None:
         lesions: Likewise.
         air: Bool ``(N, h, w)``, of any size.
     """
-    for at in range(1, len(lungs) - 1):
+    reach = max(round(_DOME * int(lungs.flatten(1).any(1).sum())), 1)
+    before = lesions.clone()
+    for at in range(reach, len(lungs) - reach):
         if lesions[at].any():
-            below = resize(air[None, None, at + 1].float(), (lungs.size(1), lungs.size(2)))[0, 0]
-            between = (lungs[at - 1] & ~lesions[at - 1] & ~lungs[at + 1]).cpu() & (below < 0.5)
+            above, below = at - reach, at + reach
+            is_air = resize(air[None, None, below].float(), (lungs.size(1), lungs.size(2)))[0, 0]
+            between = (lungs[above] & ~before[above] & ~lungs[below]).cpu() & (is_air < 0.5)
             labels, count = ndimage.label(marked := lesions[at].cpu().numpy())
             sizes, hazy = (
                 np.bincount(labels[mask], minlength=count + 1)

@@ -68,7 +68,7 @@ def _body_box(body: np.ndarray, height: int, width: int) -> Box:
     """A square around the largest solid area of all slices, if that is small."""
     kernel, shadow = np.ones((3, 3), np.uint8), np.zeros((_SIDE, _SIDE), np.uint8)
     for plane in body.view(np.uint8):
-        shadow |= cv2.morphologyEx(plane, cv2.MORPH_OPEN, kernel)  # removes the table's shell
+        shadow[cv2.morphologyEx(plane, cv2.MORPH_OPEN, kernel) > 0] = 1  # without the table
     outlines, _ = cv2.findContours(shadow, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     if outlines:
         left, top, across, down = cv2.boundingRect(max(outlines, key=cv2.contourArea))

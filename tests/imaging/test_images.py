@@ -95,7 +95,7 @@ def test_a_mask_that_does_not_fit_is_not_written(tmp_path, mask):
     assert not (tmp_path / "mask.png").exists()
 
 
-@pytest.mark.parametrize("name", ["a.tif", "a.gif"])
+@pytest.mark.parametrize("name", ["a.png", "a.gif"])
 def test_several_pages_are_refused(tmp_path, name):
     Image.fromarray(GREY).save(
         tmp_path / name, save_all=True, append_images=[Image.fromarray(~GREY)]

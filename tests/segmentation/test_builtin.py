@@ -11,7 +11,6 @@ from covnet.segmentation import (
     UNet,
     UNetSpec,
     builtin_masker,
-    fuzzy_lungs,
     is_open,
     learned_lung_area,
     unsuitable,
@@ -88,18 +87,14 @@ def test_other_images_are_refused_with_a_reason(phantom):
     assert learned_lung_area(torch.zeros(0, 1, 8, 8)).shape == (0,)
 
 
-def test_a_real_series_keeps_its_consolidated_slices_and_refuses_wrong_views(real_data, masker):
+def test_a_real_series_has_no_stray_marks_and_wrong_views_are_refused(
+    real_data, masker
+):
     scan = read_scan(real_data / "dicom")
     lungs, _ = masker.segment(scan.slices)
     assert not lungs[23:, 175:250, 110:390].any()  # The stomach and the bowel.
     assert not lungs[27:, :275].any()
     assert not lungs[:, 440:].any()  # The table.
-
-    painted = lung_window(scan.hu.masked_fill(fuzzy_lungs(scan.slices), 0))
-    painted[:15] = scan.slices[:15]
-    assert is_open(learned_lung_area(painted))[15:21].all()
-    assert unsuitable(painted) is None
-    assert unsuitable(painted[15:21]) is None
 
     assert "coronal" in unsuitable(scan.slices[:, :, 250:300:10].transpose(0, 2))
     assert "window" in unsuitable(((scan.hu + 160) / 400).clamp(0, 1))

@@ -1,0 +1,175 @@
+"""Heads, fields of view, fluid and wrong headers, through the commands."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import ndimage
+
+import covnet
+from covnet.data.phantom import draw_patient
+from covnet.imaging import lung_window, read_mask, read_scan
+from covnet.segmentation import densities, involvement, unsuitable
+from covnet.segmentation.air import airless, drop_domes
+from tests.imaging.chests import whole_chest
+from tests.runs import contents
+from tests.scans import write_dicom, write_nifti
+
+PATIENT = draw_patient(1, diseased=True, slices=10, size=128)
+HU = (PATIENT.slices / 255 * 1500 - 1250).round().astype("int16")
+SPACING = (25.0, 2.6, 2.6)
+
+
+@pytest.fixture
+def measured(tmp_path):
+    """Gives a volume's row in `segment`'s table, or its refusal."""
+
+    def measure(hu, spacing=SPACING):
+        name = str(len(list(tmp_path.glob("*.nii"))))
+        path = write_nifti(tmp_path / f"{name}.nii", np.int16(hu), spacing=spacing)
+        found = covnet.segment("builtin", path, out=tmp_path / name, precision="32-true")
+        return found.failures[0] if found.failures else found.scans.iloc[0]
+
+    return measure
+
+
+def widened(hu, times):
+    margin = int(hu.shape[1] * (times - 1) / 2)
+    return np.pad(hu, [(0, 0), (margin, margin), (margin, margin)], constant_values=-1000)
+
+
+def in_circle(hu):
+    rows, columns = np.ogrid[-1 : 1 : hu.shape[1] * 1j, -1 : 1 : hu.shape[2] * 1j]
+    return np.where(rows**2 + columns**2 > 1, -3024, hu)
+
+
+def with_fluid(where, density=10):
+    space = ndimage.binary_dilation(PATIENT.lungs, np.ones((1, 3, 3))) & where
+    return np.where(space, np.random.default_rng(0).normal(density, 10, HU.shape), HU)
+
+
+def test_a_wide_field_gives_what_a_close_one_does(measured):
+    close, wide = measured(HU), measured(widened(HU, 3))
+    assert wide.lung_ml == pytest.approx(close.lung_ml, rel=0.03)
+    assert wide.lesion_ml == pytest.approx(close.lesion_ml, rel=0.15)
+
+
+def test_a_new_classifier_crops_a_wide_field_and_a_stored_one_does_not(trained, tmp_path):
+    files = [write_nifti(tmp_path / f"{n}.nii", widened(HU, n)) for n in (2, 4)]
+
+    def gap(run):
+        return covnet.predict(run, *files).scans["p_covid"].diff().abs().max()
+
+    checkpoint = torch.load(trained / "best.ckpt")
+    del checkpoint["covnet"]["usual_field"]
+    torch.save(checkpoint, tmp_path / "stored.ckpt")
+    assert gap(trained) < gap(tmp_path / "stored.ckpt") / 3
+
+
+def test_the_rim_of_a_round_field_is_no_lesion(measured):
+    clear = draw_patient(2, diseased=False, slices=6, size=256, decoys=False).slices / 255
+    row = measured(in_circle((clear * 1500 - 1250)[:, 53:203, 53:203]))
+    assert row.lesion_share < 0.01
+    assert "field of view cuts" in row.caution
+
+
+def test_fluid_is_no_lesion(measured):
+    plain, rows, columns = measured(HU), *np.ogrid[:128, :128]
+    effusion = measured(with_fluid(rows > 72))
+    assert effusion.lesion_ml < plain.lesion_ml
+    one_lung = measured(with_fluid(columns > 64))
+    assert one_lung.left_share == 0
+    assert one_lung.right_share == pytest.approx(plain.right_share, abs=0.05)
+    assert "only one" in one_lung.caution
+    assert plain.caution == ""
+
+
+def test_lungs_without_air_get_no_answer(measured):
+    assert "needs an axial chest CT" in measured(with_fluid(True, 30))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_one_lung_keeps_its_side_wherever_it_lies(side):
+    lung = torch.from_numpy(whole_chest()[6:18, :, :] < -500)
+    lung &= torch.from_numpy(ndimage.binary_fill_holes(whole_chest()[12] > -500))
+    lung = lung[..., :45] if side == "right" else lung[..., 51:]
+    for padding in ((0, 90), (90, 0)):
+        moved = torch.nn.functional.pad(lung, padding)
+        assert getattr(involvement(moved, moved), f"{side}_share") == 1
+
+
+def test_the_lung_bases_of_an_abdomen_get_no_answer(measured):
+    bases = np.concatenate([HU[-1:], np.repeat(np.where(PATIENT.lungs, 50, HU)[-1:], 11, 0)])
+    assert "small part of the lungs" in measured(bases, (10.0, 2.6, 2.6))
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3])
+def test_a_header_that_the_anatomy_contradicts_is_refused(turns, tmp_path):
+    write_dicom(tmp_path / "ct", np.rot90(whole_chest(), turns, (1, 2)))
+    (failure,) = covnet.segment("builtin", tmp_path / "ct", out=tmp_path / "out").failures
+    assert "anatomy contradicts" in failure
+    assert not contents(tmp_path / "out")
+
+
+def test_a_mirrored_chest_is_cautioned_by_both_commands(measured, trained, tmp_path):
+    assert "swap" not in measured(whole_chest()).caution
+    assert "swap left and right" in measured(whole_chest()[..., ::-1]).caution
+    assert "swap left" in covnet.predict(trained, tmp_path / "1.nii").scans["caution"][0]
+
+
+def test_a_part_without_air_is_no_lung():
+    lungs = torch.zeros(5, 12, 12, dtype=torch.bool)
+    lungs[[0, 1, 3, 4], 2:10, 2:10] = True
+    air = ~lungs
+    air[3, 4:8, 4:8] = True
+    assert (lungs & ~airless(lungs, air)).flatten(1).any(1).tolist() == [0, 0, 0, 1, 1]
+
+
+def test_haze_between_clear_lung_and_the_liver_is_no_lesion():
+    lungs = torch.ones(4, 8, 8, dtype=torch.bool)
+    lungs[2:, :, :4] = False
+    lesions = torch.zeros_like(lungs)
+    lesions[1, 2:5, [1, 2, 5, 6]] = True
+    drop_domes(lungs, lesions, lungs)
+    assert lesions[1].any(0).nonzero()[:, 0].tolist() == [5, 6]
+
+
+def test_densities_are_those_of_the_written_masks(measured, tmp_path):
+    row, scan = measured(HU), read_scan(tmp_path / "0.nii")
+    lungs, lesions = (
+        read_mask(tmp_path / f"0/0_{kind}.nii.gz", scan).numpy() > 0
+        for kind in ("lungs", "lesions")
+    )
+    hu, columns = scan.hu[:, 0].numpy(), np.arange(128)
+    for side, where in {"": True, "right_": columns < 64, "left_": columns >= 64}.items():
+        own, ill = hu[lungs & where], hu[lesions & where]
+        assert row[f"{side}mean_hu"] == pytest.approx(own.mean(), abs=1)
+        assert row[f"{side}perc15_hu"] == pytest.approx(np.percentile(own, 15), abs=6)
+        shares = np.array([sum(own < -950), sum(ill < -300), sum(ill >= -300)]) / len(own)
+        names = ("laa950", "ground_glass_share", "consolidation_share")
+        assert [row[side + name] for name in names] == pytest.approx(shares, abs=2e-3)
+
+
+def test_densities_weigh_slices_by_their_thickness_and_need_hu(tmp_path):
+    hu = torch.tensor([-1000, -600]).view(2, 1, 1, 1)
+    found = densities(hu, hu[:, 0] < 0, hu[:, 0] > 0, torch.tensor([3.0, 1.0]))
+    assert (found["mean_hu"], found["laa950"]) == (-900, 0.75)
+    Image.fromarray(PATIENT.slices[4]).save(tmp_path / "a.png")
+    scans = covnet.segment("builtin", tmp_path / "a.png", out=tmp_path / "out").scans
+    assert scans["mean_hu"].isna().all()
+
+
+def test_real_heads_abdomens_and_fluid(real_data, measured):
+    for name in ("head", "abdomen"):
+        scan = read_scan(real_data / f"not-chest/{name}.nii.gz")
+        assert isinstance(measured(scan.hu[:, 0], scan.spacing), str)
+    head = read_scan(real_data / "not-chest/head.nii.gz").hu
+    assert all(unsuitable(one) for one in lung_window(head).split(1))
+    chest = read_scan(real_data / "dicom").hu[:, 0, ::2, ::2].numpy()
+    plain, both = measured(chest), measured(np.concatenate([head[:, 0], chest]))
+    assert both.lesion_ml == pytest.approx(plain.lesion_ml, rel=0.05)
+    inside = ndimage.binary_fill_holes(chest > -400, np.ones((3, 3, 3)) * [[[0]], [[1]], [[0]]])
+    behind = inside & (chest < -200) & (np.arange(256)[:, None] > 150)
+    assert measured(np.where(behind, 10, chest)).grade == "CT-1"
+    denser = measured(np.where(behind, 45, chest))
+    assert (denser.grade, "may be fluid" in denser.caution) == ("", True)
