@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from covnet.commands.segment import segment
     from covnet.imaging import read_scan
     from covnet.inference.checkpoints import load, save
+    from covnet.runs.ablation import ablate
     from covnet.runs.crossvalidation import crossval
     from covnet.runs.resumption import resume
     from covnet.runs.training import train
 
 __all__ = [
     "CovnetError",
+    "ablate",
     "audit",
     "compare",
     "crossval",
@@ -40,6 +42,7 @@ __all__ = [
 
 # Imported on first use, so that `covnet.descriptors` never loads Lightning or timm.
 _HOMES = {
+    "ablate": "runs.ablation",
     "audit": "commands.audit",
     "compare": "commands.compare",
     "crossval": "runs.crossvalidation",

@@ -70,12 +70,13 @@ def make_parser() -> argparse.ArgumentParser:
     for name, summary in (
         ("train", "train a model, test it and write a report"),
         ("crossval", "train one run for each fold, and pool their test results"),
+        ("ablate", "cross-validate variants of a model, and write a table of their differences"),
     ):
         sub = command(name, summary, add_help=False, epilog=_COMMON_SETTINGS % {"command": name})
         add_configs(
             sub, "a recipe or overlay, by name or path; a later file overrides an earlier one"
         )
-        sub.add_argument("--resume", metavar="RUN", help="continue a run or a cross-validation")
+        sub.add_argument("--resume", metavar="RUN", help="continue from where it stopped")
         sub.add_argument("--print_config", action="store_true", help="print every setting's value")
         sub.add_argument(
             "-h",
@@ -85,6 +86,15 @@ def make_parser() -> argparse.ArgumentParser:
             choices=["all"],
             help="show this help; --help=all lists every setting",
         )
+    sub.add_argument(
+        "--variants", metavar="YAML", help="settings by name; by default, branches are left out"
+    )
+    sub.add_argument(
+        "--seeds", type=int, default=1, metavar="N", help="repeats, with new folds and new weights"
+    )
+    sub.add_argument(
+        "--index", type=int, metavar="K", help="run one variant of one repeat, in an array job"
+    )
 
     sub = command("evaluate", "score a run on its test set, or on other data")
     sub.add_argument("run", metavar="RUN")

@@ -6,6 +6,7 @@ import logging
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,7 @@ import yaml
 
 import covnet
 from covnet import ranks
-from covnet.commands.predict import scans_path
-from covnet.config.settings import Settings
 from covnet.errors import CovnetError, listing
-from covnet.evaluation.results import read_appendix
-from covnet.evaluation.summary import comparison_summary, summary
 from covnet.storage.cache import Cache
 from covnet.storage.run_folder import RunFolder
 
@@ -54,7 +51,16 @@ def crossval(args: Namespace, overrides: list[str]) -> int:
     return _fit(covnet.crossval, args, overrides)
 
 
+def ablate(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet ablate`."""
+    return _fit(partial(covnet.ablate, **_named_in(covnet.ablate, args)), args, overrides)
+
+
 def _fit(workflow: Callable[..., Path], args: Namespace, overrides: list[str]) -> int:
+    from covnet.config.settings import Settings
+    from covnet.evaluation.results import read_appendix
+    from covnet.evaluation.summary import summary
+
     if args.help:
         Settings(args.config, overrides).parser.print_help()
         return 0
@@ -79,6 +85,8 @@ def _fit(workflow: Callable[..., Path], args: Namespace, overrides: list[str]) -
 
 def evaluate(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet evaluate`."""
+    from covnet.evaluation.summary import summary
+
     metrics = covnet.evaluate(args.run, *args.config, overrides=overrides, out=args.out)
     log.info("\n%s", summary(metrics))
     if args.out:
@@ -88,6 +96,8 @@ def evaluate(args: Namespace, overrides: list[str]) -> int:
 
 def compare(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet compare`."""
+    from covnet.evaluation.summary import comparison_summary
+
     options = {"metrics": args.metric} if args.metric else {}
     table = covnet.compare(
         *args.runs, level=args.level, margin=args.margin, out=args.out, **options
@@ -108,6 +118,8 @@ def audit(args: Namespace, overrides: list[str]) -> int:
 
 def predict(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet predict`."""
+    from covnet.commands.predict import scans_path
+
     found = covnet.predict(args.run, *args.inputs, **_named_in(covnet.predict, args))
     positive = f"The positive class is {found.positive}. " if found.positive else ""
     note = f"{positive}Slices: {args.out}. Scans: {scans_path(Path(args.out))}."

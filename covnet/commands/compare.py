@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 # None of these changes what a recipe learns, beyond chance.
 _INCIDENTAL = (
-    *("seed_everything", "recipe", "run_dir", "wandb", "report", "data.root", "data.num_workers"),
+    *("seed_everything", "recipe", "run_dir", "wandb", "report", "data.root", "data.seed"),
+    "data.num_workers",
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.default_root_dir", "trainer.enable_progress_bar", "trainer.log_every_n_steps"),
 )
@@ -125,7 +126,8 @@ def _by_recipe(runs: list[RunFolder]) -> list[list[RunFolder]]:
         flat = pd.json_normalize(config).iloc[0].items()
         recipe = repr(sorted((k, repr(v)) for k, v in flat if not str(k).startswith(_INCIDENTAL)))
         # A repeat of one seed is the same model, and would understate the spread between seeds.
-        groups.setdefault(recipe, {}).setdefault(config.get("seed_everything"), run)
+        seeds = config.get("seed_everything"), config.get("data", {}).get("seed")
+        groups.setdefault(recipe, {}).setdefault(seeds, run)
     if len(groups) == 1:
         return [[run] for run in runs]
-    return [list(seeds.values()) for seeds in groups.values()]
+    return [list(group.values()) for group in groups.values()]

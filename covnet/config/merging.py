@@ -9,11 +9,9 @@ import yaml
 from jsonargparse import get_loader
 
 from covnet.config.recipes import find_config
-from covnet.data.module import SliceData
 from covnet.errors import CovnetError, suggestion
 from covnet.storage.atomic import write_text
 from covnet.storage.text import read_text
-from covnet.training.launch import listed
 
 Config = dict[str, Any]
 Source = str | Path | Config
@@ -124,6 +122,8 @@ def _merge(base: Config, layer: Mapping[Any, Any], *, dotted: bool = True) -> Co
 
 def _merge_objects(before: Config, given: Config) -> None:
     """Follow LightningCLI: `callbacks+` appends, and `callbacks.KEY` sets a key of the last."""
+    from covnet.training.launch import listed
+
     for key in _OBJECTS:
         earlier, value = listed(before.get(key)), given.get(key)
         if f"{key}+" in given:
@@ -146,6 +146,8 @@ def stack(given: Iterable[Mapping[str, Any]]) -> Config:
     >>> stack([{"model": {"branches": {"hu": {}}}}, {"model.branches.hog.size": 64}])["model"]
     {'branches': {'hu': {}, 'hog': {'size': 64}}}
     """
+    from covnet.data.module import SliceData
+
     portable = {field.name for field in fields(SliceData)} - _OF_ONE_DATASET
     stacked: Config = {section: {} for section in _SECTIONS} | {"data": {"name": DEFAULT_DATASET}}
     for dotted in given:

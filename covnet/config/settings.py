@@ -1,10 +1,11 @@
 """A run's settings, checked by jsonargparse and turned into objects."""
 
 import inspect
+import os
 import re
 from argparse import ArgumentError
 from collections.abc import Mapping, Sequence
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, cast, get_args, get_origin, get_type_hints
@@ -15,6 +16,7 @@ from pytorch_lightning import Trainer
 
 from covnet import registry
 from covnet.config.merging import Config, Overrides, Source, layers, leaves, parse_value, stack
+from covnet.config.recipes import bundled_names
 from covnet.data import sets  # noqa: F401  (it registers the built-in datasets)
 from covnet.data.module import SliceData
 from covnet.errors import CovnetError, suggestion
@@ -50,8 +52,6 @@ def make_parser(task: type, dataset: type) -> ArgumentParser:
     parser = ArgumentParser(prog="covnet", exit_on_error=False)
     add = parser.add_argument
     add("--seed_everything", type=int | bool, default=0, help="The seed of weights and batches.")
-    parser.add_class_arguments(Trainer, "trainer", instantiate=False, fail_untyped=False)
-    parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER.items()})
     parser.add_class_arguments(task, "model", instantiate=False, skip=set(_FROM_ELSEWHERE))
     if task is Classifier:
         text = "Train the backbone first, alone under this head, and then freeze it."
@@ -68,6 +68,8 @@ def make_parser(task: type, dataset: type) -> ArgumentParser:
     add("--test", type=bool, default=True, help="With false, the test set is not scored.")
     parser.add_class_arguments(Reporting, "report")
     parser.add_class_arguments(Tracking, "wandb")
+    parser.add_class_arguments(Trainer, "trainer", instantiate=False, fail_untyped=False)
+    parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER.items()})
     return parser
 
 
@@ -112,7 +114,13 @@ class Settings:
         self.data: SliceData = built.data
         self.trainer: Options = vars(built.trainer) | counts
         self.reporting: Reporting = built.report
-        self.tracking: Tracking = built.wandb
+        self.tracking: Tracking = replace(built.wandb, name=built.wandb.name or self._name())
+
+    def _name(self) -> str:
+        """The name of a user's own file stays out of W&B."""
+        recipe, parts = self.config["recipe"], [s.name or key for key, s in self.branches.items()]
+        usual = recipe if f"{recipe}.yaml" in bundled_names() else "+".join(parts)
+        return os.environ.get("WANDB_NAME") or usual or "run"
 
     @property
     def branches(self) -> dict[str, BranchSpec]:

@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
-from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from covnet.columns import find_column
 from covnet.data.cohort import Cohort
@@ -177,6 +176,8 @@ def part_folders(root: Path) -> dict[Path, str | None]:
 
 def fold_by_patient(table: pd.DataFrame, fold: int, folds: int, seed: int) -> pd.Series:
     """Test on one of several stratified folds of whole patients."""
+    from sklearn.model_selection import StratifiedGroupKFold
+
     _require(table.groupby("label")["patient"].nunique(), folds, "patients")
     splitter = StratifiedGroupKFold(folds, shuffle=True, random_state=seed)
     _, test = list(splitter.split(table, table["label"], table["patient"]))[fold]
@@ -187,6 +188,8 @@ def split_by_slice(
     table: pd.DataFrame, split: PublishedSplit, fold: int | None, folds: int, seed: int
 ) -> pd.Series:
     """Split as the papers do, with no regard for patients: one fold, or else a random draw."""
+    from sklearn.model_selection import StratifiedKFold
+
     labels = table["label"]
     counts = labels.value_counts().sort_index()
     if fold is not None:

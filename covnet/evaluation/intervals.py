@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 _STEP = 1e-6  # of a numerical derivative
 
@@ -54,7 +54,7 @@ class Extreme(NamedTuple):
         if not (0 < self.value < 1 and self.variance > 0):
             return self.value
         size = self.value * (1 - self.value) / (self.variance * inflation)
-        return float(stats.beta.ppf(level, self.value * size, (1 - self.value) * size))
+        return float(special.betaincinv(self.value * size, (1 - self.value) * size, level))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 from covnet.evaluation.intervals import Metric, freedom, undefined, without_interval
 from covnet.evaluation.overlap import COUNTS, overlap_scores
@@ -71,8 +71,8 @@ def _metric(counts: np.ndarray, score: Callable[..., np.ndarray], weight: np.nda
         return without_interval(value)
     variance = (patients - 1) * left_out.var()
     size = value * (1 - value) / variance if 0 < value < 1 and variance > 1e-12 else patients
-    size *= (stats.norm.ppf(0.975) / stats.t.ppf(0.975, freedom(left_out))) ** 2
+    size *= (special.ndtri(0.975) / special.stdtrit(freedom(left_out), 0.975)) ** 2
     hits, misses = np.array([value, 1 - value]) * max(size, patients)
-    low = float(stats.beta.ppf(0.025, hits, misses + 1)) if hits > 0 else 0.0
-    high = float(stats.beta.ppf(0.975, hits + 1, misses)) if misses > 0 else 1.0
+    low = float(special.betaincinv(hits, misses + 1, 0.025)) if hits > 0 else 0.0
+    high = float(special.betaincinv(hits + 1, misses, 0.975)) if misses > 0 else 1.0
     return {"value": value, "low": low, "high": high}

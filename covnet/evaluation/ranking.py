@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 from covnet.evaluation.intervals import Estimate, Extreme
 from covnet.inference.table import ranked_classes
@@ -58,7 +58,8 @@ def rankings(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Ranking]:
 
 def _beaten(scores: np.ndarray, among: np.ndarray) -> np.ndarray:
     """Count, for each of the scores `among`, the other scores below it. A tie counts half."""
-    return np.asarray(stats.rankdata(scores)[among] - stats.rankdata(scores[among]))
+    others, own = np.sort(scores[~among]), scores[among]
+    return np.asarray((others.searchsorted(own) + others.searchsorted(own, "right")) / 2)
 
 
 def _pairs(ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:
@@ -107,7 +108,9 @@ def auc(table: pd.DataFrame, classes: Sequence[str], reason: str) -> Estimate:
     weight = max(_EXTREME_WEIGHT, min(len(np.unique(each[0].fold)) / max(sides.min(), 1), 1))
     shares = weight / (np.where(is_own, *sides.T) + weight)
     degrees = max(len(left_out) - 1, 1)
-    variance = degrees * left_out.var() * (stats.t.ppf(0.975, degrees) / stats.norm.ppf(0.975)) ** 2
+    variance = (
+        degrees * left_out.var() * (special.stdtrit(degrees, 0.975) / special.ndtri(0.975)) ** 2
+    )
 
     def extreme(end: float) -> Extreme:
         shifts = (shares * alike * (end - areas)).mean(1)

@@ -63,9 +63,10 @@ def metric_text(metric: Metric | None) -> str:
 def levels(metrics: dict[str, Any]) -> list[str]:
     """Return the levels to show, the one to lead with first. An inferred group is no patient."""
     shown = [level for level in LEVELS if level in metrics]
-    if metrics["patients"] == "given":
-        return shown
     counts = metrics["counts"]
+    if metrics["patients"] == "given":
+        is_twin = "patient" in shown and counts["scans"] == counts["patients"]
+        return [level for level in shown if not (level == "scan" and is_twin)]
     return ["slice"] if counts["scans"] == counts["slices"] else ["scan", "slice"]
 
 
@@ -95,7 +96,8 @@ def _too_few(metrics: dict[str, Any]) -> Iterator[str]:
     few = [f"{count} of {name}" for name, count in sizes.items() if 0 < count < _FEW_PATIENTS]
     if few or metrics[levels(metrics)[0]]["auc"].get("reason") == "too few patients":
         counts = f": only {' and '.join(few)}" if few else ""
-        yield f"Too few {people(metrics)} were tested to judge this model{counts}."
+        used = "validated on" if metrics.get("set") == "validation" else "tested"
+        yield f"Too few {people(metrics)} were {used} to judge this model{counts}."
 
 
 def _beaten(metrics: dict[str, Any]) -> Iterator[str]:
@@ -151,11 +153,12 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
     """Return what a reader needs to know beside the results."""
     counts = metrics["counts"]
     size = "{slices:,} slices, {scans:,} scans, {patients:,} ".format(**counts) + people(metrics)
-    lines = {"Data": metrics["dataset"], "Tested on": size}
+    on = "Validated on" if metrics.get("set") == "validation" else "Tested on"
+    lines = {"Data": metrics["dataset"], on: size}
     if "folds" in metrics:
-        lines["Tested on"] += f", pooled over {len(metrics['folds'])} folds"
+        lines[on] += f", pooled over {len(metrics['folds'])} folds"
     if metrics.get("group"):
-        lines["Tested on"] += f", all of the group {metrics['group']}"
+        lines[on] += f", all of the group {metrics['group']}"
     if metrics.get("left_out"):
         lines["Left out"] = (
             f"{metrics['known_patients']:,} {people(metrics)} ({metrics['left_out']:,} slices) "

@@ -16,7 +16,6 @@ from covnet.data.intake import Reading, attempt, take, workers_for
 from covnet.data.items import Finder, Item, fault, report
 from covnet.data.needs import Needs
 from covnet.data.tables.checks import refused_values
-from covnet.data.tables.labels import LabelTable
 from covnet.errors import CovnetError
 from covnet.imaging import ReadOptions, Source
 from covnet.models.clinical import Clinical
@@ -78,6 +77,8 @@ def _find(inputs: Iterable[str | Path], columns: Sequence[str]) -> tuple[list[It
     for source in dict.fromkeys(source for path in paths for source in find(path)):
         sources.setdefault(_files(source), Item(source, ""))
     for table in tables:
+        from covnet.data.tables.labels import LabelTable
+
         root = paths[0] if len(paths) == 1 and paths[0].is_dir() else table.parent
         # Beside other inputs, a table only describes those, and may have further rows.
         rows = LabelTable(table, labelled=False).items(root, Finder() if paths else find)

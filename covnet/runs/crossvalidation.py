@@ -17,16 +17,18 @@ from covnet.data.siblings import NoSuchFoldError
 from covnet.errors import CovnetError
 from covnet.evaluation.results import Results
 from covnet.registry import Extractors, with_extractors
+from covnet.runs.banner import saying_once
 from covnet.runs.progress import is_outdated
 from covnet.runs.run import run
 from covnet.runs.training import begin
 from covnet.storage.coverage import SLICE
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
+from covnet.training.tracking import log_results, tracked
 
 log = logging.getLogger(__name__)
 
-_WAIT_SECONDS = 600  # for another task of an array job
+WAIT_SECONDS = 600  # for another task of an array job
 
 
 @with_extractors
@@ -52,17 +54,7 @@ def crossval(*configs: Source, overrides: Overrides = (), extractors: Extractors
     most = settings.data.fold_count
     if only is not None and only >= most:
         ranks.fail(f"data.fold is {only}, and there are {most} folds. Folds count from 0.")
-
-    def lay_out() -> None:
-        shared = (only is not None or requeued) and folder.is_crossval and folder.config.exists()
-        if not (shared and read_config(folder.config) == common):
-            folder.require_empty()
-            for fold in range(most):
-                write_config(folder.fold(fold).config, with_fold(common, fold))
-            write_config(folder.config, common)
-
-    with folder.locked(_WAIT_SECONDS):
-        ranks.on_first(lay_out)
+    lay_out(folder, common, most, again=only is not None or requeued)
     try:
         run_folds(folder, only, partial(with_fold, common), settings.data.found)
     except CovnetError:
@@ -72,11 +64,27 @@ def crossval(*configs: Source, overrides: Overrides = (), extractors: Extractors
     return folder.path
 
 
+def lay_out(folder: RunFolder, config: Config, folds: int, *, again: bool) -> None:
+    """Write each fold's settings into an empty folder, or with `again` find the same ones there."""
+
+    def write() -> None:
+        is_there = again and folder.is_crossval and folder.config.exists()
+        if not (is_there and read_config(folder.config) == config):
+            folder.require_empty()
+            for fold in range(folds):
+                write_config(folder.fold(fold).config, with_fold(config, fold))
+            write_config(folder.config, config)
+
+    with folder.locked(WAIT_SECONDS):
+        ranks.on_first(write)
+
+
 def with_fold(config: Config, fold: int | None) -> Config:
     """Return the settings of one fold, or with None those of the whole cross-validation."""
     return config | {"data": config["data"] | {"fold": fold}}
 
 
+@saying_once()
 def run_folds(
     folder: RunFolder,
     only: int | None,
@@ -91,6 +99,7 @@ def run_folds(
         config_of: Gives a fold's settings.
         found: The data's listing, if it has been made.
     """
+    settings = None
     for number in count() if only is None else [only]:
         fold = folder.fold(number)
         if ranks.on_first(partial(_is_past_last, folder, number)):
@@ -104,8 +113,8 @@ def run_folds(
         except NoSuchFoldError as error:
             log.info("%s", error)
             break
-    with folder.locked(_WAIT_SECONDS):
-        ranks.on_first(lambda: _join(folder, is_one_task=only is not None))
+    with folder.locked(WAIT_SECONDS):
+        ranks.on_first(lambda: _join(folder, settings, is_one_task=only is not None))
 
 
 def _is_past_last(folder: RunFolder, number: int) -> bool:
@@ -116,7 +125,7 @@ def _is_past_last(folder: RunFolder, number: int) -> bool:
     return not folder.fold(number).has_begun and folder.gap() is None
 
 
-def _join(folder: RunFolder, *, is_one_task: bool) -> None:
+def _join(folder: RunFolder, settings: Settings | None, *, is_one_task: bool) -> None:
     """Write the results over all folds, if all have theirs and these cover everyone once."""
     folds = [fold for fold in folder.fold_folders.values() if fold.has_begun]
     tested = all(fold.metrics.exists() for fold in folds)
@@ -138,7 +147,10 @@ def _join(folder: RunFolder, *, is_one_task: bool) -> None:
             f"The folds in {folder.path} cannot be pooled: {fault}. They were split differently, "
             "so the data or a fold's files have changed. Start a new cross-validation."
         )
-    Results.joined(results).write(target.path)
+    (pooled := Results.joined(results)).write(target.path)
+    if settings is not None:
+        with tracked(settings.tracking, folder, with_fold(settings.config, None)) as tracker:
+            log_results(tracker, pooled, pictures=False)
     for fold in folder.fold_folders.values():
         fold.discard_if_unused()
 

@@ -7,6 +7,7 @@ from covnet.config.settings import Settings
 from covnet.config.stored import stored_config
 from covnet.errors import CovnetError
 from covnet.registry import Extractors, with_extractors
+from covnet.runs.ablation import run_variants
 from covnet.runs.crossvalidation import run_folds, with_fold
 from covnet.runs.run import run as run_to_end
 from covnet.storage.run_folder import RunFolder
@@ -25,7 +26,7 @@ _MAY_CHANGE = (
 
 @with_extractors
 def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = {}) -> Path:
-    """Continue a run, or train a cross-validation's missing folds and join them.
+    """Continue a run, or train what a cross-validation or an ablation lacks, and join it.
 
     Args:
         run: The folder.
@@ -51,6 +52,9 @@ def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = 
         check_allocation(config["trainer"])
         return config
 
+    if folder.plan.exists():
+        run_variants(folder, Settings([config_in(folder)]))
+        return folder.path
     if not (folder.is_crossval or folder.is_fold):
         run_to_end(Settings([config_in(folder)]), folder)
         return folder.path

@@ -11,10 +11,9 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from covnet import ranks
 from covnet.config.merging import write_config
-from covnet.config.recipes import bundled_names
 from covnet.config.settings import Settings
 from covnet.data.cohort import SPLIT_COLUMNS, Cohort
-from covnet.data.splits import HELD_OUT, part_sizes
+from covnet.data.splits import part_sizes
 from covnet.errors import CovnetError
 from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.results import Results
@@ -22,6 +21,7 @@ from covnet.evaluation.scoring import limited, score
 from covnet.inference.checkpoints import read_model
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
+from covnet.runs.banner import announce
 from covnet.runs.overlap import keep_roster
 from covnet.runs.progress import (
     can_continue,
@@ -78,7 +78,7 @@ def run(
             outline, task = task, make_task(settings, None, earlier.results)
             task.model.selector = outline.model.selector  # splitting has fitted it
         ranks.on_first_patiently(lambda: keep_roster(folder, cohort))
-        _announce(settings, task, cohort, runtime, folder)
+        announce(settings, task, cohort, runtime, folder)
         with _tracked(settings, runtime, folder) as tracker:
             # A fitted head has nothing to continue.
             if not (resumed and isinstance(trained, Predictor) and trained.network.is_fitted):
@@ -107,40 +107,12 @@ def _open(folder: RunFolder, settings: Settings, cohort: Cohort | None) -> None:
         write_csv(folder.split, cohort.table[SPLIT_COLUMNS])
 
 
-def _announce(
-    settings: Settings, task: Task, cohort: Cohort, runtime: Runtime, folder: RunFolder
-) -> None:
-    table, model = cohort.table, task.model
-    columns = zip(*part_sizes(table).values(), strict=True)
-    slices, patients = (" / ".join(f"{n:,}" for n in column) for column in columns)
-    lines = {
-        "Run": folder.path,
-        "Data": f"{cohort.title}, protocol {settings.data.protocol}",
-        "Split": f"{slices} slices of {patients} {cohort.patients} patients (train / val / test)",
-    }
-    if held_out := table["patient"][table["part"] == HELD_OUT].nunique():
-        lines["Held out"] = (
-            f"{held_out:,} patients of the data's own test set. `covnet evaluate` with the same "
-            "data overlay scores them."
-        )
-    if isinstance(model, Predictor):
-        lines["Classes"] = ", ".join(model.classes) + " (positive)" * (len(model.classes) == 2)
-        lines["Features"] = " + ".join(
-            f"{branch.kept:,} ({branch.name}{', frozen' * branch.spec.frozen})"
-            for branch in model.network.branches.values()
-        )
-    for key, value in (lines | {"Hardware": runtime}).items():
-        log.info("%-10s%s", f"{key}:", value)
-
-
 def _tracked(settings: Settings, runtime: Runtime, folder: RunFolder) -> Any:
     config, tracking = settings.config, settings.tracking
     if settings.trainer["fast_dev_run"]:
         tracking = replace(tracking, mode="disabled")
-    # The name of a user's own file stays out of W&B.
-    recipe = config["recipe"] if f"{config['recipe']}.yaml" in bundled_names() else "run"
     sent = config | {"trainer": config["trainer"] | {"precision": runtime.precision}}
-    return tracked(tracking, folder, recipe, sent)
+    return tracked(tracking, folder, sent)
 
 
 def _fit(

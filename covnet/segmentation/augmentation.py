@@ -4,7 +4,6 @@ import math
 
 import torch
 import torch.nn.functional as F
-from kornia.geometry.transform import remap
 from torch import Tensor, nn
 
 from covnet.segmentation import painting
@@ -86,6 +85,8 @@ class MaskAugmentation(nn.Module):
 
     def _move(self, slices: Tensor, masks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The moved slices and masks, and where each pixel lies in the frame of its lungs."""
+        from kornia.geometry.transform import remap
+
         frames = lung_frames(masks[:, 0])[:, None, None]
         centre, half = frames[..., :2], frames[..., 2:]
         close = chance(slices, self.close_up)

@@ -106,5 +106,7 @@ def midline(lungs: Tensor) -> int:
         if plane.any():
             hull = cv2.fillConvexPoly(plane * 0, cv2.convexHull(cv2.findNonZero(plane)), 1)
             hollow += (hull > plane).sum(0)
-    heart = columns @ hollow / hollow.sum() if hollow.sum() > _MIN_GAP * lung.sum() else columns.mean()
+    heart = (
+        columns @ hollow / hollow.sum() if hollow.sum() > _MIN_GAP * lung.sum() else columns.mean()
+    )
     return len(lung) if columns @ lung <= heart * lung.sum() else 0

@@ -4,7 +4,6 @@ import math
 
 import torch
 import torch.nn.functional as F
-from kornia.filters import gaussian_blur2d
 from torch import Tensor
 
 
@@ -26,6 +25,8 @@ def smooth_noise(slices: Tensor, cells: int, channels: int = 1) -> Tensor:
 
 def random_blur(slices: Tensor, least: float, most: float) -> Tensor:
     """Blur each sample by its own standard deviation, given as a share of the side."""
+    from kornia.filters import gaussian_blur2d
+
     side = slices.shape[-1]
     sigma = (side * uniform(slices, least, most)).clamp(min=0.05).view(-1, 1)
     width = 2 * math.ceil(2.5 * side * most) + 1

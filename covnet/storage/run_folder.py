@@ -75,6 +75,11 @@ class RunFolder:
         return self.path / "config.yaml"
 
     @property
+    def plan(self) -> Path:
+        """An ablation's variants and repeats."""
+        return self.path / "ablation.yaml"
+
+    @property
     def split(self) -> Path:
         """The cohort with each slice's part."""
         return self.path / "split.csv"
@@ -209,14 +214,10 @@ class RunFolder:
             )
 
     def discard_if_unused(self) -> None:
-        """Remove a cross-validation that holds nothing but settings, as bad input leaves it."""
+        """Remove a folder of runs that holds nothing but settings, as bad input leaves it."""
         files = [path for path in self.path.rglob("*") if path.is_file()]
-        if all(path.name in (self.config.name, _LOCK) for path in files):
-            for path in files:
-                path.unlink()
-            with suppress(OSError):
-                for folder in (*self.fold_folders.values(), self):
-                    folder.path.rmdir()
+        if all(path.name in (self.config.name, self.plan.name, _LOCK) for path in files):
+            shutil.rmtree(self.path, ignore_errors=True)
 
     @contextmanager
     def locked(self, wait: float | None = None) -> Iterator[None]:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
-
 from covnet.errors import CovnetError
 
 
 def read_text(path: Path) -> str:
     """Read UTF-8, UTF-16 with a byte-order mark, or Windows-1252, with any kind of line end."""
+    from bs4.dammit import UnicodeDammit
+
     try:
         content = path.read_bytes()
     except OSError as error:

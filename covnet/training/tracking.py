@@ -17,11 +17,13 @@ from PIL import Image
 from pytorch_lightning.loggers import Logger
 
 from covnet import ranks
+from covnet.evaluation.ablation import Ablation
 from covnet.evaluation.metrics import confusions
 from covnet.evaluation.report.curves import charts
 from covnet.evaluation.results import Results
-from covnet.evaluation.summary import LEVELS
+from covnet.evaluation.summary import headline, levels
 from covnet.storage.atomic import write_text
+from covnet.storage.cache import digest
 from covnet.storage.checkpoint import read_checkpoint
 from covnet.storage.run_folder import RunFolder
 
@@ -43,7 +45,6 @@ _CURVE_POINTS = 100
 _PRIVATE: dict[str, Any] = {
     "console": "off",
     "x_disable_meta": True,  # the command line, the user and the working folder
-    "x_disable_machine_info": True,
     "x_save_requirements": False,
     "disable_git": True,
     "disable_code": True,
@@ -64,12 +65,14 @@ class Tracking:
         project: The W&B project. By default `WANDB_PROJECT`, or else covnet.
         entity: The W&B team or user.
         pictures: Also upload the report's most confident errors, which show patients' slices.
+        name: The run's name. By default `WANDB_NAME`, or else the recipe or the branches.
     """
 
     mode: Literal["auto", "offline", "disabled"] = "auto"
     project: str | None = None
     entity: str | None = None
     pictures: bool = False
+    name: str | None = None
 
 
 def public(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,6 +95,22 @@ def public(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _place(name: str, folder: RunFolder) -> dict[str, str]:
+    """Return a run's name, its job type, and the group of all runs of one command."""
+    kind = "ablation" if folder.plan.exists() else "crossval" if folder.is_crossval else "train"
+    whole, steps = folder, list[str]()
+    while whole.is_fold or (whole.path.name.startswith("stage-") and whole.parent.split.exists()):
+        kind = kind if steps else whole.path.name.partition("-")[0]
+        steps.insert(0, whole.path.name)
+        whole = whole.parent
+    title = name
+    if whole.parent.parent.plan.exists():
+        whole, title = whole.parent.parent, name.partition(", ")[0]
+    group = f"{title}-{digest(str(whole.path.resolve()))[:6]}"
+    group = os.environ.get("WANDB_RUN_GROUP") or group
+    return {"name": ", ".join([name, *steps]), "group": group, "job_type": kind}
+
+
 def _run_id(folder: Path) -> str:
     """Return the id that the run first logged under, so that a resume continues that W&B run."""
     file = folder / "wandb" / "run-id"
@@ -109,7 +128,9 @@ class RunLogger(Logger):
     def __init__(self, run: "Run", journal: Path) -> None:
         super().__init__()
         self.experiment, self.journal = run, journal
-        run.define_metric("*", step_metric=_STEP)
+        run.define_metric(_STEP, summary="none")
+        run.define_metric("*", step_metric=_STEP, summary="none")
+        run.define_metric("val/best_loss", step_metric=_STEP)  # a sweep ranks by it
 
     @property
     def version(self) -> str:
@@ -137,7 +158,7 @@ class RunLogger(Logger):
 
 @contextmanager
 def tracked(
-    tracking: Tracking, folder: RunFolder, recipe: str, settings: Mapping[str, Any]
+    tracking: Tracking, folder: RunFolder, settings: Mapping[str, Any]
 ) -> Iterator[RunLogger | None]:
     """Open the W&B run of a folder on the first rank. Elsewhere, or if disabled, yield None."""
     mode = os.environ.get("WANDB_MODE", "online") if tracking.mode == "auto" else tracking.mode
@@ -147,19 +168,21 @@ def tracked(
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # crash reports quote paths
     import wandb
 
+    place: dict[str, Any] = _place(tracking.name or "run", folder)
+
     def open_run(*, online: bool) -> "Run":
         return wandb.init(
             entity=tracking.entity,
             project=tracking.project or os.environ.get("WANDB_PROJECT", "covnet"),
             dir=folder.path,
-            id=(identity := _run_id(folder.path)),
-            name=f"{recipe}-{identity}",
+            id=_run_id(folder.path),
             config=public(settings),
             allow_val_change=True,
             mode="online" if online else "offline",
             resume="allow" if online else None,
             reinit="create_new",
             settings=wandb.Settings(silent=True, init_timeout=30, **_PRIVATE),
+            **place,
         )
 
     earlier = list(folder.path.glob("wandb/offline-run-*"))
@@ -212,25 +235,27 @@ def log_results(logger: RunLogger | None, results: Results, *, pictures: bool) -
     import wandb
 
     run, metrics = logger.experiment, results.metrics
+    level, part = levels(metrics)[0], "val" if metrics.get("set") == "validation" else "test"
     run.summary.update({"protocol": metrics["protocol"], "patients": metrics["patients"]})
-    for level in (level for level in LEVELS if level in metrics):
-        for name, metric in metrics[level].items():
-            for key, suffix in (("value", ""), ("low", "_low"), ("high", "_high")):
-                run.summary[f"test/{level}/{name}{suffix}"] = metric[key]
-    if not (classes := metrics.get("classes")):
+    for number, name in enumerate(headline(metrics)[:4]):
+        ends = {"value": ""} | ({"low": "_low", "high": "_high"} if number < 2 else {})
+        for key, suffix in ends.items():
+            run.summary[f"{part}/{level}/{name}{suffix}"] = metrics[level][name][key]
+    if not (classes := metrics.get("classes")) or part == "val":
         return
     numbered = {name: f"class {number}" for number, name in enumerate(classes)}
     for key, chart in charts(results.patients, classes).items():
         for name, (xs, ys) in chart.lines.items():
             x, y = (f"test/{key}/{numbered.get(name, name)}/{axis}" for axis in (chart.x, chart.y))
-            run.define_metric(x, hidden=True)
-            run.define_metric(y, step_metric=x, step_sync=False)
+            run.define_metric(x, hidden=True, summary="none")
+            run.define_metric(y, step_metric=x, step_sync=False, summary="none")
             for at in sorted({*range(0, len(xs), -(-len(xs) // _CURVE_POINTS)), len(xs) - 1}):
                 run.log({x: float(xs[at]), y: float(ys[at])})
     for true, row in enumerate(confusions(results.patients, classes).sum(0).astype(int).tolist()):
-        run.summary.update(
-            {f"test/confusion/class {true} called {k}": n for k, n in enumerate(row)}
-        )
+        cells = {f"test/confusion/class {true} called {k}": n for k, n in enumerate(row)}
+        for key in cells:
+            run.define_metric(key, summary="none")
+        run.log(cells)
     if pictures and (mistakes := results.appendix.mistakes):
         images = [
             wandb.Image(
@@ -240,3 +265,13 @@ def log_results(logger: RunLogger | None, results: Results, *, pictures: bool) -
             for mistake in mistakes
         ]
         run.log({"test/errors": images})
+
+
+def log_ablation(logger: RunLogger | None, ablation: Ablation) -> None:
+    """Send each variant's AUC and its difference."""
+    if logger is None:
+        return
+    table = ablation.table[ablation.table["metric"] == "auc"].set_index("model")
+    for column, key in {"value": "auc", "difference": "auc_difference"}.items():
+        values = table[column].dropna().items()
+        logger.experiment.summary.update({f"{key}/{model}": value for model, value in values})

@@ -88,3 +88,10 @@ def test_help_does_not_wait_for_torch(arguments, shown):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert shown in done.stdout
     assert "torch" not in done.stderr
+
+
+@pytest.mark.parametrize("command", ["predict", "segment", "compare"])
+def test_commands_that_train_nothing_do_not_import_what_trains(command):
+    code = f"import sys, covnet.cli.commands; covnet.{command}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"pytorch_lightning", "wandb", "matplotlib", "sklearn", "kornia"} & set(loaded)

@@ -87,9 +87,7 @@ def test_other_images_are_refused_with_a_reason(phantom):
     assert learned_lung_area(torch.zeros(0, 1, 8, 8)).shape == (0,)
 
 
-def test_a_real_series_has_no_stray_marks_and_wrong_views_are_refused(
-    real_data, masker
-):
+def test_a_real_series_has_no_stray_marks_and_wrong_views_are_refused(real_data, masker):
     scan = read_scan(real_data / "dicom")
     lungs, _ = masker.segment(scan.slices)
     assert not lungs[23:, 175:250, 110:390].any()  # The stomach and the bowel.

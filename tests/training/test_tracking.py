@@ -62,7 +62,7 @@ def test_wandb_gets_curves_and_settings_but_no_name(tmp_path):
     assert epochs_in(sessions[0]) == [0, 1, 2]
     files = {path: data for session in sessions for path, data in contents(session).items()}
     uploaded = b"".join(data for path, data in files.items() if path.parent.name != "logs")
-    for expected in ("train/loss", "val/auc", "test/slice/auc_low", "test_resnet"):
+    for expected in ("train/loss", "val/auc", "test/patient/auc_low", "test_resnet"):
         assert expected.encode() in uploaded
     for expected in ("test/roc", "test/precision_recall", "test/calibration", "test/confusion"):
         assert expected.encode() in uploaded
@@ -82,7 +82,7 @@ def test_wandb_gets_curves_and_settings_but_no_name(tmp_path):
 def test_patients_images_go_to_wandb_only_when_asked(trained, tmp_path):
     results = Results.read(trained)
     assert results.appendix.mistakes
-    with tracked(Tracking("offline"), RunFolder(tmp_path), "run", {}) as run:
+    with tracked(Tracking("offline"), RunFolder(tmp_path), {}) as run:
         log_results(run, results, pictures=False)
         assert not list(tmp_path.rglob("*.png"))
         log_results(run, results, pictures=True)

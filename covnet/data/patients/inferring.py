@@ -12,9 +12,7 @@ from itertools import pairwise, product
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.cluster.hierarchy import DisjointSet
 from scipy.special import expit
-from scipy.stats import median_abs_deviation
 
 from covnet.data.patients.likeness import (
     SIGNATURE_BYTES,
@@ -101,6 +99,8 @@ class _Groups:
     """Slices, the groups they form so far, and every comparison made between them."""
 
     def __init__(self, signatures: NDArray[np.uint8]) -> None:
+        from scipy.cluster.hierarchy import DisjointSet
+
         self.signatures = signatures
         self.sets = DisjointSet(range(len(signatures)))
         self._compared: dict[Pair, Likeness] = {}
@@ -278,6 +278,8 @@ def _largest_group(slices: int) -> int:
 
 def _match_threshold(strangers: list[Likeness]) -> Likeness:
     """Find the likeness that look-alike strangers seldom reach."""
+    from scipy.stats import median_abs_deviation
+
     if not strangers:
         return _MIN_MATCH
     deviation = np.maximum(median_abs_deviation(strangers, scale="normal"), _MIN_DEVIATION)

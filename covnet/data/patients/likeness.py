@@ -6,8 +6,6 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import eigh
-from skimage.exposure import match_histograms
 
 Floats = NDArray[np.float32]
 
@@ -110,6 +108,8 @@ def as_copies(first: Floats, second: Floats) -> float:
     They are square and in [0, 1]. A signature would not do here: a copy that is cropped by a few
     pixels differs in it as much as the next slice of the scan.
     """
+    from skimage.exposure import match_histograms
+
     side = min(max(min(len(first), len(second)), 16), COPY_SIDE)
     darker, lighter = sorted((_to_bytes(_shrink(p, side)) for p in (first, second)), key=np.sum)
     # Brightening clips soft tissue to white, which would otherwise count as another anatomy.
@@ -188,6 +188,8 @@ def traits(signatures: NDArray[np.uint8], rows: list[int], groups: NDArray[np.in
     Returns:
         A unit vector for each of ``rows``.
     """
+    from scipy.linalg import eigh
+
     layouts = np.stack([_shrink(_thumbnail(signatures[row]), _LAYOUT_SIDE).ravel() for row in rows])
     log_sizes = np.log(sizes(signatures[rows]), dtype=np.float32)
     features = np.hstack(

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Hashable, Iterator
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from covnet.data.cohort import Cohort
 from covnet.data.items import Item
@@ -29,6 +28,8 @@ def name_patients(cohort: Cohort) -> list[str]:
     A patient keeps the dataset's id, as it was first typed, unless a DICOM header is involved.
     Pseudonyms count up in file order: a hash of the id could be reversed by trying every id.
     """
+    from scipy.cluster.hierarchy import DisjointSet
+
     items = cohort.items
     people = DisjointSet(range(len(items)))
     first_with: dict[Hashable, int] = {}

@@ -3,8 +3,6 @@
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.ensemble import ExtraTreesClassifier
-from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
 
 from covnet.columns import category, is_numeric, number, words_of
 from covnet.data.cohort import Cohort
@@ -91,6 +89,9 @@ def _clues(cohort: Cohort, sample: pd.DataFrame) -> list[np.ndarray]:
 
 
 def _auc(clue: np.ndarray, sample: pd.DataFrame, leaf: int = 2) -> Metric:
+    from sklearn.ensemble import ExtraTreesClassifier
+    from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
+
     if (clue == clue[0]).all():
         return undefined("it is the same for all slices")
     classes = sorted(set(sample["label"]))

@@ -75,7 +75,8 @@ def _design(metrics: dict[str, Any]) -> str:
         )
     if any(fold.get("group") for fold in metrics.get("folds", [metrics])):
         return "Each group that was tested had no part in training, validation or calibration."
-    folds = f" into {len(metrics['folds'])} folds, each tested once" if "folds" in metrics else ""
+    folds = f" into {len(metrics['folds'])} folds" if "folds" in metrics else ""
+    folds += ", each tested once" * bool(folds and metrics.get("set") != "validation")
     if metrics["protocol"] == "patient":
         return f"The data was split by patient{folds}, so that no patient was in two sets."
     return (

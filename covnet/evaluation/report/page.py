@@ -41,7 +41,7 @@ def run_page(
         (fold.get("group") or number, {people(metrics): fold["counts"]["patients"], **fold[level]})
         for number, fold in enumerate(metrics.get("folds", []))
     ]
-    return _render(
+    return render(
         "run",
         metrics=metrics,
         levels=levels(metrics),
@@ -63,7 +63,7 @@ def run_page(
 
 def audit_page(title: str, about: dict[str, str], findings: Sequence[Finding]) -> str:
     """Return the page for a dataset's audit."""
-    return _render("audit", dataset=title, facts=about, findings=findings)
+    return render("audit", dataset=title, facts=about, findings=findings)
 
 
 def write_cases(
@@ -79,10 +79,11 @@ def write_cases(
         path.unlink(missing_ok=True)
         return
     shown = {"examples": examples, "images": images, "mistakes": mistakes}
-    write_text(path, _render("cases", dataset=title, facts={}, findings=[], **shown))
+    write_text(path, render("cases", dataset=title, facts={}, findings=[], **shown))
 
 
-def _render(name: str, **values: Any) -> str:
+def render(name: str, **values: Any) -> str:
+    """Fill a page's template."""
     templates = Environment(
         loader=PackageLoader("covnet.evaluation.report", ""),
         autoescape=True,

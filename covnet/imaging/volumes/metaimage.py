@@ -1,9 +1,9 @@
 """MetaImage: a text header, with the voxels after it (.mha) or in a file of their own (.mhd)."""
 
+import io
 import math
 import os
 import re
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from covnet.imaging.refusal import UnreadableError, check_size
 from covnet.imaging.volumes.checks import check_shape, data_file_beside, parsing
 from covnet.imaging.volumes.grid import LPS_TO_RAS, VolumeGrid
+from covnet.imaging.volumes.inflating import inflate
 
 _TYPES = {
     **{"CHAR": "i1", "SHORT": "i2", "INT": "i4", "LONG": "i4", "LONG_LONG": "i8"},
@@ -23,7 +24,6 @@ _SYNONYMS = {
     **dict.fromkeys(["Rotation", "Orientation"], "TransformMatrix"),
 }
 _MAX_LINE = 2**16
-_ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
 
 
 def data_file(path: Path) -> Path:
@@ -53,9 +53,8 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
             else:
                 stream.seek(skip or start)
             if _is_true(fields.get("CompressedData", "")):
-                inflater = zlib.decompressobj(_ZLIB_OR_GZIP)
-                data = inflater.decompress(stream.read(), size + 1)
-                whole = inflater.eof
+                inflate(stream, plain := io.BytesIO(), size)
+                data, whole = plain.getvalue(), True
             else:
                 data, surplus = stream.read(size), file.stat().st_size - stream.tell()
                 # Whole further planes, or as much again, mean that the shape or the type is wrong.

@@ -5,9 +5,9 @@ from typing import cast
 
 import nibabel as nib
 import numpy as np
+from isal import igzip
 from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
-from nibabel.openers import ImageOpener
 from numpy.typing import NDArray
 
 from covnet.imaging.refusal import check_size
@@ -26,8 +26,8 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
         check_size(path, *grid.shape)
         values = np.empty(grid.shape, np.float32)
         stored = grid.as_stored(values)
-        with ImageOpener(str(path)) as file:
-            proxy = cast(ArrayProxy, type(image).from_stream(file.fobj).dataobj)
+        with igzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            proxy = cast(ArrayProxy, type(image).from_stream(file).dataobj)
             voxels = proxy.reshape(stored.shape)
             for index in range(stored.shape[2]):
                 stored[..., index] = voxels[..., index]

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import nrrd  # type: ignore[import-untyped]
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from covnet.imaging.refusal import UnreadableError, check_size
 from covnet.imaging.volumes.checks import check_shape, data_file_beside, parsing
 from covnet.imaging.volumes.grid import VolumeGrid
+from covnet.imaging.volumes.inflating import inflate
 
 # The signs that take a space's coordinates to RAS. The other spaces say nothing of the patient.
 _SPACES = {
@@ -19,6 +21,7 @@ _SPACES = {
     **dict.fromkeys(["left-posterior-superior", "lps"], (-1, -1, 1)),
 }
 _SPATIAL = {"domain", "space", "none", "???"}
+_SKIPS, _LARGEST_TYPE = ("line skip", "lineskip", "byte skip", "byteskip"), 8
 _MILLIMETRES = {
     **dict.fromkeys(["", "mm", "millimeter", "millimetre", "pixel"], 1.0),
     **dict.fromkeys(["cm", "centimeter", "centimetre"], 10.0),
@@ -37,14 +40,24 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
     """Decode a volume into (N, H, W) slices."""
     with parsing(path, "NRRD"), path.open("rb") as file:
         header = nrrd.read_header(file)
-        _data_file(path, header)
+        data = _data_file(path, header)
         shape = tuple(map(int, header["sizes"]))
         kinds = header.get("kinds", [])[:3]
         check_shape(path, shape, grey={kind.lower() for kind in kinds} <= _SPATIAL)
         check_size(path, math.prod(shape[2:]), shape[1], shape[0])
         grid = _grid(path, header, shape[:3])
-        voxels = nrrd.read_data(header, file, str(path)).reshape(grid.stored_shape, order="F")
-        return grid.as_slices(voxels, np.float32), grid
+        if (
+            header["encoding"] in ("gz", "gzip")
+            and data == path
+            and header.keys().isdisjoint(_SKIPS)
+        ):
+            # pynrrd inflates slowly, and without a limit.
+            with TemporaryFile() as plain:
+                inflate(file, plain, math.prod(shape) * _LARGEST_TYPE)
+                voxels = nrrd.read_data(header | {"encoding": "raw"}, plain)
+        else:
+            voxels = nrrd.read_data(header, file, str(path))
+        return grid.as_slices(voxels.reshape(grid.stored_shape, order="F"), np.float32), grid
 
 
 def _data_file(path: Path, header: dict[str, Any]) -> Path:

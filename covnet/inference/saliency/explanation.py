@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from kornia.filters import gaussian_blur2d
 from torch import Tensor
 
 from covnet.inference.saliency.grad_cam import grad_cam
@@ -124,5 +123,7 @@ def _pull(output: Tensor, source: Tensor, weights: Tensor) -> Tensor:
 
 def _blurred(heat: Tensor) -> Tensor:
     """Single pixels' gradients are noise to the eye."""
+    from kornia.filters import gaussian_blur2d
+
     sigma = heat.size(2) / 100
     return gaussian_blur2d(heat, 2 * int(3 * sigma) + 1, (sigma, sigma))
