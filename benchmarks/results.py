@@ -9,16 +9,16 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from itertools import product
 from pathlib import Path
 
+import pandas as pd
 import torch
 import yaml
 
-import covnet
 from benchmarks.measure import CPU, hardware
-from benchmarks.results_page import METRICS, Measured, Table, cell, comparisons, page
+from benchmarks.results_page import METRICS, Measured, Table, commands, page
 from covnet import cli
+from covnet.evaluation.ablation import Ablation
 from covnet.evaluation.results import Results
 from covnet.storage.atomic import write_text
 from covnet.storage.cache import digest
@@ -61,29 +61,23 @@ def run(command: str) -> Path:
 def measure(table: Table, measured: Measured, only: str) -> Iterator[None]:
     """Add a table's missing results, yielding after each."""
     device = torch.device("cuda") if torch.cuda.is_available() else CPU
-    for row, column in product(table["rows"], table["columns"]):
-        for command in cell(table, row, column):
-            if command in measured or not re.search(only, command):
-                continue
-            if row.get("gpu") and device == CPU:
-                continue
-            for first in table.get("first", []):
-                run(first)
-            folder = run(command)
-            metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
-            measured[command] = {name: metrics["slice"][name] for name in METRICS}
-            measured[command]["hardware"] = hardware(device)
-            for checkpoint in folder.rglob("*.ckpt"):  # those of all rows would take some 100 GB
-                checkpoint.unlink()
-            yield
-    for key, rows in comparisons(table).items():
-        commands = [command for own in rows.values() for command in own]
-        if key not in measured and set(commands) <= set(measured) and re.search(only, commands[-1]):
-            found = covnet.compare(*map(run, commands), level="slice")
-            names = {str(run(own[0])): name for name, own in rows.items()}
-            found = found.assign(model=found["model"].map(names)).drop(columns="baseline")
-            measured[key] = {"rows": found.round(6).to_dict("records")}
-            yield
+    for command, needs_gpu in commands(table).items():
+        if command in measured or not re.search(only, command) or (needs_gpu and device == CPU):
+            continue
+        for first in table.get("first", []):
+            run(first)
+        measured[command] = results_in(folder := run(command)) | {"hardware": hardware(device)}
+        for checkpoint in folder.rglob("*.ckpt"):  # those of all rows would take some 100 GB
+            checkpoint.unlink()
+        yield
+
+
+def results_in(folder: Path) -> Measured:
+    """Return what the page shows of a finished run or ablation."""
+    if (table := folder / "ablation.csv").exists():
+        return {"tables": [Ablation(pd.read_csv(table), "").cells(name) for name in METRICS]}
+    metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
+    return {name: metrics["slice"][name] for name in METRICS}
 
 
 def main() -> None:
@@ -96,15 +90,10 @@ def main() -> None:
         parser.error(f"move {RUNS} away first, or its finished runs would be taken as new")
     os.environ.setdefault("COVNET_DATA", "data")
     plan = yaml.safe_load((HERE / "results.yaml").read_text(encoding="utf-8"))
-    needs = {}
-    for table in plan["tables"]:
-        for row, column in product(table["rows"], table["columns"]):
-            needs |= {command: [command] for command in cell(table, row, column)}
-        for key, rows in comparisons(table).items():
-            needs[key] = [command for own in rows.values() for command in own]
+    needed = {command for table in plan["tables"] for command in commands(table)}
     stored = json.loads(MEASURED.read_text(encoding="utf-8"))
     current = {key for key in stored if not (args.anew and re.search(args.only, key))}
-    measured = {key: stored[key] for key in needs if {key, *needs[key]} <= current}
+    measured = {key: stored[key] for key in needed & current}
     write_text(PAGE, page(plan, measured))
     for table in plan["tables"]:
         for _ in measure(table, measured, args.only):

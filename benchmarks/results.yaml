@@ -23,27 +23,12 @@ introduction: |
   `COVNET_DATA=data python -m benchmarks.results` runs those that are missing, and rewrites this page from
   `benchmarks/results.yaml`. You can stop it and continue later. The hardware was: {hardware}.
 tables:
-  - title: Do Hu, HOG or LBP help VGG16?
+  - title: Do descriptors help VGG16?
     note: >
-      Not measurably. No descriptor raises a mean by more than 0.006, which is less than the variation between
-      seeds. But the data cannot rule out a gain of 0.03 or 0.04. Cells are means of five seeds of the frozen
-      recipe, by patient, with their range in square brackets.
-    columns:
-      SARS-CoV-2, five folds: crossval {}
-      COVID-CT: train {} --config data/covid_ct.yaml
-    settings: --config vgg16_hu.yaml --config frozen.yaml --model.optimizer.patience=3
-    seeds: 3
-    compare: ["SARS-CoV-2, five folds", COVID-CT]
-    rows:
-      - name: VGG16
-        settings: --model.branches.hu=null
-      - name: VGG16 + Hu
-      - name: VGG16 + HOG
-        settings: --model.branches.hu=null --model.branches.hog.scaling=block
-      - name: VGG16 + LBP
-        settings: --model.branches.hu=null --model.branches.lbp={}
-      - name: VGG16 + texture
-        settings: --model.branches.hu=null --model.branches.texture={}
+      SARS-CoV-2, by patient, with the frozen recipe. `benchmarks/variants.yaml` lists the models.
+    ablate: >-
+      ablate --config vgg16_hu.yaml --config frozen.yaml --model.optimizer.patience=3
+      --variants=benchmarks/variants.yaml --seeds=3
   - title: Hu moments beside a frozen CNN
     note: >
       SARS-CoV-2. The paper's split tests on 200 slices.

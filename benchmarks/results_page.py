@@ -3,41 +3,35 @@
 A table's cell is a column's command with `{}` replaced by the table's settings and the row's.
 """
 
-from statistics import mean
+from itertools import product
 from typing import Any
 
 from benchmarks.measure import markdown_table
-from covnet.evaluation.summary import metric_text, metric_title
+from covnet.evaluation.summary import metric_text
 
 Table = Row = Measured = dict[str, Any]
 METRICS = ("accuracy", "auc")
 
 
-def cell(table: Table, row: Row, column: str) -> list[str]:
-    """Return a cell's command, or one for each seed."""
+def cell(table: Table, row: Row, column: str) -> str:
+    """Return a cell's command."""
     settings = f"{table.get('settings', '')} {row.get('settings', '')}".strip()
-    seeds = [f" --seed_everything={seed}" for seed in range(table.get("seeds", 0))] or [""]
     stage = f" ; {row['stage']}" if "stage" in row else ""
-    return [table["columns"][column].replace("{}", settings + seed) + stage for seed in seeds]
+    return table["columns"][column].replace("{}", settings) + stage
 
 
-def comparisons(table: Table) -> dict[str, dict[str, list[str]]]:
-    """Return, under each comparison's key, the commands of its rows. The first is the baseline."""
-    rows = table["rows"]
-    return {
-        f"compare: {table['title']}: {column}": {r["name"]: cell(table, r, column) for r in rows}
-        for column in table.get("compare", [])
-    }
+def commands(table: Table) -> dict[str, bool]:
+    """Return a table's commands, each with whether it would take a CPU too long."""
+    if "ablate" in table:
+        return {table["ablate"]: False}
+    cells = product(table["rows"], table["columns"])
+    return {cell(table, row, column): row.get("gpu", False) for row, column in cells}
 
 
 def _text(table: Table, row: Row, column: str, measured: Measured) -> str:
-    commands = cell(table, row, column)
-    if not all(command in measured for command in commands):
-        return "needs a GPU" if row.get("gpu") else "not run"
-    if len(commands) == 1:
-        return " / ".join(metric_text(measured[commands[0]][name]) for name in METRICS)
-    values = ([measured[command][name]["value"] for command in commands] for name in METRICS)
-    return " / ".join(f"{mean(v):.3f} [{min(v):.3f}–{max(v):.3f}]" for v in values)
+    if (found := measured.get(cell(table, row, column))) is None:
+        return "not run"
+    return " / ".join(metric_text(found[name]) for name in METRICS)
 
 
 def _results(table: Table, measured: Measured) -> str:
@@ -53,28 +47,18 @@ def _results(table: Table, measured: Measured) -> str:
     return markdown_table(["model", *published, *table["columns"]], rows)
 
 
-def _verdicts(table: Table, measured: Measured) -> list[str]:
-    rows = [
-        [
-            column,
-            found["model"],
-            metric_title(found["metric"]),
-            "{difference:+.3f} ({low:+.3f} to {high:+.3f})".format(**found),
-            found["verdict"],
-        ]
-        for column, key in zip(table.get("compare", []), comparisons(table), strict=True)
-        for found in measured.get(key, {}).get("rows", [])
-    ]
-    lead = f"`covnet compare` gives these differences from {table['rows'][0]['name']}:"
-    header = ["data", "model", "metric", "difference", "verdict"]
-    return [lead, markdown_table(header, rows)] if rows else []
+def _ablation(command: str, measured: Measured) -> list[str]:
+    tables = (
+        markdown_table(rows[0], rows[1:]) for rows in measured.get(command, {}).get("tables", [])
+    )
+    return [f"```\ncovnet {command}\n```", *tables]
 
 
 def _commands(table: Table) -> str:
     """Return a folded section with the command of each column, and the overrides of each row."""
     shown = [f"covnet {first}" for first in table.get("first", [])]
     for column in table["columns"]:
-        shown.append(f"covnet {cell(table, {'settings': 'OVERRIDES'}, column)[0]}")
+        shown.append(f"covnet {cell(table, {'settings': 'OVERRIDES'}, column)}")
     rows = [
         (row["name"], f"`{row['settings']}`" if "settings" in row else "none")
         for row in table["rows"]
@@ -90,5 +74,8 @@ def page(plan: dict[str, Any], measured: Measured) -> str:
     parts = [plan["introduction"].strip().format(hardware="; ".join(machines))]
     for table in plan["tables"]:
         parts += [f"## {table['title']}", table["note"].strip()]
-        parts += [_results(table, measured), *_verdicts(table, measured), _commands(table)]
+        if "ablate" in table:
+            parts += _ablation(table["ablate"], measured)
+        else:
+            parts += [_results(table, measured), _commands(table)]
     return "\n\n".join(parts) + "\n"

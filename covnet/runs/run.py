@@ -151,7 +151,8 @@ def _test(
     rows = cohort.rows("test" if is_test else "val")
     if not (some := limited(rows, data.batch_size, limit)):
         return None
-    best = task.model if trial else read_model(folder.best)
+    has_one_state = trial or (isinstance(task.model, Predictor) and task.model.network.is_fitted)
+    best = task.model if has_one_state else read_model(folder.best)
     results = score(best, cohort, some, data.batch_size, runtime, data.splitter, of=len(rows))
     if trial:
         log.info("fast_dev_run: training, validation and testing work. No result was kept.")

@@ -72,7 +72,8 @@ def new_cohort(
     data = settings.data
     if not is_recipe(settings.model.get("segmenter")):  # until then, the built-in one stands in
         check_segmenter(task.model, data)
-    if isinstance(task, Classifier) and is_long(data.found.items):
+    # After the first fold, the early checks have passed and the cache is full.
+    if isinstance(task, Classifier) and is_long(data.found.items) and not data.siblings:
         outline = ranks.on_first(lambda: data.outline(task.needs))
         _check_columns(settings, task, outline)
         unused = {

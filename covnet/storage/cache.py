@@ -64,8 +64,9 @@ class Cache:
         self._opened = time.time() - 0.05
         self._room = self.written = 0
 
-    def _path(self, kind: str, key: str) -> Path:
-        return Path(f"{self.root}/{kind}/{key[:2]}/{key}{_SUFFIX}")
+    def _path(self, kind: str, key: str) -> str:
+        # Making a Path would take longer than reading the entry.
+        return f"{self.root}/{kind}/{key[:2]}/{key}{_SUFFIX}"
 
     def generated(self, key: str) -> Path:
         """Return the folder for a generated dataset."""
@@ -82,7 +83,8 @@ class Cache:
     def get(self, kind: str, key: str) -> memoryview | None:
         """Return an entry, or None if it is missing or damaged."""
         try:
-            stored = memoryview(self._path(kind, key).read_bytes())
+            with open(self._path(kind, key), "rb", buffering=0) as file:  # noqa: PTH123
+                stored = memoryview(file.read())
         except OSError:
             return None
         return stored[:-4] if stored[-4:] == _checksum(key, stored[:-4]) else None
@@ -93,7 +95,7 @@ class Cache:
         self.reserve(len(stored))
         self._room -= len(stored)
         self.written += len(stored)
-        with atomic_path(self._path(kind, key), durable=False) as scratch:
+        with atomic_path(Path(self._path(kind, key)), durable=False) as scratch:
             scratch.write_bytes(stored)
 
     def remembered(self, key: str, compute: Callable[[], object]) -> Any:

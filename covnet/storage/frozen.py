@@ -25,7 +25,8 @@ def tensors_hash(tensors: Mapping[str, Tensor]) -> str:
     """Return a key for some named tensors."""
     sha = hashlib.sha256()
     for name, tensor in tensors.items():
-        sha.update(name.encode() + tensor.cpu().numpy().tobytes())
+        sha.update(name.encode())
+        sha.update(tensor.cpu().contiguous().numpy().ravel().data)
     return sha.hexdigest()
 
 

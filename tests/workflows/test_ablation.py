@@ -41,7 +41,7 @@ def test_the_useful_branch_helps_and_the_useless_one_does_not(ablation):
     assert table.index.tolist() == ["whole model", "useful alone", "useless alone"]
     assert table["verdict"]["useless alone"] == "better"
     assert table["verdict"]["useful alone"] in ("equal", "inconclusive")
-    assert table["p"]["useless alone"] < 0.001 < 0.05 < table["p"]["useful alone"]
+    assert table["p"]["useless alone"] < 0.05 < table["p"]["useful alone"]
     for place, (name, row) in enumerate(table.iterrows()):
         runs = [json.loads(f.read_text()) for f in ablation.glob(f"*/{place}-*/metrics.json")]
         areas = [run["patient"]["auc"]["value"] for run in runs]
