@@ -62,7 +62,9 @@ tables:
         published: 79.5
   - title: Hu moments beside a CNN, end to end
     note: >
-      SARS-CoV-2. On a CPU, an epoch of VGG16 takes ten minutes or more.
+      SARS-CoV-2, on a GPU. Every run stopped by itself, after 11 to 42 epochs. On a CPU, an epoch of
+      VGG16 takes ten minutes or more. The paper's reason for Hu moments is stability, and
+      [they give none](fusion.md#stability).
     columns: *five_folds
     settings: --config vgg16_hu.yaml
     rows:
@@ -138,8 +140,9 @@ tables:
         published: 96.8
   - title: Transfer learning
     note: >
-      COVID-CT. The paper's split tests on 75 slices. The row with one epoch shows only that the recipe
-      runs, and not how good it can become.
+      COVID-CT. The paper's split tests on 75 slices. ResNet50 has torchvision's first weights, as in
+      the paper, and stopped by itself on a GPU after 29 and 20 epochs. It stays ten points under the
+      paper's ResNeXt101, which we have not run, and the cause is not known.
     columns: *official_part
     settings: --config resnext101.yaml
     rows:
@@ -152,7 +155,9 @@ tables:
   - title: COV-CAF
     note: >
       SARS-CoV-2. The paper gives its handcrafted rows for MosMed's four grades only, so those
-      results are **not comparable**.
+      results are **not comparable**. Norm-VGG16 is the first stage of the fused recipe, and trained for
+      its 50 epochs on a GPU. The fused model stays three points under the paper's, which is within its
+      interval.
     columns: *five_folds
     settings: --config cov_caf.yaml
     rows:

@@ -2,7 +2,7 @@ import json
 
 import yaml
 
-from benchmarks.results_page import cell, page
+from benchmarks.results_page import commands, page
 from covnet.cli.arguments import make_parser
 from covnet.config.settings import Settings
 from tests.runs import ROOT
@@ -11,8 +11,8 @@ from tests.runs import ROOT
 def test_every_row_of_the_results_has_valid_settings():
     plan = yaml.safe_load((ROOT / "benchmarks" / "results.yaml").read_text(encoding="utf-8"))
     for table in plan["tables"]:
-        for row in table["rows"]:
-            words = cell(table, row, next(iter(table["columns"])))[0].split()
+        for command in commands(table):
+            words = command.partition(" ; ")[0].split()
             args, overrides = make_parser().parse_known_args(words)
             model = Settings(args.config, overrides).model
             assert model["backbone"] or model["branches"]
