@@ -76,6 +76,11 @@ def write_built_in_sets(folder):
         write_images(
             folder / "sars-cov-2" / name, 200 + number, [f"{number}{n}.png" for n in range(8)]
         )
+    for number in range(24):
+        name = ("NORMAL", "PANLOBLER", "PARASEPTAL", "SENTROASinER")[number // 6]
+        write_images(
+            folder / "emphysema" / name, 400 + number, [f"{number}{n}.png" for n in range(4)]
+        )
     root, rows = folder / "covid-ct", []
     for number, group in enumerate(["COVID", "NonCOVID"]):
         (root / "Data-split" / group).mkdir(parents=True)

@@ -33,6 +33,7 @@ ELSEWHERE = ("results", "extending")
 CHANGES = {
     "--trainer.devices=4": "--trainer.devices=1",
     "--trainer.max_epochs=200": "--trainer.max_epochs=3",
+    "--seeds=3": "--seeds=1",
 }
 QUICK = {
     "trainer": {"max_epochs": 1, "limit_train_batches": 1},
@@ -43,6 +44,12 @@ UNTRAINED = {"name": "test_resnet", "pretrained": False}
 SMALLER = {
     "vgg16_hu.yaml": {"model.backbone": UNTRAINED},
     "flagship.yaml": {"model.backbone": UNTRAINED | {"stages": [3]}},
+    "one_hospital.yaml": {
+        "model.backbone": UNTRAINED | {"stages": [3], "size": 56},
+        "model.branches.lesions": None,
+        "model.branches.texture.options.size": 56,
+    },
+    "texture.yaml": {"model.branches.texture.options.size": 56},
     "demo.yaml": {"data": {"people": 16, "depth": 2, "canvas.size": 80}},
     "unet_resnet18.yaml": {"model.unet.pretrained": False, "data": TINY["data"]},
 }
