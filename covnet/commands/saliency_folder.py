@@ -27,7 +27,7 @@ class SaliencyFolder:
         for index, explanation in explanations.items():
             file = f"{name}_{index}.png"
             with atomic_path(self.path / file) as scratch:
-                draw(explanation).save(scratch)
+                draw(explanation, f"evidence about {explanation.target}").save(scratch)
             shares = {f"share_{key}": round(share, 4) for key, share in explanation.shares.items()}
             row = {"path": str(source.path), "slice": index, "explained": explanation.target}
             self._rows.append({**row, "image": file, **shares})

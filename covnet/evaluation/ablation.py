@@ -108,6 +108,5 @@ def _check_same_folds(results: Repeats) -> None:
             if rows(own, "fold") != rows(base, "fold") or rows(own) != rows(baseline[0]):
                 raise CovnetError(
                     f"The variant {name!r} was scored on other slices, labels or folds than the "
-                    "first. If the data has changed, start a new ablation. With --test=false, "
-                    "give one seed, since each repeat validates on other patients."
+                    "first. If the data has changed, start a new ablation."
                 )

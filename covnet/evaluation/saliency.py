@@ -15,10 +15,10 @@ _CAPTION = 22
 _OPACITY = 0.6
 
 
-def draw(explanation: Explanation) -> Image.Image:
+def draw(explanation: Explanation, title: str = "slice") -> Image.Image:
     """Draw the slice, and beside it each branch's map under the branch's name and share."""
     grey = _enlarged(explanation.image.numpy())[..., None].repeat(3, 2)
-    tiles = [_captioned(grey, f"evidence about {explanation.target}")]
+    tiles = [_captioned(grey, title)]
     for key, values in explanation.maps.items():
         heat = _enlarged(values.numpy())
         colours = cv2.applyColorMap(heat, cv2.COLORMAP_INFERNO)[..., ::-1]

@@ -61,6 +61,8 @@ def ablate(
     if seeds < 1 or not 0 <= (index or 0) < seeds * len(changes):
         last = seeds * len(changes) - 1
         raise CovnetError(f"--seeds is 1 or more, and --index lies between 0 and {max(last, 0)}.")
+    if seeds > 1 and not settings.config["test"]:
+        raise CovnetError("With --test=false, give one seed: repeats validate on other patients.")
     if index is not None and settings.run_dir is None:
         raise CovnetError("--index needs --run_dir, the folder that all tasks share.")
     folder, _ = begin(settings)

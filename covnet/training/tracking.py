@@ -103,10 +103,9 @@ def _place(name: str, folder: RunFolder) -> dict[str, str]:
         kind = kind if steps else whole.path.name.partition("-")[0]
         steps.insert(0, whole.path.name)
         whole = whole.parent
-    title = name
     if whole.parent.parent.plan.exists():
-        whole, title = whole.parent.parent, name.partition(", ")[0]
-    group = f"{title}-{digest(str(whole.path.resolve()))[:6]}"
+        whole = whole.parent.parent
+    group = f"{name.partition(', ')[0]}-{digest(str(whole.path.resolve()))[:6]}"
     group = os.environ.get("WANDB_RUN_GROUP") or group
     return {"name": ", ".join([name, *steps]), "group": group, "job_type": kind}
 
