@@ -26,9 +26,9 @@ from torch import Tensor
 from benchmarks.masks import image_files
 from benchmarks.measure import hardware
 from covnet.imaging import Scan, read_mask, read_scan, resize
+from covnet.pretrained import create_timm
 from covnet.segmentation import (
     builtin_masker,
-    create_timm,
     fluid,
     fuzzy_lungs,
     has_lungs,
