@@ -1,12 +1,11 @@
 """Where a slice holds air. A brain or a collection of fluid can have the shape of a lung."""
 
+import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
-
-from covnet.imaging import resize
 
 _DOME = 0.04  # of the lungs' height: about a centimetre
 _MIN_AERATED = 0.05  # of a lung
@@ -16,7 +15,7 @@ _AERATED_BELOW = 0.75
 
 def tissue_level(slices: Tensor) -> Tensor:
     """Return the grey level ``(N, 1, 1, 1)`` of soft tissue in each slice, whatever its window."""
-    values = slices.flatten(1).float()
+    values = slices[..., ::2, ::2].flatten(1).float()
     middle = (values.amin(1, keepdim=True) + values.amax(1, keepdim=True)) / 2
     return values.where(values >= middle, float("nan")).nanmedian(1).values.view(-1, 1, 1, 1)
 
@@ -53,15 +52,19 @@ def drop_domes(lungs: Tensor, lesions: Tensor, air: Tensor) -> None:
         air: Bool ``(N, h, w)``, of any size.
     """
     reach = max(round(_DOME * int(lungs.flatten(1).any(1).sum())), 1)
-    before = lesions.clone()
+    (_, height, width), (_, rows, columns) = lungs.shape, air.shape
+    found = []
     for at in range(reach, len(lungs) - reach):
-        if lesions[at].any():
-            above, below = at - reach, at + reach
-            is_air = resize(air[None, None, below].float(), (lungs.size(1), lungs.size(2)))[0, 0]
-            between = (lungs[above] & ~before[above] & ~lungs[below]).cpu() & (is_air < 0.5)
-            labels, count = ndimage.label(marked := lesions[at].cpu().numpy())
-            sizes, hazy = (
-                np.bincount(labels[mask], minlength=count + 1)
-                for mask in (marked, marked & between.numpy())
+        if (marked := lesions[at].cpu().numpy()).any():
+            y, x = np.divmod(np.flatnonzero(marked), width)
+            above, ill, below = (
+                plane.cpu().numpy()[y, x]
+                for plane in (lungs[at - reach], lesions[at - reach], lungs[at + reach])
             )
-            lesions[at] = torch.from_numpy((2 * hazy < sizes)[labels])
+            is_air = air[at + reach].numpy()[y * rows // height, x * columns // width]
+            parts = cv2.connectedComponents(marked.astype(np.uint8), connectivity=4)[1][y, x]
+            is_hazy = above & ~ill & ~below & ~is_air
+            is_dome = (2 * np.bincount(parts, is_hazy) >= np.bincount(parts))[parts]
+            found.append((at, y[is_dome], x[is_dome]))
+    for at, y, x in found:
+        lesions[at, y, x] = False

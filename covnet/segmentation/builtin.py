@@ -82,12 +82,12 @@ def unsuitable(
     probes = Field.of(slices).show(probes)
     if is_inverted(probes) and _look(1 - probes, weights)[0].max() >= _MIN_IN_IMAGE:
         return _INVERTED
-    areas, views = _look(probes, weights)
+    areas, marked, views = _look(probes, weights)
     least = _MIN_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _MIN_IN_IMAGE
     # The slices with the most lung show the view best.
     votes = (areas + 1e-6) / (areas + 1e-6).sum()
     view = (votes[:, None] * views).sum(0)
-    if view[0] < _least_probability(max(slices.shape[2:]), float(areas.max())):
+    if view[0] < _least_probability(max(slices.shape[2:]), float(areas.max()), float(marked.max())):
         return _REASONS[VIEWS[1 + int(view[1:].argmax())]]
     if areas.max() < least:
         return _NO_LUNGS
@@ -102,25 +102,26 @@ def _is_at_edge(areas: Tensor, length: float | None) -> bool:
     return int(areas.argmax()) in (0, len(areas) - 1) and is_short and not present.all()
 
 
-def _least_probability(side: int, area: float) -> float:
+def _least_probability(side: int, area: float, marked: float) -> float:
     if side <= _SMALL_SIDE:
         return _MIN_IF_SMALL
-    if area > _MUCH_LUNG:
+    if marked > _MUCH_LUNG:
         return _MIN_WITH_MUCH_LUNG
     return _MIN_WITH_LITTLE_LUNG if area < _LITTLE_LUNG else _MIN_PROBABILITY
 
 
 @torch.no_grad()
-def _look(slices: Tensor, path: Path) -> tuple[Tensor, Tensor]:
-    """Each slice's lung area, and its probabilities of `VIEWS`."""
+def _look(slices: Tensor, path: Path) -> tuple[Tensor, Tensor, Tensor]:
+    """Each slice's area of aerated and of marked lung, and its probabilities of `VIEWS`."""
     weights = _shared_weights(path)
     canvas = Canvas(weights.masker.scout or weights.masker.canvas.size)
     with torch.autocast("cpu", enabled=False):
         parts = (describe(weights.masker.unet, canvas(part).cpu()) for part in slices.split(_BATCH))
-        areas, features = map(torch.cat, zip(*parts, strict=True))
+        both, features = map(torch.cat, zip(*parts, strict=True))
         views = weights.views(features).softmax(1)
+    areas, marked = both.T
     if max(slices.shape[2:]) < canvas.size:
         # The U-Net can overlook the lungs of a thumbnail, so the classical rule has a say too.
         plain = [float(lung_area(one)) * has_lungs(one) for one in slices.split(1)]
         areas = areas.maximum(torch.tensor(plain))
-    return areas, views
+    return areas, marked, views

@@ -17,10 +17,10 @@ _WHOLE_FROM = 0.25  # With less air than this share, a lung counts for less than
 
 
 def describe(unet: UNet, slices: Tensor) -> tuple[Tensor, Tensor]:
-    """The lung areas ``(N,)`` of whole slices, and the features ``(N, F)`` that tell their view.
+    """The lung areas ``(N, 2)`` of whole slices, and the features ``(N, F)`` that tell their view.
 
-    What holds no air has no area. The features are the U-Net's own, the layout of the
-    lungs, and histograms of grey levels.
+    The first area counts only as far as it holds air, and the second is all that is marked. The
+    features are the U-Net's own, the layout of the lungs, and histograms of grey levels.
     """
     stages = unet.encode(slices)
     lungs = unet.decode(stages)[:, :1, : slices.size(2), : slices.size(3)].sigmoid()
@@ -33,7 +33,7 @@ def describe(unet: UNet, slices: Tensor) -> tuple[Tensor, Tensor]:
     areas, air = (
         m.float().mean((1, 2, 3)) for m in (lungs > 0.5, interior(lungs > 0.5) & aerated(slices))
     )
-    return areas.minimum(air / _WHOLE_FROM), torch.cat(features, dim=1)
+    return torch.stack([areas.minimum(air / _WHOLE_FROM), areas], 1), torch.cat(features, dim=1)
 
 
 def view_classifier(features: int) -> nn.Sequential:
