@@ -7,8 +7,9 @@ introduction: |
   1. **The papers' high accuracies come from their splits.** They split by slice, so the same patients
      are in the training and the test set. With such a split, VGG16 + HOG has an accuracy of 98 % on
      SARS-CoV-2. On new patients it has 84 %.
-  2. **Handcrafted descriptors add nothing measurable to a CNN.** With VGG16 and five seeds, every
-     gain is smaller than the variation between seeds.
+  2. **Hu moments, HOG and LBP add nothing measurable to a CNN.** Texture inside the lungs adds three points
+     of accuracy to VGG16, which this set is too small to confirm. [fusion.md](fusion.md) has clear gains on
+     other data.
   3. **Some published results were not reached.** The tree ensembles on COVID-CT stay far below the
      paper's accuracy, but we lack a part of its data and some of its weights.
 
@@ -25,7 +26,8 @@ introduction: |
 tables:
   - title: Do descriptors help VGG16?
     note: >
-      SARS-CoV-2, by patient, with the frozen recipe. `benchmarks/variants.yaml` lists the models.
+      SARS-CoV-2, by patient, with the frozen recipe. `benchmarks/variants.yaml` lists the models. Values are
+      means of three repeats, ± their standard deviation. [ablation.md](ablation.md) explains the table.
     ablate: >-
       ablate --config vgg16_hu.yaml --config frozen.yaml --model.optimizer.patience=3
       --variants=benchmarks/variants.yaml --seeds=3

@@ -6,9 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import ZipFile
 
-from covnet.imaging.finding import Search, find_scan
 from covnet.imaging.refusal import MAX_VOXELS, UnreadableError
-from covnet.imaging.source import Source
 from covnet.imaging.volumes.checks import parsing
 
 _MAX_BYTES, _MAX_FILES = 4 * MAX_VOXELS, 20_000
@@ -16,8 +14,8 @@ _UNPACK = "Unpack it, or move it away."
 
 
 @contextmanager
-def unpacked(path: Path) -> Iterator[Source]:
-    """Yield the archive's scan, in a scratch folder. Refusals of it name the archive."""
+def unpacked(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder with the archive's files. Refusals of those name the archive."""
     with TemporaryDirectory(prefix="covnet-") as scratch:
         with parsing(path, "a zip archive without a password"), ZipFile(path) as archive:
             # zipfile reads no more than these sizes, keeps names inside the folder, and makes no
@@ -30,8 +28,6 @@ def unpacked(path: Path) -> Iterator[Source]:
                 raise UnreadableError(path, f"It is an archive of archives. {_UNPACK}")
             archive.extractall(scratch)
         try:
-            if (count := len((search := Search())(Path(scratch)).sources)) > 1:
-                raise UnreadableError(path, f"It is an archive of {count:,} scans. {_UNPACK}")
-            yield find_scan(Path(scratch), search)
+            yield Path(scratch)
         except UnreadableError as error:
             raise type(error)(path, error.reason.replace(scratch, str(path))) from None

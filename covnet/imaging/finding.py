@@ -139,8 +139,11 @@ def _source(path: Path, kind: Kind) -> Source:
     if kind == "zip":
         from covnet.imaging.archives import unpacked
 
-        with unpacked(path) as inner:
-            return Source(path, kind, (path,), inner.patient)
+        with unpacked(path) as folder:
+            if (count := len((search := Search())(folder).sources)) > 1:
+                reason = f"It is an archive of {count:,} scans. Unpack it, or move it away."
+                raise UnreadableError(path, reason)
+            return Source(path, kind, (path,), find_scan(folder, search).patient)
     if kind not in ("metaimage", "nrrd"):
         return Source(path, kind, (path,))
     from covnet.imaging.volumes import metaimage, nrrd

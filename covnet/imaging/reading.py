@@ -34,8 +34,8 @@ def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Sc
     if source.kind == "zip":
         from covnet.imaging.archives import unpacked
 
-        with unpacked(source.path) as inner:
-            return read_scan(inner, options)
+        with unpacked(source.path) as folder:
+            return read_scan(folder, options)
     if source.kind == "image":
         return read_image(source.path, options)
     if source.kind == "dicom":

@@ -47,11 +47,14 @@ class Field:
         probes = slices[spread(len(slices), _PROBES)].float().cpu()
         small = resize(probes, (_SIDE, _SIDE))
         tissue, darkest = float(tissue_level(small).max()), float(small.min())
-        body = (small[:, 0] > (darkest + tissue) / 2).numpy()
+        # In a narrow window, what passes for tissue may be bone. The outline lies lower.
+        outline, body = (
+            (small[:, 0] > darkest + s * (tissue - darkest)).numpy() for s in (0.25, 0.5)
+        )
         height, width = slices.shape[2:]
         is_cut = _is_cut_by_circle(small[:, 0].numpy(), body)
         outside = _radius(height, width) > 1 - 2 / width if is_cut else None
-        return cls(_body_box(body, height, width), outside, tissue)
+        return cls(_body_box(outline, height, width), outside, tissue)
 
     def show(self, slices: Tensor) -> Tensor:
         """Return slices ``(..., H, W)`` as if they had the usual field."""

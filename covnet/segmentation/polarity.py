@@ -9,7 +9,6 @@ _SIDE = 128
 _MAX_HOLE = 0.04  # of an area: a vessel in a lung is smaller, and a lung in a body is larger
 _LITTLE_AREA = 0.02
 _ALONE = 0.75
-_SIDEWAYS = 0.8
 _INVERTED = -0.3
 
 
@@ -21,16 +20,13 @@ def is_inverted(slices: Tensor) -> bool:
     """
     small = F.interpolate(slices.float(), (_SIDE, _SIDE), mode="area")[:, 0]
     images = (small * 255).round().byte().cpu().numpy()
-    return bool(
-        np.median([_innermost(one) + max(map(_middle, _ways_up(one))) for one in images])
-        < _INVERTED
-    )
+    return bool(np.median([_innermost(one) + _mediastinum(one) for one in images]) < _INVERTED)
 
 
-def _ways_up(image: np.ndarray) -> list[np.ndarray]:
-    """Add the image turned, if it may lie on its side. A chest is symmetric from left to right."""
-    across, down = (cv2.absdiff(image, cv2.flip(image, axis)).mean() for axis in (1, 0))
-    return [image, image.T] if down < _SIDEWAYS * across else [image]
+def _mediastinum(image: np.ndarray) -> float:
+    """The sign of the midline. A chest on its side has a clearer bright one that runs across."""
+    down, across = _middle(image), _middle(image.T)
+    return across if across > abs(down) else down
 
 
 def _innermost(image: np.ndarray) -> float:
