@@ -6,7 +6,7 @@ introduction: |
 
   1. **The papers' high accuracies come from their splits.** They split by slice, so the same patients
      are in the training and the test set. With such a split, VGG16 + HOG has an accuracy of 98 % on
-     SARS-CoV-2. On new patients it has 84 %.
+     SARS-CoV-2. On new patients it has 83 %.
   2. **Hu moments, HOG and LBP add nothing measurable to a CNN.** Texture inside the lungs adds three points
      of accuracy to VGG16, which this set is too small to confirm. [fusion.md](fusion.md) has clear gains on
      other data.

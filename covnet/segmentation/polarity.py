@@ -9,6 +9,7 @@ _SIDE = 128
 _MAX_HOLE = 0.04  # of an area: a vessel in a lung is smaller, and a lung in a body is larger
 _LITTLE_AREA = 0.02
 _ALONE = 0.75
+_CLEAR_ACROSS = 0.8
 _INVERTED = -0.3
 
 
@@ -26,7 +27,7 @@ def is_inverted(slices: Tensor) -> bool:
 def _mediastinum(image: np.ndarray) -> float:
     """The sign of the midline. A chest on its side has a clearer bright one that runs across."""
     down, across = _middle(image), _middle(image.T)
-    return across if across > abs(down) else down
+    return across if across > max(abs(down), _CLEAR_ACROSS) else down
 
 
 def _innermost(image: np.ndarray) -> float:

@@ -7,8 +7,11 @@ from PIL import Image
 from scipy import ndimage
 
 import covnet
+from covnet.data.items import Item
 from covnet.data.phantom import draw_patient
-from covnet.imaging import lung_window, read_mask, read_scan
+from covnet.imaging import find_scans, lung_window, read_mask, read_scan
+from covnet.inference.inputs import read_chest
+from covnet.inference.predictor import needs_of
 from covnet.segmentation import densities, involvement, unsuitable
 from covnet.segmentation.air import airless, drop_domes
 from tests.imaging.chests import whole_chest
@@ -55,15 +58,18 @@ def test_a_wide_field_gives_what_a_close_one_does(measured):
 
 
 def test_a_new_classifier_crops_a_wide_field_and_a_stored_one_does_not(trained, tmp_path):
-    files = [write_nifti(tmp_path / f"{n}.nii", widened(HU, n)) for n in (2, 4)]
+    item = Item(find_scans(write_nifti(tmp_path / "a.nii", widened(HU, 3))).sources[0], "")
 
-    def gap(run):
-        return covnet.predict(run, *files).scans["p_covid"].diff().abs().max()
+    def seen_by(run):
+        return read_chest(item, needs_of(covnet.load(run)), None).scan.slices
 
     checkpoint = torch.load(trained / "best.ckpt")
     del checkpoint["covnet"]["usual_field"]
     torch.save(checkpoint, tmp_path / "stored.ckpt")
-    assert gap(trained) < gap(tmp_path / "stored.ckpt") / 3
+    close, whole = seen_by(trained), seen_by(tmp_path / "stored.ckpt")
+    assert whole.shape[2:] == (384, 384)
+    assert close.shape[2:] == pytest.approx((128, 128), abs=20)
+    assert (close > 0.6).sum() == pytest.approx((whole > 0.6).sum(), rel=0.02)
 
 
 def test_the_rim_of_a_round_field_is_no_lesion(measured):

@@ -67,10 +67,10 @@ def _latex(ablation: Ablation) -> str:
 
     lines = [
         r"\begin{table}",
-        r"\centering\footnotesize",
+        r"\centering\scriptsize\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{escaped(ablation.legend)}}}",
     ]
-    lines += [r"\begin{tabular}{lllll}", r"\hline"]
+    lines += [r"\medskip", r"\begin{tabular}{lllll}", r"\hline"]
     for metric in COMPARED:
         head, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in ablation.cells(metric))
         lines += [head, r"\hline", *rows, r"\hline"]
