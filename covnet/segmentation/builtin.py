@@ -79,10 +79,9 @@ def unsuitable(
     probes = slices[spread(len(slices), _PROBED_SLICES)]
     if not probes.numel() or probes.max() - probes.min() < _BLANK_RANGE:
         return "It is blank."
-    probes = Field.of(slices).show(probes)
     if is_inverted(probes) and _look(1 - probes, weights)[0].max() >= _MIN_IN_IMAGE:
         return _INVERTED
-    areas, marked, views = _look(probes, weights)
+    areas, marked, views = _look(Field.of(slices).show(probes), weights)
     least = _MIN_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _MIN_IN_IMAGE
     # The slices with the most lung show the view best.
     votes = (areas + 1e-6) / (areas + 1e-6).sum()

@@ -9,7 +9,7 @@ _SIDE = 128
 _MAX_HOLE = 0.04  # of an area: a vessel in a lung is smaller, and a lung in a body is larger
 _LITTLE_AREA = 0.02
 _ALONE = 0.75
-_CLEAR_ACROSS = 0.8
+_CLEAR_ACROSS = 0.95
 _INVERTED = -0.3
 
 

@@ -69,7 +69,7 @@ def test_a_new_classifier_crops_a_wide_field_and_a_stored_one_does_not(trained, 
     close, whole = seen_by(trained), seen_by(tmp_path / "stored.ckpt")
     assert whole.shape[2:] == (384, 384)
     assert close.shape[2:] == pytest.approx((128, 128), abs=20)
-    assert (close > 0.6).sum() == pytest.approx((whole > 0.6).sum(), rel=0.02)
+    assert int((close > 0.6).sum()) == pytest.approx(int((whole > 0.6).sum()), rel=0.02)
 
 
 def test_the_rim_of_a_round_field_is_no_lesion(measured):
