@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -66,6 +67,13 @@ def create_timm(
         timm.create_model(name, pretrained=False, **timm_options)
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise CovnetError(f"{problem} ({cause}). {remedy}") from error
+
+
+def timm_layout(name: str, **timm_options: Any) -> Any:
+    """Create a timm model without memory for its weights, to look at its layers."""
+    check_timm_name(name)  # timm is imported here, since it cannot be on the meta device
+    with torch.device("meta"):
+        return create_timm(name, pretrained=False, **timm_options)
 
 
 @contextmanager

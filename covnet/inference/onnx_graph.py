@@ -21,6 +21,7 @@ from covnet.models import FusionNetwork
 
 _TOLERANCE, _FEATURE_TOLERANCE = 1e-3, 0.05
 _OPSET = 18
+_MAX_BATCH = 2**16  # torch 2.7 needs a bound
 _PROBE_SIDE = 224
 _NO_PACKAGES = (
     'The ONNX packages are not installed. In covnet\'s folder, run: pip install ".[onnx]"'
@@ -138,9 +139,10 @@ def _checked(module: _Graph, probes: Tensor, names: list[str], tolerance: float)
                 (probes[:2],),
                 input_names=["slices"],
                 output_names=names,
-                dynamic_shapes=({0: torch.export.Dim("N")},),
+                dynamic_shapes=({0: torch.export.Dim("N", max=_MAX_BATCH)},),
                 opset_version=_OPSET,
-                custom_translation_table={torch.ops.aten.asinh.default: _asinh},
+                # torch 2.7 would take an annotated argument for an attribute.
+                custom_translation_table={torch.ops.aten.asinh.default: lambda x: _asinh(x)},
                 dynamo=True,
                 optimize=False,  # it takes minutes for texture, and onnxruntime does the same
                 verbose=False,

@@ -11,7 +11,7 @@ from covnet import registry
 from covnet.errors import CovnetError
 from covnet.models.specs import OF_STAGES, BranchSpec
 from covnet.models.weights import load_all, read_state
-from covnet.pretrained import check_timm_name, create_timm
+from covnet.pretrained import check_timm_name, create_timm, timm_layout
 
 _TORCHVISION = {"googlenet": "googlenet", "shufflenet": "shufflenet_v2_x1_0"}
 _LAST_LAYERS = {"googlenet": "inception5b", "shufflenet": "conv5"}
@@ -179,8 +179,7 @@ def wanted_stages(spec: BranchSpec) -> list[int]:
 
 def stage_ends(spec: BranchSpec, size: int) -> list[str]:
     """Return the name of the last layer of each stage of a timm model, or of each block."""
-    with torch.device("meta"):
-        layout: Any = create_timm(str(spec.name), pretrained=False, **_timm_options(spec, size))
+    layout = timm_layout(str(spec.name), **_timm_options(spec, size))
     return [stage["module"] for stage in layout.feature_info]
 
 

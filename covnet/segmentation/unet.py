@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 from covnet.gradients import reaching_all
-from covnet.pretrained import create_timm
+from covnet.pretrained import create_timm, timm_layout
 
 
 @dataclass(frozen=True)
@@ -136,8 +136,7 @@ def _timm_encoder(name: str, spec: UNetSpec) -> Any:
     remedy = "Choose a convolutional model such as resnet18, and a depth from 2 to 5."
     try:
         # The meta device gives the stages' layout without allocating their weights.
-        with torch.device("meta"):
-            layout: Any = create_timm(name, pretrained=False, features_only=True)
+        layout = timm_layout(name, features_only=True)
     except (RuntimeError, AttributeError) as error:
         raise CovnetError(f"{name} cannot serve as a U-Net's encoder. {remedy}") from error
     strides = [s for s in layout.feature_info.reduction() if s <= 2**spec.depth]
