@@ -45,8 +45,14 @@ def hu_moments(x: Tensor, log: bool = False) -> Tensor:
     invariants = _invariants(_normalise(_moments(planes)))
     if log:
         floors = constant(_LOG_FLOORS, invariants.dtype, invariants.device)
-        invariants = torch.asinh(invariants / floors) / math.log(10)
+        invariants = _asinh(invariants / floors) / math.log(10)
     return invariants.to(planes.dtype)
+
+
+def _asinh(x: Tensor) -> Tensor:
+    """Onnxruntime's own takes no float64. Unlike `abs`, this sign keeps the gradient at 0."""
+    sign = 1 - 2 * (x < 0).to(x.dtype)
+    return sign * (sign * x + (x * x + 1).sqrt()).log()
 
 
 class HuMoments(nn.Module):

@@ -141,8 +141,6 @@ def _checked(module: _Graph, probes: Tensor, names: list[str], tolerance: float)
                 output_names=names,
                 dynamic_shapes=({0: torch.export.Dim("N", max=_MAX_BATCH)},),
                 opset_version=_OPSET,
-                # torch 2.7 would take an annotated argument for an attribute.
-                custom_translation_table={torch.ops.aten.asinh.default: lambda x: _asinh(x)},
                 dynamo=True,
                 optimize=False,  # it takes minutes for texture, and onnxruntime does the same
                 verbose=False,
@@ -182,15 +180,6 @@ def _avoid_double_matmul(model: Any) -> None:
             result = "..." * (max(left, right) > 2) + "i" * (left > 1) + "k" * (right > 1)
             node.op_type = "Einsum"
             node.attributes["equation"] = ir.AttrString("equation", f"{first},{second}->{result}")
-
-
-def _asinh(x: Any) -> Any:
-    """Onnxruntime's own `Asinh` takes no float64."""
-    from onnxscript import opset18 as op
-
-    constant: Any = op.Constant(value_float=1.0)
-    one = op.CastLike(constant, x)
-    return op.Mul(op.Sign(x), op.Log(op.Add(op.Abs(x), op.Sqrt(op.Add(op.Mul(x, x), one)))))
 
 
 def _without_notes(message: Any) -> Any:
