@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import covnet
-from benchmarks.hospitals import COVID_CT, RECIPES
+from benchmarks.hospitals import COVID_CT, FLAGSHIP
 from benchmarks.measure import markdown_table
 from benchmarks.results import run
 from covnet.inference.predictor import Predictor
@@ -33,16 +33,13 @@ def main() -> None:
     slices, masks = slices[diseased][::EVERY], masks[diseased][::EVERY].flatten(2)
     by_chance = (masks[:, 1].sum(1) / masks[:, 0].sum(1).clamp_min(1)).mean()
     rows = [["a random point of the lungs", "", f"{100 * by_chance:.0f} %"]]
-    for name in ("flagship", "`one_hospital.yaml`"):
-        recipe = RECIPES[name]
-        model = covnet.load(run(COVID_CT.format(recipe)))
-        assert isinstance(model, Predictor)
-        if model.network.unet is not None:
-            model.network.unet.load_state_dict(unseen)
-        maps = [model.explain(one, "covid").maps for one in slices]
-        for key in maps[0]:
-            hits = [own[1, heat[key].argmax()] for own, heat in zip(masks, maps, strict=True)]
-            rows.append([name, key, f"{100 * np.mean(hits):.0f} %"])
+    model = covnet.load(run(COVID_CT.format(FLAGSHIP)))
+    assert isinstance(model, Predictor)
+    model.network.unet.load_state_dict(unseen)
+    maps = [model.explain(one, "covid").maps for one in slices]
+    for key in maps[0]:
+        hits = [own[1, heat[key].argmax()] for own, heat in zip(masks, maps, strict=True)]
+        rows.append(["flagship", key, f"{100 * np.mean(hits):.0f} %"])
     print(markdown_table(["model", "branch", f"peaks in a lesion, of {len(slices)} slices"], rows))
 
 
