@@ -67,16 +67,11 @@ def ablate(
         raise CovnetError("--index needs --run_dir, the folder that all tasks share.")
     folder, _ = begin(settings)
     plan = {"variants": changes, "seeds": seeds, "by_branch": variants is None}
-
-    def has_plan() -> bool:
-        stored = (folder.plan, folder.config)
-        return folder.plan.exists() and [*map(read_config, stored)] == [plan, settings.config]
-
-    if not ranks.on_first(has_plan):
-        ranks.on_first(partial(_check, settings, changes))
+    ranks.on_first(partial(_check, settings, changes))
 
     def write_plan() -> None:
-        if not has_plan():
+        stored = map(read_config, (folder.plan, folder.config))
+        if not (folder.plan.exists() and list(stored) == [plan, settings.config]):
             folder.require_empty()
             write_config(folder.config, settings.config)
             write_config(folder.plan, plan)
@@ -123,7 +118,7 @@ def run_variants(folder: RunFolder, settings: Settings, only: int | None = None)
             brief = {"report.audit": False, "report.errors": 0} if number else {}
             config = Settings([base, changes, seeded, brief]).config
             if not ranks.on_first(own.config.exists):
-                lay_out(own, config, settings.data.fold_count, again=True)
+                lay_out(own, config, settings.data.fold_count, again=False)
             run_folds(own, None, partial(with_fold, config), settings.data.found)
     with folder.locked(WAIT_SECONDS):
         ablation = ranks.on_first(lambda: _joined(folder, runs, by_branch=plan["by_branch"]))

@@ -62,9 +62,8 @@ def drop_domes(lungs: Tensor, lesions: Tensor, air: Tensor) -> None:
                 for plane in (lungs[at - reach], lesions[at - reach], lungs[at + reach])
             )
             is_air = air[at + reach].numpy()[y * rows // height, x * columns // width]
-            parts = cv2.connectedComponents(marked.astype(np.uint8), connectivity=4)[1][
-                y, x
-            ].astype(int)
+            _, labels = cv2.connectedComponents(marked.astype(np.uint8), connectivity=4)
+            parts = labels[y, x].astype(int)
             is_hazy = above & ~ill & ~below & ~is_air
             is_dome = (2 * np.bincount(parts, is_hazy) >= np.bincount(parts))[parts]
             found.append((at, y[is_dome], x[is_dome]))

@@ -84,10 +84,8 @@ class Masker(nn.Module):
         """
         if self.scout is None:
             return segment(self.unet, self.canvas, scan)
-        field, whole = (
-            Field.of(scan),
-            scan.new_zeros((2, len(scan), *scan.shape[2:]), dtype=torch.bool),
-        )
+        field = Field.of(scan)
+        whole = scan.new_zeros((2, len(scan), *scan.shape[2:]), dtype=torch.bool)
         masks = field.crop(whole)
         shape, views = (masks.size(2), masks.size(3)), len(MIRRORS) if len(scan) == 1 else 1
         # On a small grid, labelling the parts takes a fraction of the time and memory.

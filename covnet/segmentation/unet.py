@@ -135,7 +135,6 @@ def _timm_encoder(name: str, spec: UNetSpec) -> Any:
     """The stages of a timm model down to ``spec.depth`` halvings, each half the one before."""
     remedy = "Choose a convolutional model such as resnet18, and a depth from 2 to 5."
     try:
-        # The meta device gives the stages' layout without allocating their weights.
         layout = timm_layout(name, features_only=True)
     except (RuntimeError, AttributeError) as error:
         raise CovnetError(f"{name} cannot serve as a U-Net's encoder. {remedy}") from error

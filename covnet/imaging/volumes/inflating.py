@@ -1,4 +1,4 @@
-"""Compressed voxels, through ISA-L, which inflates some three times as fast as zlib."""
+"""Compressed voxels, through ISA-L, which inflates faster than zlib."""
 
 from typing import IO
 
