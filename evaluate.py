@@ -1,8 +1,6 @@
 """The same as `covnet evaluate`."""
 
-import sys
-
-from covnet.cli import main
+from covnet.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main(["evaluate", *sys.argv[1:]]))
+    program("evaluate")

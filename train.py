@@ -1,8 +1,6 @@
 """The same as `covnet train`."""
 
-import sys
-
-from covnet.cli import main
+from covnet.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    program("train")

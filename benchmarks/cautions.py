@@ -17,6 +17,7 @@ from benchmarks.hospitals import FLAGSHIP, LEFT_OUT
 from benchmarks.measure import markdown_table
 from benchmarks.results import run
 from benchmarks.segmenter import Benchmark
+from benchmarks.stored import keep
 
 SAMPLE = 200
 
@@ -31,7 +32,7 @@ def shares(model: Path, files: Sequence[Path]) -> list[str]:
 
 
 def main() -> None:
-    """Print the table."""
+    """Measure and store the table."""
     data, folds, rows = Path(os.environ["COVNET_DATA"]), run(LEFT_OUT.format(FLAGSHIP)), []
     for fold in sorted(folds.glob("fold-*")):
         table = pd.read_csv(fold / "predictions.csv")
@@ -44,7 +45,10 @@ def main() -> None:
                 files.append(folder / f"{name} {len(files)}.png")
                 save_image(image, files[-1])
             rows.append([name, *shares(folds, files)])
-    print(markdown_table(["inputs", "number", "plain answer", "caution", "no answer"], rows))
+    keep(
+        "cautions",
+        markdown_table(["inputs", "number", "plain answer", "caution", "no answer"], rows),
+    )
 
 
 if __name__ == "__main__":

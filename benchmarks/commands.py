@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 from benchmarks.fresh import scratch
-from benchmarks.measure import hardware, markdown_table
+from benchmarks.measure import markdown_table
+from benchmarks.stored import keep
 
 COVNET = [sys.executable, "-m", "covnet"]
 FLAGSHIP = "--config flagship.yaml --config data/covid_ct.yaml --wandb.mode=disabled"
@@ -26,7 +27,7 @@ def timed(words: list[str], *, fails: bool = False) -> float:
 
 
 def main() -> None:
-    """Print the tables."""
+    """Measure and store the tables."""
     os.environ.update(OMP_NUM_THREADS="1", COVNET_WORKERS="0")
     image = next(Path(os.environ["COVNET_DATA"], "sars-cov-2").rglob("*.png"))
     with scratch() as folder:
@@ -64,8 +65,8 @@ def main() -> None:
     whole = [
         [title, f"{own:.0f}", f"{own / long['`crossval`']:.2f}"] for title, own in long.items()
     ]
-    print(hardware(), markdown_table(["command", "s", "imports of torch"], rows), sep="\n\n")
-    print("", markdown_table(["the flagship", "s", "share"], whole), sep="\n")
+    keep("commands", markdown_table(["command", "s", "imports of torch"], rows))
+    keep("commands_long", markdown_table(["the flagship on COVID-CT", "s", "share"], whole))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from benchmarks.measure import hardware, markdown_table, peak_megabytes, seconds
+from benchmarks.measure import markdown_table, peak_megabytes, seconds
+from benchmarks.stored import keep
 from covnet.descriptors import DAISY, HOG, LBP, SFTA, SURF, HuMoments, NHr, Texture
 from covnet.inference.runtime import Runtime
 from tests.descriptors import real_slices, references
@@ -180,7 +181,7 @@ def agreement_table(root: Path, names: list[str]) -> str:
 
 
 def main() -> None:
-    """Print the tables that the command line asks for."""
+    """Measure and store the tables that the command line asks for."""
     tables = ["speed", "training", "agreement"]
     parser = argparse.ArgumentParser(description=__doc__)
     names = list(dict.fromkeys(case.name for case in cases()))
@@ -201,19 +202,17 @@ def main() -> None:
         batch = torch.cat(real_slices.read(Path(root), "whole", BATCH))
     else:
         batch = textures(BATCH, SIZE, SIZE, blur=3)
-    source = "real slices" if root else "generated textures"
 
     device = Runtime.choose(options.accelerator).device
-    print(f"{hardware(device)}; {len(batch)} {source} at {SIZE}²\n", flush=True)
     if "speed" in options.tables:
         header = ["descriptor", "forward, ms", "reference, ms", "speed-up", "peer, ms"]
         header += ["with backward, ms", "peak MB, forward / with backward", "reference's MB"]
         rows = [speed_row(case, batch, device) for case in cases() if case.name in options.only]
-        print(markdown_table(header, rows), end="\n\n", flush=True)
+        keep("descriptors_speed", markdown_table(header, rows), device)
     if "training" in options.tables:
-        print(training_table(batch, device), end="\n\n", flush=True)
-    if "agreement" in options.tables:
-        print(agreement_table(Path(root), options.only) if root else "Agreement needs COVNET_DATA.")
+        keep("descriptors_training", training_table(batch, device), device)
+    if "agreement" in options.tables and root:
+        keep("descriptors_agreement", agreement_table(Path(root), options.only))
 
 
 if __name__ == "__main__":

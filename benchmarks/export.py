@@ -13,7 +13,8 @@ import onnxruntime
 from PIL import Image
 
 import covnet
-from benchmarks.measure import hardware, markdown_table
+from benchmarks.measure import markdown_table
+from benchmarks.stored import keep
 
 RECIPES = ("flagship", "vgg16_hu", "resnet50_hog", "vgg16_hu_hog_lbp")
 SHORT = {"trainer.max_steps": 3, "trainer.limit_val_batches": 1, "data.batch_size": 16}
@@ -44,7 +45,7 @@ def row(recipe: str, files: list[Path], folder: Path) -> list[object]:
 
 
 def main() -> None:
-    """Print the table."""
+    """Measure and store the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=RECIPES)
     files = sorted(Path(os.environ["COVNET_DATA"], "sars-cov-2").rglob("*.png"))[::25]
@@ -53,7 +54,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             rows.append(row(recipe, files, Path(folder)))
     header = ["recipe", "MB", "slices", "largest difference", "with Pillow's resizing"]
-    print(f"\n{hardware()}\n\n{markdown_table(header, rows)}")
+    keep("export", markdown_table(header, rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measure what texture adds to a network, and print the tables of `docs/fusion.md`.
+"""Measure what texture adds to a network.
 
 Runs are kept in `runs/results/`, so a second call continues the first.
 """
@@ -9,8 +9,9 @@ import re
 import covnet
 from benchmarks import development
 from benchmarks.hospitals import mean_of, scored
-from benchmarks.measure import CPU, hardware, markdown_table
+from benchmarks.measure import markdown_table
 from benchmarks.results import run
+from benchmarks.stored import keep
 
 SETS = {
     "Emphysema": "crossval {} --config data/emphysema.yaml",
@@ -74,12 +75,13 @@ def gains(only: str) -> str:
 
 
 def main() -> None:
-    """Print the tables."""
+    """Measure and store the tables."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the commands that match this pattern")
     only = parser.parse_args().only
     development.main()
-    print(hardware(CPU), recipes(only), gains(only), sep="\n\n")
+    keep("fusion_recipes", recipes(only))
+    keep("fusion_gains", gains(only))
 
 
 if __name__ == "__main__":

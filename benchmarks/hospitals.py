@@ -1,4 +1,4 @@
-"""Test recipes at hospitals that they were not trained on, and print the flagship page's tables.
+"""Test recipes at hospitals that they were not trained on.
 
 Runs are kept in `runs/results/`, so a second call continues the first.
 """
@@ -12,10 +12,12 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import development
-from benchmarks.measure import CPU, hardware, markdown_table
+from benchmarks.measure import markdown_table
 from benchmarks.results import run
+from benchmarks.stored import keep
 from covnet.evaluation.classification import classification_metrics
 from covnet.evaluation.intervals import Metric
+from covnet.evaluation.summary import levels, metric_title
 
 FLAGSHIP = "--config flagship.yaml"
 RECIPES = {
@@ -84,6 +86,20 @@ def by_recipe(recipes: dict[str, str], *, set_aside: bool) -> str:
     return markdown_table(["AUC by slice", *recipes], rows)
 
 
+def as_reported() -> str:
+    """Return the flagship's results at each left-out source, as its report has them."""
+    folder, rows = run(LEFT_OUT.format(FLAGSHIP)), []
+    names = ("auc", "balanced_accuracy", "sensitivity", "specificity")
+    for fold in sorted(folder.glob("fold-*")):
+        metrics = json.loads((fold / "metrics.json").read_text(encoding="utf-8"))
+        level = levels(metrics)[0]
+        rows.append([f"`{pd.read_csv(fold / 'predictions.csv')['source'][0]}`, by {level}"])
+        rows[-1] += [metrics[level][name] for name in names]
+    cells = [[title, *(mean_of([one]) for one in own)] for title, *own in rows]
+    cells.append(["The mean", *map(mean_of, list(zip(*rows, strict=True))[1:])])
+    return markdown_table(["left out", *map(metric_title, names)], cells)
+
+
 def ablation() -> str:
     """Return the table of the flagship's variants, on the development patients."""
     rows = []
@@ -95,18 +111,19 @@ def ablation() -> str:
 
 
 def main() -> None:
-    """Print the tables."""
+    """Measure and store the tables."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the recipes whose settings match this pattern")
-    parser.add_argument("--ablation", action="store_true", help="print that table instead")
+    parser.add_argument("--ablation", action="store_true", help="measure that table instead")
     arguments = parser.parse_args()
     development.main()
     if arguments.ablation:
-        print(hardware(CPU), ablation(), sep="\n\n")
+        keep("hospitals_ablation", ablation())
         return
     recipes = {name: own for name, own in RECIPES.items() if re.search(arguments.only, own)}
-    tables = [by_recipe(recipes, set_aside=set_aside) for set_aside in (False, True)]
-    print(hardware(CPU), "All patients:", tables[0], "Set aside:", tables[1], sep="\n\n")
+    keep("hospitals", by_recipe(recipes, set_aside=False))
+    keep("hospitals_set_aside", by_recipe(recipes, set_aside=True))
+    keep("hospitals_by_patient", as_reported())
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.measure import markdown_table
+from benchmarks.stored import keep
 from covnet.evaluation.classification import classification_metrics
 from covnet.evaluation.comparison import METRICS, compare_tables
 from covnet.evaluation.intervals import Metric
@@ -83,7 +84,7 @@ def of_noise(rng: np.random.Generator, ratio: int, depth: int, trials: int) -> l
 
 
 def main() -> None:
-    """Print the tables."""
+    """Measure and store the tables."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000, help="test sets for each row")
     parser.add_argument(
@@ -97,9 +98,9 @@ def main() -> None:
         noise.append(names + of_noise(rng, ratio, depth, arguments.crossvals))
     header = ["ill", "AUC, %", "balanced accuracy, %", "the worst metric, %"]
     header += ["AUC's width over DeLong's", "equal models differ, %"]
-    print(markdown_table(["ratio", "slices", *header], test_sets), end="\n\n")
+    keep("intervals", markdown_table(["ratio", "slices", *header], test_sets))
     header = [f"{ill} ill: {name}" for ill in (5, 20) for name in ("AUC", "balanced accuracy")]
-    print(markdown_table(["ratio", "slices", *header], noise))
+    keep("intervals_noise", markdown_table(["ratio", "slices", *header], noise))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from benchmarks.fresh import in_fresh_process
-from benchmarks.measure import hardware, markdown_table
+from benchmarks.measure import markdown_table
+from benchmarks.stored import keep
 from covnet.models import HeadSpec
 from covnet.models.fitted import FeatureFile
 from covnet.models.fitted.svm import LinearSVM
@@ -36,5 +37,5 @@ def fit() -> tuple[float, float]:
 
 if __name__ == "__main__":
     (seconds, accuracy), peak = in_fresh_process(fit)
-    row = (f"{seconds:.0f}", f"{accuracy:.3f}", f"{peak / 1e3:.2f}")
-    print(f"{hardware()}\n\n{markdown_table(['seconds', 'accuracy', 'peak GB'], [row])}")
+    row = (f"{ROWS:,} × {WIDTH:,}", f"{seconds:.0f}", f"{accuracy:.3f}", f"{peak / 1e3:.2f}")
+    keep("linear_svm", markdown_table(["features", "seconds", "accuracy", "peak GB"], [row]))

@@ -12,9 +12,11 @@ import pandas as pd
 import torch
 
 from benchmarks.clustering import cluster_validity
+from benchmarks.measure import markdown_table
+from benchmarks.stored import keep
 from covnet.evaluation.overlap import overlap, overlap_scores
 from covnet.imaging import Canvas, read_mask, read_scan
-from covnet.segmentation import fuzzy_lungs, has_lungs, threshold_lungs
+from covnet.segmentation import fuzzy_lungs, threshold_lungs
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -23,7 +25,7 @@ def image_files(folder: Path) -> list[Path]:
 
 
 def main() -> None:
-    """Print the masks' Dice and time, the clusters' validity, and how often lungs are found."""
+    """Store the masks' Dice and time, and the clusters' validity."""
     data = Path(os.environ.get("COVNET_DATA", "data"))
     test = data / "lesions" / "test"
     images = image_files(test / "images")
@@ -35,6 +37,7 @@ def main() -> None:
     truths = [read_mask(next((test / "lungs").glob(f"{image.stem}.*"))) for image in images]
     batch = torch.cat([Canvas(224)(one) for one in slices])
 
+    rows = []
     for find in (threshold_lungs, fuzzy_lungs):
         counts = pd.DataFrame(
             overlap(find(one).squeeze(), truth.squeeze())
@@ -43,16 +46,12 @@ def main() -> None:
         start = time.process_time()
         find(batch)
         milliseconds = 1000 * (time.process_time() - start) / len(batch)
-        print(
-            f"{find.__name__}: Dice {overlap_scores(counts)['dice'].mean():.3f} per slice, "
-            f"{overlap_scores(counts.sum())['dice']:.3f} pooled; {milliseconds:.1f} ms at 224²"
-        )
-
-    print(cluster_validity(batch).round(3).to_string(index=False))
-
-    for name in ("lesions/train/images", "lesions/test/images", "sars-cov-2", "covid-ct"):
-        found = [has_lungs(read_scan(file).slices) for file in image_files(data / name)]
-        print(f"{name}: lungs found in {sum(found)} of {len(found)} images")
+        dice = overlap_scores(counts)["dice"].mean(), overlap_scores(counts.sum())["dice"]
+        rows.append([f"`{find.__name__}`", *(f"{d:.3f}" for d in dice), f"{milliseconds:.1f}"])
+    header = ["function", "Dice per slice", "Dice pooled", "ms a slice at 224²"]
+    keep("masks", markdown_table(header, rows))
+    validity = cluster_validity(batch).round(3)
+    keep("masks_clusters", markdown_table(list(validity), validity.astype(str).to_numpy().tolist()))
 
 
 if __name__ == "__main__":

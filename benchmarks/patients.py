@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from sklearn.metrics.cluster import contingency_matrix, pair_confusion_matrix
 from sklearn.model_selection import StratifiedGroupKFold
 
+from benchmarks.measure import markdown_table
+from benchmarks.stored import keep
 from covnet.data.patients import SIGNATURE_BYTES, infer_patients, signature
 from covnet.data.phantom import draw_patient
 from covnet.data.sets.covid_ct import patient_ids
@@ -162,7 +164,10 @@ def main() -> None:
         parser.error("--sheets shows the real datasets: set COVNET_DATA to their folder")
     cv2.setNumThreads(1)
     table = pd.DataFrame(list(accuracy(data, arguments.sheets)))
-    print(table.to_string(index=False, na_rep="", float_format="{:.3f}".format))
+    cells = table.map(
+        lambda v: v if isinstance(v, str) else "" if pd.isna(v) else f"{round(v, 3):g}"
+    )
+    keep("patients", markdown_table(list(table), cells.to_numpy().tolist()))
 
 
 if __name__ == "__main__":

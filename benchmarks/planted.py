@@ -13,6 +13,7 @@ import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks.measure import markdown_table
+from benchmarks.stored import keep
 from covnet.data.splits import fold_by_patient
 from covnet.evaluation.comparison import compare_tables
 from tests.evaluation.simulation import BINARY, cohort, noise, scored
@@ -44,14 +45,14 @@ def helps(rng: np.random.Generator, patients: int, ratio: int, repeats: int) -> 
 
 
 def main() -> None:
-    """Print the table."""
+    """Measure and store the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=100, help="cohorts for each row")
     trials, rng, rows = parser.parse_args().trials, np.random.default_rng(0), []
     for (patients, ratio), repeats in product([(60, 1), (200, 1), (200, 5)], (1, 2)):
         shares = pd.DataFrame(helps(rng, patients, ratio, repeats) for _ in range(trials)).mean()
         rows.append([patients, f"1:{ratio}", repeats, *(f"{100 * s:.0f} %" for s in shares)])
-    print(markdown_table(["patients", "ratio", "repeats", "useful", "useless"], rows))
+    keep("planted", markdown_table(["patients", "ratio", "repeats", "useful", "useless"], rows))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ import SimpleITK as sitk
 import torch
 from numpy.typing import NDArray
 
-from benchmarks.measure import hardware, markdown_table, peak_megabytes
+from benchmarks.measure import markdown_table, peak_megabytes
+from benchmarks.stored import keep
 from covnet.imaging import find_scans, read_scan
 from tests.imaging.compression import recompress
 
@@ -67,7 +68,7 @@ def inputs(real: Path, scratch: Path) -> Iterator[tuple[str, Path]]:
 
 
 def main() -> None:
-    """Print the median times, their ratio, and the memory that `read_scan` adds."""
+    """Store the median times, their ratio, and the memory that `read_scan` adds."""
     real = Path(os.environ.get("COVNET_DATA", "data")) / "dicom"
     if not real.is_dir():
         raise SystemExit(f"There is no series in {real}. Set COVNET_DATA.")
@@ -83,8 +84,10 @@ def main() -> None:
             ours, itk = map(statistics.median, zip(*times, strict=True))
             memory = f"{peak_megabytes(readers[0]):.0f} MB"
             rows.append((name, f"{ours:.2f} s", f"{itk:.2f} s", f"{ours / itk:.2f}", memory))
-    print(hardware())
-    print(markdown_table(("512² slices", "`read_scan`", "SimpleITK", "ratio", "memory"), rows))
+    keep(
+        "reading",
+        markdown_table(("512² slices", "`read_scan`", "SimpleITK", "ratio", "memory"), rows),
+    )
 
 
 if __name__ == "__main__":

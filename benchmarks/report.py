@@ -7,7 +7,8 @@ from collections import Counter
 
 import covnet
 from benchmarks.fresh import clock, scratch
-from benchmarks.measure import hardware, markdown_table
+from benchmarks.measure import markdown_table
+from benchmarks.stored import keep
 from covnet.commands import evaluate
 from covnet.evaluation.report import gathering
 from covnet.evaluation.results import Results
@@ -16,7 +17,7 @@ PHANTOMS = {"data": {"name": "phantoms", "people": 20, "depth": 2}, "test": Fals
 
 
 def main() -> None:
-    """Print the table."""
+    """Measure and store the table."""
     spent = Counter[str]()
     clock(spent, "inference", evaluate, "score")
     clock(spent, "audit", gathering, "audit_cohort")
@@ -28,7 +29,7 @@ def main() -> None:
         covnet.evaluate(run, "data/sars_cov_2.yaml", out=folder / "out")
         megabytes = (folder / "out" / "report.html").stat().st_size / 1e6
     rows = [(stage, f"{seconds:.1f}") for stage, seconds in spent.items()]
-    print(f"\n{hardware()}\n\n{markdown_table(['stage', 'seconds'], rows)}\n\n{megabytes:.2f} MB")
+    keep("report", markdown_table([f"stage, for a report of {megabytes:.2f} MB", "seconds"], rows))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ tables:
       means of three repeats, ± their standard deviation. [ablation.md](ablation.md) explains the table.
     ablate: >-
       ablate --config vgg16_hu.yaml --config frozen.yaml --model.optimizer.patience=3
-      --variants=benchmarks/variants.yaml --seeds=3
+      --variants=benchmarks/variants/descriptors.yaml --seeds=3
   - title: Hu moments beside a frozen CNN
     note: >
       SARS-CoV-2. The paper's split tests on 200 slices.

@@ -15,6 +15,7 @@ import covnet
 from benchmarks.hospitals import COVID_CT, FLAGSHIP
 from benchmarks.measure import markdown_table
 from benchmarks.results import run
+from benchmarks.stored import keep
 from covnet.inference.predictor import Predictor
 from covnet.segmentation import builtin_masker
 from scripts.annotated import read_volumes
@@ -23,7 +24,7 @@ EVERY = 2
 
 
 def main() -> None:
-    """Print the table."""
+    """Measure and store the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("held_out", type=Path, help="the segmenter without the test patients")
     unseen = builtin_masker(parser.parse_args().held_out).unet.state_dict()
@@ -40,7 +41,10 @@ def main() -> None:
     for key in maps[0]:
         hits = [own[1, heat[key].argmax()] for own, heat in zip(masks, maps, strict=True)]
         rows.append(["flagship", key, f"{100 * np.mean(hits):.0f} %"])
-    print(markdown_table(["model", "branch", f"peaks in a lesion, of {len(slices)} slices"], rows))
+    keep(
+        "saliency",
+        markdown_table(["model", "branch", f"peaks in a lesion, of {len(slices)} slices"], rows),
+    )
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ import torchvision
 
 import covnet
 from benchmarks.fresh import clock, in_fresh_process, scratch
-from benchmarks.measure import hardware, markdown_table, seconds
+from benchmarks.measure import markdown_table, seconds
+from benchmarks.stored import keep
 from covnet import workers
 from covnet.commands import predict as command
 from covnet.data.module import SliceData
@@ -144,7 +145,7 @@ def cohort_table(sizes: list[int], side: int) -> str:
 
 
 def main() -> None:
-    """Print the tables."""
+    """Measure and store the tables."""
     names = ["study", "cores", "cohort"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=names, default=names)
@@ -153,9 +154,8 @@ def main() -> None:
     args = parser.parse_args()
     tables = {"study": study_table, "cores": cores_table}
     tables["cohort"] = lambda: cohort_table(args.sizes, args.side)
-    print(hardware(), flush=True)
     for name in args.tables:
-        print(f"\n{tables[name]()}", flush=True)
+        keep(f"scale_{name}", tables[name]())
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 COVNET_DATA=data python -m benchmarks.segmenter --weights heldout.ckpt --overlays overlays
 
-The shipped weights were trained on the test patients too, so `overlap`, `changes` and `rules`
+The shipped weights were trained on the test patients too, so `overlap` and `rules`
 are only meaningful with the file that `scripts.train_segmenter --hold-out` writes.
 """
 
@@ -11,7 +11,7 @@ import io
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean, median
 
@@ -24,8 +24,10 @@ from scipy import ndimage
 from torch import Tensor
 
 from benchmarks.masks import image_files
-from benchmarks.measure import hardware
+from benchmarks.measure import markdown_table
+from benchmarks.stored import keep
 from covnet.imaging import Scan, read_mask, read_scan, resize
+from covnet.inference.runtime import Runtime
 from covnet.pretrained import create_timm
 from covnet.segmentation import (
     builtin_masker,
@@ -46,7 +48,15 @@ from scripts.annotated import Annotated, read_images, read_volumes
 from scripts.drawings import draw_head
 from scripts.wrong_views import reformat
 
-SECTIONS = ("overlap", "unseen", "changes", "healthy", "speed", "series", "rules", "refusals")
+SECTIONS = {
+    "overlap": ["test set", "lung Dice", "lesion Dice"],
+    "rules": ["measure", "learned", "classical"],
+    "unseen": ["measure", "result"],
+    "speed": ["work", "ms a slice", "passes of ResNet50", "speed-up over lungmask"],
+    "refusals": ["inputs", "number", "accepted by `unsuitable`", "accepted by `has_lungs`"],
+}
+"""Each table's headings."""
+Rows = Iterator[list[object]]
 # Slices, rows and columns of the DICOM series that hold stomach and bowel and no lung.
 GUT = np.s_[23:27, 175:250, 110:390], np.s_[24:27, :175, :335], np.s_[27:, :275]
 
@@ -88,7 +98,7 @@ def changed(volume: Annotated) -> Iterator[tuple[str, Tensor, Tensor]]:
 
 
 class Benchmark:
-    """Each of `SECTIONS` is a method that prints its results."""
+    """Each of `SECTIONS` is a method that yields the rows of its table."""
 
     def __init__(self, data: Path, weights: Path = BUILTIN_WEIGHTS) -> None:
         self.data, self.weights = data, weights
@@ -106,30 +116,29 @@ class Benchmark:
         lungs, lesions = self.masker.segment(slices)
         return dice(lungs, masks[:, 0]), dice(lesions, masks[:, 1])
 
-    def overlap(self) -> None:
-        """Dice on the test patients."""
+    def overlap(self) -> Rows:
+        """Dice on the test patients, and after changes to their images."""
         lung, lesion = zip(*(self._dice(v.slices, v.masks) for v in self.test_volumes), strict=True)
-        print(f"medseg, by patient: lung Dice {listed(lung)}, lesion Dice {listed(lesion)}")
-        lung, lesion = zip(*(self._dice(i.slices, i.masks) for i in self.test_images), strict=True)
-        print(f"lesions/test, by slice: lung Dice {fmean(lung):.3f}, lesion {fmean(lesion):.3f}")
+        yield ["Whole volumes of three new patients", listed(lung), listed(lesion)]
+        for versions in zip(*map(changed, self.test_volumes), strict=True):
+            means = np.mean([self._dice(*version[1:]) for version in versions], axis=0)
+            yield [f"… {versions[0][0]}", *(f"{mean:.3f}" for mean in means)]
+        means = np.mean([self._dice(i.slices, i.masks) for i in self.test_images], axis=0)
+        yield ["The slices of `lesions/test`", *(f"{mean:.3f}" for mean in means)]
 
-    def unseen(self) -> None:
-        """Lesion Dice on patients from a hospital that no weights have seen."""
+    def unseen(self) -> Rows:
+        """Results on data that no weights have seen."""
         found = []
         for file in sorted((self.data / "coronacases" / "images").iterdir()):
             scan = read_scan(file)
             truth = read_mask(file.parents[1] / "lesions" / file.name, scan) > 0
             lungs, lesions = self.masker.segment(scan.slices)
             found.append(dice(lesions & ~fluid(scan.hu, lungs), truth))
-        print(f"coronacases, by patient: lesion Dice {listed(found)}")
+        yield ["Lesion Dice on the patients of `coronacases/`", listed(found)]
+        yield from self._healthy()
+        yield from self._series()
 
-    def changes(self) -> None:
-        """Dice on the test volumes after changes to their images."""
-        for versions in zip(*map(changed, self.test_volumes), strict=True):
-            lung, lesion = np.mean([self._dice(*version[1:]) for version in versions], axis=0)
-            print(f"{versions[0][0]}: lung Dice {lung:.3f}, lesion Dice {lesion:.3f}")
-
-    def healthy(self) -> None:
+    def _healthy(self) -> Rows:
         """False lesions in the normal patients of CC-CCII, each image segmented on its own."""
         patients = []
         for folder in sorted((self.data / "cc-ccii" / "normal").iterdir()):
@@ -138,19 +147,45 @@ class Benchmark:
         totals = np.stack([counts.sum(0) for counts in patients])
         for name, counts in (("patients", totals), ("slices", np.concatenate(patients))):
             over = counts[:, 1] > 0.005 * counts[:, 0]
-            print(f"normal {name} over 0.5 % lesion: {over.sum()} of {len(over)}")
+            yield [
+                f"Normal {name} of CC-CCII with over 0.5 % lesion",
+                f"{over.sum()} of {len(over)}",
+            ]
 
-    def speed(self) -> None:
-        """Process time per 512² slice, in float32 passes of ResNet50 at 224²."""
+    def _series(self) -> Rows:
+        """Marks outside the lungs of the DICOM series."""
+        slices, hu = self.dicom.slices, self.dicom.hu
+        assert hu is not None
+        lungs, lesions = self.masker.segment(slices)
+        outside = 0
+        for lung, solid in zip(lungs.numpy(), (hu[:, 0] > -400).numpy(), strict=True):
+            labels = ndimage.label(solid)[0]
+            body = ndimage.binary_fill_holes(labels == np.bincount(labels[solid]).argmax())
+            outside += int((lung & ~body).sum())
+        gut, found = sum(int(lungs[box].sum()) for box in GUT), involvement(lungs, lesions)
+        yield ["`Lung_Dx-A0002`: lesion share; grade", f"{found.lesion_share:.3f}; {found.grade}"]
+        yield ["… voxels marked outside the body; in the stomach and bowel", f"{outside}; {gut}"]
+
+    def speed(self) -> Rows:
+        """Process time per 512² slice of a volume. Random weights do for the other networks."""
+        from lungmask.resunet import UNet
+
+        peer = UNet(n_classes=3, padding=True, depth=5, up_mode="upsample", batch_norm=True).eval()
         resnet = create_timm("resnet50", pretrained=False).eval()
         resnet.to(memory_format=torch.channels_last)
         slices, images = self.dicom.slices, torch.rand(8, 3, 224, 224)
+        runtime = Runtime.choose("cpu")
+        segment = partial(self.masker.segment, slices)
         jobs: dict[str, tuple[Callable[[], object], int]] = {
-            "ResNet50": (lambda: resnet(images), len(images)),
-            "segment": (lambda: self.masker.segment(slices), len(slices)),
-            "probabilities": (lambda: self.masker.probabilities(slices[8:16]), 8),
-            "learned_lung_area": (lambda: learned_lung_area(slices, self.weights), len(slices)),
-            "lung_area": (lambda: lung_area(slices), len(slices)),
+            "lungmask's network at 256², float32": (partial(peer, torch.rand(4, 1, 256, 256)), 4),
+            "ResNet50 at 224², float32": (partial(resnet, images), len(images)),
+            f"`segment`, as the command runs it here ({runtime.precision})": (
+                runtime.inference()(segment),
+                len(slices),
+            ),
+            "`segment`, float32": (segment, len(slices)),
+            "`probabilities`, float32": (partial(self.masker.probabilities, slices[8:16]), 8),
+            "`learned_lung_area`": (partial(learned_lung_area, slices, self.weights), len(slices)),
         }
         times: dict[str, list[float]] = {name: [] for name in jobs}
         for _ in range(5):
@@ -158,55 +193,41 @@ class Benchmark:
                 start = time.process_time()
                 job()
                 times[name].append((time.process_time() - start) / count)
-        for name, each in times.items():
-            passes = median(each) / median(times["ResNet50"])
-            print(f"{name}: {1000 * median(each):.1f} ms a slice, {passes:.2f} passes")
+        theirs, one_pass, *_ = medians = list(map(median, times.values()))
+        for name, own in zip(jobs, medians, strict=True):
+            yield [name, f"{1000 * own:.1f}", f"{own / one_pass:.2f}", f"{theirs / own:.1f}×"]
 
-    def series(self) -> None:
-        """Marks outside the lungs of the DICOM series."""
-        slices, hu = self.dicom.slices, self.dicom.hu
-        assert hu is not None
-        assert self.dicom.spacing is not None
-        lungs, lesions = self.masker.segment(slices)
-        print(involvement(lungs, lesions, float(np.prod(self.dicom.spacing)) / 1000))
-        outside = 0
-        for lung, solid in zip(lungs.numpy(), (hu[:, 0] > -400).numpy(), strict=True):
-            labels = ndimage.label(solid)[0]
-            body = ndimage.binary_fill_holes(labels == np.bincount(labels[solid]).argmax())
-            outside += int((lung & ~body).sum())
-        gut = sum(int(lungs[box].sum()) for box in GUT)
-        print(f"voxels marked outside the body: {outside}; in the stomach and bowel: {gut}")
-
-    def rules(self) -> None:
+    def rules(self) -> Rows:
         """Learned and classical lungs as open slices, as a region and as a blanked field."""
-        finders: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
-            "learned": (
-                lambda x: self.masker.probabilities(x)[:, :1] > 0.5,
-                lambda x: learned_lung_area(x, self.weights),
-            ),
-            "classical": (fuzzy_lungs, lung_area),
-        }
-        for rule, (find, area) in finders.items():
-            wrong = sum(
-                int((is_open(area(v.slices)) != is_open(v.masks[:, 0].sum((1, 2)))).sum())
-                for v in self.test_volumes
-            )
-            count = sum(len(volume.slices) for volume in self.test_volumes)
-            print(f"{rule}: {wrong} of {count} slices are opened or closed wrongly")
-            for name, scans in (("medseg", self.test_volumes), ("lesions/test", self.test_images)):
-                rows = []
-                for scan in scans:
-                    lungs = torch.cat([find(part) for part in scan.slices.split(8)])
-                    shown = scan.masks[:, 0].any(2).any(1)
-                    field, lesions = lung_field(lungs)[:, 0], scan.masks[:, 1]
-                    total = max(int(lesions.sum()), 1)
-                    missed = [int((lesions & ~mask).sum()) / total for mask in (lungs[:, 0], field)]
-                    blanked = float(field[shown].float().mean())
-                    rows.append([dice(lungs[:, 0], scan.masks[:, 0]), *missed, blanked])
-                print(
-                    "{}, {}: lung Dice {:.3f}; lesion outside the lungs {:.1%}, outside the field "
-                    "{:.2%}; the field blanks {:.0%}".format(rule, name, *np.mean(rows, axis=0))
-                )
+        learned = self._as_rule(
+            lambda x: self.masker.probabilities(x)[:, :1] > 0.5,
+            partial(learned_lung_area, weights=self.weights),
+        )
+        classical = self._as_rule(fuzzy_lungs, lung_area)
+        yield from ([name, learned[name], classical[name]] for name in learned)
+
+    def _as_rule(
+        self, find: Callable[[Tensor], Tensor], area: Callable[[Tensor], Tensor]
+    ) -> dict[str, object]:
+        wrong = sum(
+            int((is_open(area(v.slices)) != is_open(v.masks[:, 0].sum((1, 2)))).sum())
+            for v in self.test_volumes
+        )
+        count = sum(len(volume.slices) for volume in self.test_volumes)
+        found: dict[str, object] = {f"Slices that are opened or closed wrongly, of {count}": wrong}
+        for name, scans in (("Volumes", self.test_volumes), ("`lesions/test`", self.test_images)):
+            rows = []
+            for scan in scans:
+                lungs = torch.cat([find(part) for part in scan.slices.split(8)])
+                field, lesions = lung_field(lungs)[:, 0], scan.masks[:, 1]
+                total = max(int(lesions.sum()), 1)
+                missed = [int((lesions & ~mask).sum()) / total for mask in (lungs[:, 0], field)]
+                rows.append([dice(lungs[:, 0], scan.masks[:, 0]), *missed])
+            overlap, outside, visible = np.mean(rows, axis=0)
+            found[f"{name}: lung Dice"] = f"{overlap:.3f}"
+            found[f"{name}: lesion outside the lung mask"] = f"{100 * outside:.1f} %"
+            found[f"{name}: lesion that `lung_field` leaves visible"] = f"{100 * visible:.2f} %"
+        return found
 
     def _accepts(self, slices: Tensor) -> bool:
         return unsuitable(slices, self.weights) is None
@@ -237,12 +258,11 @@ class Benchmark:
         yield "coronal and sagittal views", cuts
         yield "mediastinal window", ((hu + 160) / 400).clamp(0, 1).split(1)
 
-    def refusals(self) -> None:
+    def refusals(self) -> Rows:
         """How many inputs of each kind `unsuitable` and `has_lungs` accept."""
         for name, scans in self._inputs():
             answers = np.array([(self._accepts(scan), has_lungs(scan)) for scan in scans])
-            learned, classical = answers.sum(0)
-            print(f"{name}: of {len(answers)}, learned accepts {learned}, classical {classical}")
+            yield [name, len(answers), *answers.sum(0)]
 
     def draw(self, folder: Path) -> None:
         """Write the overlay of every volume."""
@@ -254,7 +274,7 @@ class Benchmark:
 
 
 def main() -> None:
-    """Print the chosen sections, on one thread."""
+    """Measure the chosen sections, on one thread."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weights", type=Path, default=BUILTIN_WEIGHTS)
     parser.add_argument("--sections", nargs="*", choices=SECTIONS, default=SECTIONS)
@@ -266,12 +286,11 @@ def main() -> None:
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     torch.manual_seed(0)
-    print(hardware())
     benchmark = Benchmark(data, arguments.weights)
     with torch.no_grad():
         for section in arguments.sections:
-            print(f"\n## {section}", flush=True)
-            getattr(benchmark, section)()
+            rows = getattr(benchmark, section)()
+            keep(f"segmenter_{section}", markdown_table(SECTIONS[section], rows))
     if arguments.overlays:
         benchmark.draw(arguments.overlays)
 

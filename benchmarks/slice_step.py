@@ -13,7 +13,8 @@ from scipy import ndimage
 
 import covnet
 from benchmarks.fresh import scratch
-from benchmarks.measure import hardware, markdown_table
+from benchmarks.measure import markdown_table
+from benchmarks.stored import keep
 from covnet.data.phantom import draw_patient
 from covnet.evaluation.summary import metric_text
 from covnet.imaging import read_mask
@@ -86,12 +87,11 @@ def phantom_table(folder: Path) -> str:
 
 
 def main() -> None:
-    """Print the tables."""
-    print(hardware(), flush=True)
+    """Measure and store the tables."""
     with scratch() as folder:
         if root := os.environ.get("COVNET_DATA"):
-            print(f"\n{real_table(Path(root, 'medseg'), folder / 'run')}", flush=True)
-        print(f"\n{phantom_table(folder)}")
+            keep("step_real", real_table(Path(root, "medseg"), folder / "run"))
+        keep("step_phantoms", phantom_table(folder))
 
 
 if __name__ == "__main__":

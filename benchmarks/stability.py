@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 import covnet
-from benchmarks.measure import hardware, markdown_table
+from benchmarks.measure import markdown_table
 from benchmarks.results import run
+from benchmarks.stored import keep
 from covnet.config.settings import Settings
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
@@ -43,7 +44,7 @@ CHANGES = {
 
 
 def main() -> None:
-    """Print the table."""
+    """Measure and store the table."""
     runtime, cohort = Runtime.choose(), Settings(["vgg16_hu.yaml"]).data.cohort
     tested = cohort.rows("test")
     torch.manual_seed(0)
@@ -61,8 +62,7 @@ def main() -> None:
         accuracy = (plain.cpu() == cohort.labels[tested]).float().mean()
         changed = (f"{100 * (other != plain).float().mean():.1f} %" for other in others)
         rows.append([name, f"{accuracy:.3f}", *changed])
-    table = markdown_table(["model", "accuracy", *CHANGES], rows)
-    print(f"{hardware(runtime.device)}; {len(slices)} slices", table, sep="\n\n")
+    keep("stability", markdown_table(["model", "accuracy", *CHANGES], rows), runtime.device)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time the descriptors that take a mask, on one thread, and compare them with pyradiomics.
 
-It takes the lungs of the 512² slices in `dicom/` under COVNET_DATA. `docs/descriptors.md` says how
+It takes the lungs of the 512² slices in `dicom/` under COVNET_DATA. `docs/contributing.md` says how
 to install pyradiomics.
 """
 
@@ -17,7 +17,8 @@ from radiomics.firstorder import RadiomicsFirstOrder
 from radiomics.glcm import RadiomicsGLCM
 from radiomics.imageoperations import checkMask, cropToTumorMask
 
-from benchmarks.measure import CPU, hardware, markdown_table, seconds
+from benchmarks.measure import markdown_table, seconds
+from benchmarks.stored import keep
 from covnet import read_scan
 from covnet.descriptors import GLCM, FirstOrder, Texture
 from covnet.imaging import Canvas
@@ -47,7 +48,7 @@ def pyradiomics(image: SimpleITK.Image, mask: SimpleITK.Image) -> dict[str, floa
 
 
 def main() -> None:
-    """Print the table."""
+    """Measure and store the table."""
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     SimpleITK.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
@@ -79,8 +80,10 @@ def main() -> None:
     theirs, ours = (work() for work in list(works.values())[:2])
     ours = dict(zip(FirstOrder.names + GLCM.names, torch.cat(ours, 1).T.numpy(), strict=True))
     gap = max(np.abs([own[a] for own in theirs] / ours[b] - 1).max() for a, b in SAME.items())
-    print(hardware(CPU), markdown_table(["work", "ms a slice", "speed-up"], rows), sep="\n\n")
-    print(f"\nThe largest relative difference in {len(SAME)} features: {gap:.0e}")
+    rows.append(
+        [f"The largest relative difference in {len(SAME)} common features: {gap:.0e}", "", ""]
+    )
+    keep("texture", markdown_table(["work", "ms a slice", "speed-up"], rows))
 
 
 if __name__ == "__main__":

@@ -1,26 +1,31 @@
-"""Slices per second and peak memory of covnet's training, beside a bare torch loop.
+"""Training through `train.py`, beside the stock loop of `stock.py`, on SARS-CoV-2.
 
-Both train the same backbone at 224² with Adam, in the same precision and memory layout. The bare
-loop reuses one batch that already lies on the device. covnet loads and augments its slices, adds Hu
-moments, logs to W&B and writes its checkpoints. Neither counts its first epoch, or validation.
-Further arguments are covnet's settings, such as --model.compile=true.
+`speed` gives slices a second and peak memory, without the first epoch and without validation. On a
+CPU, an epoch is cut to a few steps. `time` gives the time from the start of the process until an
+epoch has the paper's accuracy on the validation set of the paper's split. `loader` gives what one
+core can augment. Further arguments are covnet's settings, such as --model.compile=true.
 """
 
 import argparse
-import statistics
+import random
+import sys
 import time
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from statistics import median
+from typing import Any
 
-import timm
 import torch
-from pytorch_lightning import Callback, Trainer
 
-import covnet
+from benchmarks import stock
 from benchmarks.fresh import in_fresh_process, scratch
-from benchmarks.measure import hardware, markdown_table
-from covnet.inference.runtime import Runtime
+from benchmarks.measure import markdown_table, seconds
+from benchmarks.stored import keep
 
-BATCH, PEOPLE, STEPS_A_VIEW = 32, 50, 8
+CARD = ["--config=vgg16_hu.yaml", "--data.protocol=published", "--test=false"]
+TARGET, EPOCHS, CPU_STEPS = 0.93, 3, 4
+HALF = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 def now() -> float:
@@ -30,93 +35,142 @@ def now() -> float:
     return time.perf_counter()
 
 
-class Stopwatch(Callback):
-    """Times each epoch from its start to the next one's, less its validation."""
+def with_covnet(words: list[str], target: float) -> dict[str, float]:
+    """Run `train.py` until it ends or has reached a validation accuracy."""
+    started, found, speeds = now(), {}, []
+    from pytorch_lightning import Callback, Trainer
 
-    def __init__(self) -> None:
-        self.speeds: list[float] = []
-        self.started: float | None = None
-
-    def lap(self, trainer: Trainer, *_: object) -> None:
-        """End an epoch, if one has begun, and begin the next."""
-        if self.started is not None:
-            self.speeds.append(trainer.num_training_batches * BATCH / (now() - self.started))
-        self.started = now()
-
-    on_train_epoch_start = on_train_end = lap
-
-    def on_validation_start(self, *_: object) -> None:
-        """Pause."""
-        self.paused = now()
-
-    def on_validation_end(self, *_: object) -> None:
-        """Go on."""
-        self.started += now() - self.paused
-
-
-def with_covnet(
-    backbone: str, views: int, epochs: int, folder: Path, overrides: list[str]
-) -> tuple[float, float]:
-    """Return covnet's slices per second, and its peak GPU megabytes."""
+    from covnet import cli
     from covnet.runs import run
 
-    watch, make_trainer = Stopwatch(), run.make_trainer
-    run.make_trainer = lambda o: make_trainer(o | {"callbacks": [*o["callbacks"], watch]})
-    settings = {
-        "model.backbone": {"name": backbone, "pretrained": False},
-        "data": {"name": "phantoms", "people": PEOPLE, "views": views, "batch_size": BATCH},
-        "trainer.max_epochs": epochs,
-        "test": False,
-    }
-    covnet.train("vgg16_hu.yaml", settings, overrides=[f"--run_dir={folder}", *overrides])
-    return statistics.median(watch.speeds[1:]), torch.cuda.max_memory_allocated() / 1e6
+    class Stopwatch(Callback):
+        """Times each epoch from its start to the next one's, less its validation."""
+
+        began: float | None = None
+
+        def lap(self, trainer: Trainer, *_: object) -> None:
+            if self.began is not None:
+                speeds.append(trainer.num_training_batches * stock.BATCH / (now() - self.began))
+            self.began = now()
+
+        on_train_epoch_start = on_train_end = lap
+
+        def on_validation_start(self, *_: object) -> None:
+            self.paused = now()
+
+        def on_validation_end(self, trainer: Trainer, *_: object) -> None:
+            self.began += now() - self.paused
+            accuracy = trainer.callback_metrics["val/accuracy"].item()
+            found.update(seconds=now() - started, epochs=len(speeds) + 1, accuracy=accuracy)
+            trainer.should_stop |= accuracy >= target
+
+    make_trainer = run.make_trainer
+    run.make_trainer = lambda o: make_trainer(o | {"callbacks": [*o["callbacks"], Stopwatch()]})
+    sys.argv[1:] = [*CARD, "--report.errors=0", *words]
+    with suppress(SystemExit):
+        cli.program("train")
+    return found | {"speed": median(speeds[1:] or speeds), "gpu": _gpu_megabytes()}
 
 
-def bare(backbone: str, steps: int, epochs: int) -> tuple[float, float]:
-    """Return the bare loop's slices per second, and its peak GPU megabytes."""
-    runtime = Runtime.choose()
-    half = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(runtime.precision)
-    model = timm.create_model(backbone, num_classes=2)
-    runtime.place(model)
-    optimizer = torch.optim.Adam(model.parameters(), 4e-4, fused=True)
-    slices = torch.rand(BATCH, 3, 224, 224).to(runtime.device, memory_format=torch.channels_last)
-    labels = torch.randint(2, (BATCH,), device=runtime.device)
-    speeds = []
-    for _ in range(epochs):
-        started = now()
-        for _ in range(steps):
-            optimizer.zero_grad()
-            with torch.autocast(runtime.device.type, half, enabled=half is not None):
-                loss = torch.nn.functional.cross_entropy(model(slices), labels)
-            loss.backward()
-            optimizer.step()
-        speeds.append(steps * BATCH / (now() - started))
-    return statistics.median(speeds[1:]), torch.cuda.max_memory_allocated() / 1e6
+def with_stock(limit: int, target: float, *arguments: Any) -> dict[str, float]:
+    """Run the stock loop for some epochs, or until it has reached a validation accuracy."""
+    started, speeds = now(), []
+    for speed, accuracy in islice(stock.epochs(*arguments), limit):
+        speeds.append(speed)
+        print(f"The stock loop: {speed:.1f} slices/s, val/accuracy {accuracy:.3f}", flush=True)
+        if accuracy >= target:
+            break
+    found = {"seconds": now() - started, "epochs": len(speeds), "accuracy": accuracy}
+    return found | {"speed": median(speeds[1:] or speeds), "gpu": _gpu_megabytes()}
+
+
+def _gpu_megabytes() -> float:
+    return torch.cuda.max_memory_allocated() / 1e6
+
+
+def inputs() -> tuple[stock.Examples, stock.Examples, torch.device, torch.dtype | None]:
+    """Return the recipe's training and validation sets in random order, its device and type."""
+    from covnet.config.settings import Settings
+    from covnet.inference.runtime import Runtime
+
+    data, runtime = Settings([CARD[0].partition("=")[2]], CARD[1:]).data, Runtime.choose()
+    files, labels = data.cohort.table["path"], data.cohort.labels.tolist()
+    sets = (
+        [
+            (data.location / files[row], labels[row])
+            for row in random.Random(0).sample(rows, len(rows))
+        ]
+        for rows in map(data.cohort.rows, ("train", "val"))
+    )
+    return *sets, runtime.device, HALF.get(runtime.precision)
+
+
+def speed_table(folder: Path, overrides: list[str]) -> str:
+    """Return the table of speed and memory."""
+    (train, val, *arithmetic), _ = in_fresh_process(inputs)
+    rows, limits = [], [f"--trainer.max_epochs={EPOCHS}", "--trainer.limit_val_batches=1"]
+    if on_cpu := not torch.cuda.is_available():
+        train = train[: CPU_STEPS * stock.BATCH]
+        limits.append(f"--trainer.limit_train_batches={CPU_STEPS}")
+    for name in ("resnet50", "vgg16"):
+        words = [f"--model.backbone.name={name}", f"--run_dir={folder / name}", *limits, *overrides]
+        pair = (
+            in_fresh_process(with_stock, EPOCHS, 2, name, train, val[: stock.BATCH], *arithmetic),
+            in_fresh_process(with_covnet, words, 2),
+        )
+        speeds = [found["speed"] for found, _ in pair]
+        peaks = [host if on_cpu else found["gpu"] for found, host in pair]
+        cells = [
+            (*(f"{v:{form}}" for v in (a, b)), f"{b / a:.2f}×")
+            for (a, b), form in ((speeds, ".1f"), (peaks, ",.0f"))
+        ]
+        rows.append([f"`{name}` + Hu", *cells[0], *cells[1]])
+    header = ["stock, slices/s", "covnet", "ratio", "stock, peak MB", "covnet", "ratio"]
+    return markdown_table(["model", *header], rows)
+
+
+def time_table(folder: Path, overrides: list[str]) -> str:
+    """Return the table of the time until the paper's accuracy."""
+    words = ["--config=last_stage.yaml", f"--run_dir={folder / 'time'}", *overrides]
+    with scratch():  # covnet starts with an empty cache
+        ours, _ = in_fresh_process(with_covnet, words, TARGET)
+    theirs, _ = in_fresh_process(with_stock, 100, TARGET, "vgg16", *in_fresh_process(inputs)[0])
+    rows = [
+        [name, own["epochs"], f"{own['accuracy']:.3f}", f"{own['seconds'] / 60:.1f}", share]
+        for name, own in (("The stock loop", theirs), ("covnet, with `last_stage.yaml`", ours))
+        for share in [f"{own['seconds'] / theirs['seconds']:.2f}"]
+    ]
+    return markdown_table(["VGG16 + Hu", "epochs", "validation accuracy", "minutes", "share"], rows)
+
+
+def loader_table(*_: object) -> str:
+    """Return the table of what one loader process delivers."""
+    from covnet.config.settings import Settings
+    from covnet.data.batches import Batcher
+    from covnet.runs.tasks import make_task
+
+    rows = []
+    for recipe in ("vgg16_hu.yaml", "resnext101.yaml", "unet_resnet18.yaml"):
+        part = "unet" if "unet" in recipe else "backbone"
+        settings = Settings([recipe], {f"model.{part}.pretrained": False})
+        needs = make_task(settings, None, {}).needs
+        batcher, count = Batcher(settings.data.read(needs), needs), settings.data.batch_size
+        each = seconds(lambda: [batcher(range(count), seed) for seed in range(10)])  # noqa: B023
+        rows.append([f"`{recipe}`", f"{10 * count / each:,.0f}"])
+    return markdown_table(["recipe", "slices/s from one loader process"], rows)
 
 
 def main() -> None:
-    """Print the table."""
-    on_gpu = torch.cuda.is_available()
+    """Measure and store the tables."""
+    tables = {"speed": speed_table, "time": time_table, "loader": loader_table}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backbone", default="resnet18")
-    parser.add_argument("--views", type=int, default=8 if on_gpu else 1, help="of 270 slices each")
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     args, overrides = parser.parse_known_args()
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with scratch() as folder:
-        steps = args.views * STEPS_A_VIEW
-        results = {
-            "bare loop": in_fresh_process(bare, args.backbone, steps, args.epochs),
-            "covnet, with Hu": in_fresh_process(
-                with_covnet, args.backbone, args.views, args.epochs, folder / "run", overrides
-            ),
-        }
-    reference = results["bare loop"][0][0]
-    rows = [
-        (name, f"{speed:.1f}", f"{speed / reference:.0%}", f"{gpu if on_gpu else host:.0f}")
-        for name, ((speed, gpu), host) in results.items()
-    ]
-    print(f"\n{args.backbone} on {hardware(torch.device('cuda' if on_gpu else 'cpu'))}\n")
-    print(markdown_table(["loop", "slices/s", "share of bare", "peak MB"], rows))
+        for name in args.tables:
+            keep(f"training_{name}", tables[name](folder, overrides), device)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ import numpy as np
 
 import covnet
 from benchmarks.fresh import scratch
-from benchmarks.measure import hardware, markdown_table
+from benchmarks.measure import markdown_table
+from benchmarks.stored import keep
 from covnet.data.phantom import draw_patient
 from tests.scans import write_nifti
 
@@ -33,7 +34,7 @@ def draw(root: Path, people: range) -> None:
 
 
 def main() -> None:
-    """Print the table."""
+    """Measure and store the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--people", type=int, default=150)
     people, rows = range(parser.parse_args().people), []
@@ -52,7 +53,7 @@ def main() -> None:
             values = ([each[key]["value"] for each in found] for key in ("auc", "accuracy"))
             rows.append([name, *(f"{mean(v):.3f} [{min(v):.3f}–{max(v):.3f}]" for v in values)])
     header = ["trained on", "AUC by patient", "accuracy by patient"]
-    print(f"\n{hardware()}\n\n{markdown_table(header, rows)}")
+    keep("whole_scans", markdown_table(header, rows))
 
 
 if __name__ == "__main__":

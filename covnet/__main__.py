@@ -1,8 +1,6 @@
 """`python -m covnet`, as `torchrun -m covnet` needs it."""
 
-import sys
-
-from covnet.cli import main
+from covnet.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    program()

@@ -1,6 +1,5 @@
 """Reading on all cores, in processes that run ahead of the caller and may be killed."""
 
-import ctypes
 import multiprocessing
 import os
 import pickle
@@ -16,7 +15,7 @@ from typing import Generic, TypeVar, cast
 
 import torch
 
-from covnet import ranks
+from covnet import memory, ranks
 from covnet.errors import CovnetError, is_out_of_memory
 
 T = TypeVar("T")
@@ -30,8 +29,6 @@ _BYTES_PER_WORKER = 2 * 10**9  # a large volume, while it is converted
 _PIPE_BYTES = 2**20
 # The process that feeds the device comes first.
 _NICENESS = 10
-# M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. Otherwise the workers queue at the kernel for fresh pages.
-_KEEP_FREED_MEMORY = {-1: 2**29, -3: 2**25}
 
 
 def count() -> int:
@@ -47,8 +44,8 @@ def count() -> int:
             raise CovnetError(f"COVNET_WORKERS is {given!r}. Set it to a number of processes.")
         return int(given)
     neighbours = min(ranks.world(), torch.cuda.device_count() or ranks.world())
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // neighbours
-    return max(min(ranks.cores(neighbours), memory // _BYTES_PER_WORKER, _MAX_WORKERS), 1)
+    size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // neighbours
+    return max(min(ranks.cores(neighbours), size // _BYTES_PER_WORKER, _MAX_WORKERS), 1)
 
 
 def mapped(
@@ -162,9 +159,7 @@ def _begin(parent: int) -> None:
     os.nice(_NICENESS)
     with suppress(OSError):  # out of memory, the kernel should spare the process with the answers
         Path("/proc/self/oom_score_adj").write_text("1000", encoding="ascii")
-    with suppress(AttributeError):  # a C library other than glibc
-        for option, value in _KEEP_FREED_MEMORY.items():
-            ctypes.CDLL(None).mallopt(option, value)
+    memory.keep_freed(memory.SMALL_BLOCKS)
 
     def end_with_parent() -> None:
         """An orphan would keep its run's folder locked."""

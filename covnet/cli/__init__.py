@@ -1,17 +1,24 @@
 """The command line: argument handling and printing only."""
 
-import atexit
-import gc
 import logging
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
+from covnet import memory
 from covnet.cli.arguments import make_parser
 from covnet.config.recipes import BUNDLED, catalogue
 from covnet.errors import CovnetError, EchoedError
 from covnet.registry import import_modules
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+def program(*command: str) -> NoReturn:
+    """Run a command with the process's arguments, and exit. Unlike `main`, it owns the process."""
+    words = [*command, *sys.argv[1:]]
+    memory.collect_less()
+    if words[:1] in (["train"], ["crossval"], ["ablate"]):
+        memory.keep_freed(memory.ALL)
+    sys.exit(main(words))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,9 +30,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command == "recipes":
         _list_recipes()
         return 0
-    # Importing torch and timm makes millions of objects, which the collector would keep scanning.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
     # Imported only now, so that help and argument errors do not wait for torch.
     from covnet.cli import commands
 

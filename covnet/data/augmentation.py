@@ -2,11 +2,8 @@
 
 from dataclasses import asdict, dataclass
 
-import kornia.augmentation as K
 import numpy as np
 import torch
-from kornia.augmentation.auto import AutoAugment
-from kornia.geometry.transform import warp_perspective
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
@@ -52,6 +49,8 @@ class Augmentation:
 
     def build(self) -> nn.Module:
         """Return the module that changes (B, 1, H, W) slices, and moves their masks with them."""
+        import kornia.augmentation as K  # Checking settings should not wait for it.
+
         moves: list[nn.Module] = []
         if self.flip:
             moves.append(K.RandomHorizontalFlip(p=self.flip))
@@ -73,10 +72,14 @@ class Augmentation:
 class _Augmenter(nn.Module):
     def __init__(self, moves: nn.Module, tones: nn.Module, auto: float) -> None:
         super().__init__()
+        from kornia.augmentation.auto import AutoAugment
+
         self.moves, self.tones, self.auto = moves, tones, auto
         self.policy = AutoAugment("imagenet") if auto else None
 
     def forward(self, slices: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+        from kornia.geometry.transform import warp_perspective
+
         moved = self.moves(torch.cat([slices, masks], 1))
         slices, masks = self.tones(moved[:, :1]), moved[:, 1:]
         if self.policy is not None and torch.rand(()) < self.auto:

@@ -31,7 +31,8 @@ from covnet.data.tables.classes import order_classes, order_grades
 from covnet.errors import CovnetError
 from covnet.imaging import SLICE_STEP, Canvas, ReadOptions
 
-_MAX_WORKERS = 4
+# One core augments about 100 slices a second for a U-Net, and 1,000 for a classifier.
+_MAX_WORKERS = {"train": 16, "other": 4}
 
 
 def _as_is(batch: Any) -> Any:
@@ -65,7 +66,7 @@ class SliceData(LightningDataModule):
         views: How often an epoch shows each training slice. A fitted head gets the slice as it
             is, and augmented for each further view.
         batch_size: Slices per step, over all devices together.
-        num_workers: Loader processes per device. By default up to four on a GPU, none on a CPU.
+        num_workers: Loader processes per device. By default up to 16 on a GPU, none on a CPU.
     """
 
     root: str | None = None
@@ -339,7 +340,8 @@ class SliceData(LightningDataModule):
         on_gpu = trainer is not None and trainer.strategy.root_device.type == "cuda"
         # On a CPU, workers would only take cores from the model.
         if trainer is not None and on_gpu and self.num_workers is None:
-            workers = min(_MAX_WORKERS, ranks.cores(trainer.num_devices) - 1)
+            most = _MAX_WORKERS["train" if isinstance(batches, TrainingBatches) else "other"]
+            workers = min(most, ranks.cores(trainer.num_devices) - 1)
         return DataLoader(
             batches,
             batch_size=None,

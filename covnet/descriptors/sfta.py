@@ -98,9 +98,10 @@ def _hard_features(planes: Tensor, thresholds: int) -> Tensor:
     # With a bit for each region, one pass over the pixels serves all regions.
     regions = held.shape[1]
     packed = torch.zeros_like(greys, dtype=torch.uint8 if regions <= 8 else torch.int16)
-    above = [
-        torch.gt(greys, cut[:, None, None], out=torch.empty_like(greys)) for cut in cuts.byte().T
-    ]
+    if torch.compiler.is_exporting():  # onnxruntime 1.20 has few operations on small integers
+        greys, packed = greys.long(), packed.long()
+    limits = cuts.to(greys.dtype).T[..., None, None]
+    above = [torch.gt(greys, limit, out=torch.empty_like(greys)) for limit in limits]
     for bit, member in enumerate(_regions(above)):
         packed.add_(member, alpha=1 << bit)
     everywhere = (1 << regions) - 1

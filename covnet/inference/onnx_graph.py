@@ -134,12 +134,15 @@ def _checked(module: _Graph, probes: Tensor, names: list[str], tolerance: float)
 
     try:
         with torch.no_grad(), _quiet():
+            # Left to itself, the exporter falls back on tracing, which freezes loops or crashes.
+            shapes = ({0: torch.export.Dim("N", max=_MAX_BATCH)},)
             program = torch.onnx.export(
-                module.eval(),
-                (probes[:2],),
+                torch.export.export(
+                    module.eval(), (probes[:2],), dynamic_shapes=shapes, strict=False
+                ),
                 input_names=["slices"],
                 output_names=names,
-                dynamic_shapes=({0: torch.export.Dim("N", max=_MAX_BATCH)},),
+                dynamic_shapes=shapes,
                 opset_version=_OPSET,
                 dynamo=True,
                 optimize=False,  # it takes minutes for texture, and onnxruntime does the same

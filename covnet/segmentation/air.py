@@ -26,9 +26,14 @@ def aerated(slices: Tensor, below: float = _AERATED_BELOW) -> Tensor:
     return slices < darkest.lerp(tissue_level(slices), below)
 
 
+def widen(maps: Tensor) -> Tensor:
+    """Return the maximum around each pixel of ``(..., H, W)``, as float32."""
+    return F.max_pool2d(maps.float(), 3, stride=1, padding=1)
+
+
 def interior(masks: Tensor) -> Tensor:
     """Take the outermost pixels off bool masks ``(..., H, W)``. They may lie in the air outside."""
-    return F.max_pool2d((~masks).float(), 3, stride=1, padding=1) == 0
+    return widen(~masks) == 0
 
 
 def airless(lungs: Tensor, air: Tensor) -> Tensor:

@@ -1,12 +1,11 @@
 """A trained U-Net, with the way in which it is shown a slice."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 from covnet.imaging import LUNG_WINDOW, Canvas, resize
-from covnet.segmentation.air import aerated, airless, drop_domes
+from covnet.segmentation.air import aerated, airless, drop_domes, widen
 from covnet.segmentation.field import Field
 from covnet.segmentation.framing import crop, lung_frames, paste
 from covnet.segmentation.inference import (
@@ -71,7 +70,8 @@ class Masker(nn.Module):
         if self.scout is None:
             maps = boxed_probabilities(self.unet, self.canvas, slices).to(self.unet.mean.device)
         else:
-            maps = paste(*self._close_ups(slices, self.scout), (slices.size(2), slices.size(3)))
+            maps, frames = self._close_ups(slices, self._rough(slices, self.scout))
+            maps = paste(maps, frames, (slices.size(2), slices.size(3)))
         return maps.minimum(maps[:, :1]).clamp(0, 1)
 
     @without_tf32()
@@ -91,14 +91,21 @@ class Masker(nn.Module):
         # On a small grid, labelling the parts takes a fraction of the time and memory.
         grid = _PARTS_SIDE, _PARTS_SIDE
         small, air = torch.zeros(2, len(scan), *grid, dtype=torch.bool)
-        for start in range(0, len(scan), _BATCH):
-            slices = field.show(scan[batch := slice(start, start + _BATCH)])
-            maps, frames = self._close_ups(slices, self.scout, views)
-            masks[:, batch] = paste(maps, frames, shape).transpose(0, 1) > 0.5
-            small[batch] = paste(maps[:, :1], frames, grid)[:, 0] > 0.5
-            air[batch] = aerated(resize(slices, grid).cpu())[:, 0]
+        roughs = []
+        for part, own in zip(scan.split(_BATCH), air.split(_BATCH), strict=True):
+            roughs.append(self._rough(slices := field.show(part), self.scout))
+            own[:] = aerated(resize(slices, grid).cpu())[:, 0]
+        rough = torch.cat(roughs)
+        # A close-up marks only what the first pass allows, so slices without lung need none.
+        wanted = (rough.flatten(1).amax(1) > 0).nonzero()[:, 0].tolist()
+        for start in range(0, len(wanted), _BATCH):
+            batch = wanted[start : start + _BATCH]
+            maps, frames = self._close_ups(field.show(scan[batch]), rough[batch], views)
+            marked = paste(maps, frames, shape).transpose(0, 1) > 0.5
+            masks[:, batch] = marked.to(masks.device)
+            small[batch] = paste(maps[:, :1], frames, grid)[:, 0].cpu() > 0.5
         if len(scan) >= _DENSE_SLICES:
-            small[1:-1] &= _widen(small[:-2] | small[2:]) > 0
+            small[1:-1] &= widen(small[:-2] | small[2:]) > 0
         small &= ~airless(small, air)
         for lung, kept in zip(masks[0], small & ~strays(small), strict=True):
             lung &= resize(kept[None, None].float(), shape)[0, 0].to(lung.device) > 0
@@ -109,17 +116,16 @@ class Masker(nn.Module):
         drop_domes(masks[0], masks[1], air)
         return lungs, lesions
 
-    def _close_ups(self, slices: Tensor, scout: int, views: int = 1) -> tuple[Tensor, Tensor]:
-        """The probabilities on the canvas, and the frame of each slice that they cover."""
-        slices = slices.to(self.unet.mean.device)
+    def _rough(self, slices: Tensor, side: int) -> Tensor:
+        """The logits of lung ``(N, 1, side, side)`` from a look at the whole slices."""
         with evaluating(self.unet):
-            rough = self.unet(Canvas(scout)(slices + _TIE)).float()
-            frames = lung_frames(rough[:, 0].tanh().clamp(min=0))
-            maps = mean_of_views(self.unet, crop(slices, frames, self.canvas.size), views)
+            logits: Tensor = self.unet(Canvas(side)(slices.to(self.unet.mean.device) + _TIE))
+        return logits[:, :1].float()
+
+    def _close_ups(self, slices: Tensor, rough: Tensor, views: int = 1) -> tuple[Tensor, Tensor]:
+        """The probabilities on the canvas, and the frame of each slice that they cover."""
+        frames, side = lung_frames(rough[:, 0].tanh().clamp(min=0)), self.canvas.size
+        with evaluating(self.unet):
+            maps = mean_of_views(self.unet, crop(slices.to(rough.device), frames, side), views)
         # Up close, a full stomach can pass for consolidated lung, so the first pass must agree.
-        allowed = crop(_widen(rough[:, :1]).sigmoid(), frames, self.canvas.size)
-        return maps.minimum(allowed), frames
-
-
-def _widen(maps: Tensor) -> Tensor:
-    return F.max_pool2d(maps.float(), 3, stride=1, padding=1)
+        return maps.minimum(crop(widen(rough).sigmoid(), frames, side)), frames

@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from contextlib import ExitStack
+from statistics import median_low
 from typing import Any, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -21,6 +22,9 @@ from covnet.training.task import Task
 
 log = logging.getLogger(__name__)
 
+_ESTIMATE_AFTER = (4, 16, 64)  # steps
+_CLEARLY = 0.25
+
 
 def callbacks_for(task: Task, runtime: Runtime, run: RunFolder, options: Options) -> Options:
     """Return the Trainer's settings for the user's callbacks, and those that a run adds."""
@@ -36,7 +40,7 @@ def callbacks_for(task: Task, runtime: Runtime, run: RunFolder, options: Options
     if runtime.device.type == "cpu":
         branches = model.network.branches.values() if isinstance(model, Predictor) else []
         if any(b.learns and isinstance(b.extractor, PretrainedCNN) for b in branches):
-            advice = " To train the head alone, in minutes, add --config frozen.yaml."
+            advice = " To train less of the CNN, add --config last_stage.yaml or frozen.yaml."
             callbacks.append(TimeEstimate(advice))
         elif not branches or any(branch.learns for branch in branches):
             callbacks.append(TimeEstimate())
@@ -121,22 +125,40 @@ class EpochLine(Callback):
 
 
 class TimeEstimate(Callback):
-    """Says after the first step how long training will take, followed by some advice."""
+    """Says after a few steps how long training will take, followed by some advice.
+
+    The first steps are slow, as memory is still being claimed, and another program can slow any
+    of them. So it looks again later, and corrects an estimate that was clearly wrong.
+    """
 
     def __init__(self, advice: str = "") -> None:
         self.advice = advice
-        self._started: float | None = None
+        self._steps: list[float] = []
+        self._forwards: list[float] = []
+        self._said: float | None = None
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Start the clock."""
+    def on_train_epoch_start(self, *_: Any) -> None:
+        """Start the clock, so that a step includes its loading."""
         self._started = time.monotonic()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        """Print the estimate, once."""
-        if self._started is None:
+    def on_before_backward(self, *_: Any) -> None:
+        """Note the time that a batch would take without training."""
+        self._forwards.append(time.monotonic() - self._started)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        """Print the estimate, if one is due."""
+        self._steps.append(time.monotonic() - self._started)
+        self._started += self._steps[-1]
+        if (count := len(self._steps)) not in _ESTIMATE_AFTER:
             return
-        epoch = (time.monotonic() - self._started) * trainer.num_training_batches
-        self._started = None
-        left = (trainer.max_epochs or 0) - trainer.current_epoch
-        total = f", up to {duration(epoch * left)} for {left}" if left > 1 else ""
-        log.info("On this CPU an epoch takes about %s%s.%s", duration(epoch), total, self.advice)
+        step, forward = (median_low(own[count // 2 :]) for own in (self._steps, self._forwards))
+        passes = sum(trainer.num_val_batches) + cast("Task", pl_module).rescaled_batches
+        epoch = step * trainer.num_training_batches + forward * passes
+        if self._said is None or abs(self._said - epoch) > _CLEARLY * epoch:
+            left = (trainer.max_epochs or 0) - trainer.current_epoch
+            total = f", up to {duration(epoch * left)} for {left}" if left > 1 else ""
+            now, advice = ("now ", "") if self._said else ("", self.advice)
+            log.info(
+                "On this CPU an epoch %stakes about %s%s.%s", now, duration(epoch), total, advice
+            )
+            self._said = epoch

@@ -200,11 +200,20 @@ class Classifier(Task):
         if self.trainer.state.fn != "fit":
             self._prepare("val")
         elif not self.trainer.sanity_checking:
-            training = self.data.cohort.rows("train")
-            sample = ranks.share(training[:: -(-len(training) // _RESCALING_SLICES)])
+            sample = ranks.share(self._rescaled_rows)
             for key, branch in self.model.network.branches.items():
                 if isinstance(branch.scaler, Scaler) and not branch.static:
                     branch.scaler.fit(self.features.stream(key, sample))
+
+    @property
+    def rescaled_batches(self) -> float:
+        """The batches of the training set that pass through the model before each validation."""
+        return len(self._rescaled_rows) / self.data.step_size
+
+    @property
+    def _rescaled_rows(self) -> list[int]:
+        training = self.data.cohort.rows("train")
+        return training[:: -(-len(training) // _RESCALING_SLICES)]
 
     def on_test_start(self) -> None:
         """Fill the feature cache."""

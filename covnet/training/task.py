@@ -88,6 +88,11 @@ class Task(LightningModule):
         """The Trainer's device and precision."""
         return Runtime(self.trainer.strategy.root_device, self.trainer.precision)
 
+    @property
+    def rescaled_batches(self) -> float:
+        """The batches of the training set that pass through the model before each validation."""
+        return 0
+
     def forward(self, slices: Tensor) -> Tensor:
         """Return the logits of (N, 1, H, W) slices in [0, 1], of any size."""
         logits: Tensor = self.model(slices)

@@ -1,5 +1,6 @@
 """Compressed voxels, through ISA-L, which inflates faster than zlib."""
 
+from collections.abc import Iterator
 from typing import IO
 
 from isal import isal_zlib
@@ -8,11 +9,11 @@ _ZLIB_OR_GZIP = isal_zlib.MAX_WBITS | 32
 _CHUNK = 2**16
 
 
-def inflate(source: IO[bytes], target: IO[bytes], size: int) -> None:
+def inflated(source: IO[bytes], size: int) -> Iterator[bytes]:
     """Unpack the rest of a file, which must be one whole stream of at most `size` bytes."""
     inflater = isal_zlib.decompressobj(_ZLIB_OR_GZIP)
     while not inflater.eof:
-        size -= target.write(inflater.decompress(chunk := source.read(_CHUNK)))
+        size -= len(piece := inflater.decompress(chunk := source.read(_CHUNK)))
         if size < 0 or not chunk:
             raise EOFError
-    target.seek(0)
+        yield piece

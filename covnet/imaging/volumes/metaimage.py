@@ -1,6 +1,5 @@
 """MetaImage: a text header, with the voxels after it (.mha) or in a file of their own (.mhd)."""
 
-import io
 import math
 import os
 import re
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from covnet.imaging.refusal import UnreadableError, check_size
 from covnet.imaging.volumes.checks import check_shape, data_file_beside, parsing
 from covnet.imaging.volumes.grid import LPS_TO_RAS, VolumeGrid
-from covnet.imaging.volumes.inflating import inflate
+from covnet.imaging.volumes.inflating import inflated
 
 _TYPES = {
     **{"CHAR": "i1", "SHORT": "i2", "INT": "i4", "LONG": "i4", "LONG_LONG": "i8"},
@@ -46,6 +45,7 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
         dtype = np.dtype(order + _TYPES[fields["ElementType"].removeprefix("MET_")])
         grid = VolumeGrid.at(shape[:3], _affine(fields, len(shape)))
         size = math.prod(shape) * dtype.itemsize
+        data, filled = np.empty(size, np.uint8), 0
         with file.open("rb") as stream:
             skip = int(fields.get("HeaderSize", 0))
             if skip == -1:
@@ -53,16 +53,17 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
             else:
                 stream.seek(skip or start)
             if _is_true(fields.get("CompressedData", "")):
-                inflate(stream, plain := io.BytesIO(), size)
-                data, whole = plain.getvalue(), True
+                for piece in inflated(stream, size):
+                    data.data[filled : (filled := filled + len(piece))] = piece
+                whole = True
             else:
-                data, surplus = stream.read(size), file.stat().st_size - stream.tell()
+                filled, surplus = stream.readinto(data.data), file.stat().st_size - stream.tell()
                 # Whole further planes, or as much again, mean that the shape or the type is wrong.
                 planes = (size // length for length in shape)
                 whole = not surplus or (surplus < size and all(surplus % one for one in planes))
-        if not whole:
+        if filled < size or not whole:
             raise EOFError
-        voxels = np.frombuffer(data, dtype).reshape(grid.stored_shape, order="F")
+        voxels = data.view(dtype).reshape(grid.stored_shape, order="F")
         return grid.as_slices(voxels, np.float32), grid
 
 

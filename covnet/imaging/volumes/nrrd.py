@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from covnet.imaging.refusal import UnreadableError, check_size
 from covnet.imaging.volumes.checks import check_shape, data_file_beside, parsing
 from covnet.imaging.volumes.grid import VolumeGrid
-from covnet.imaging.volumes.inflating import inflate
+from covnet.imaging.volumes.inflating import inflated
 
 # The signs that take a space's coordinates to RAS. The other spaces say nothing of the patient.
 _SPACES = {
@@ -53,7 +53,8 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
         ):
             # pynrrd inflates slowly, and without a limit.
             with TemporaryFile() as plain:
-                inflate(file, plain, math.prod(shape) * _LARGEST_TYPE)
+                plain.writelines(inflated(file, math.prod(shape) * _LARGEST_TYPE))
+                plain.seek(0)
                 voxels = nrrd.read_data(header | {"encoding": "raw"}, plain)
         else:
             voxels = nrrd.read_data(header, file, str(path))
