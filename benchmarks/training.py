@@ -1,9 +1,9 @@
 """Training through `train.py`, beside the stock loop of `stock.py`, on SARS-CoV-2.
 
-`speed` gives slices a second and peak memory, without the first epoch and without validation. On a
-CPU, an epoch is cut to a few steps. `time` gives the time from the start of the process until an
-epoch has the paper's accuracy on the validation set of the paper's split. `loader` gives what one
-core can augment. Further arguments are covnet's settings, such as --model.compile=true.
+`speed` gives the slices a second and the peak memory of a whole epoch, with its checkpoints and
+without its validation. A GPU takes three epochs, and the first does not count. `time` gives the
+time until an epoch has the paper's accuracy on the validation set of the paper's split. `loader`
+gives what one core can augment. Further arguments are covnet's settings.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from benchmarks.measure import markdown_table, seconds
 from benchmarks.stored import keep
 
 CARD = ["--config=vgg16_hu.yaml", "--data.protocol=published", "--test=false"]
-TARGET, EPOCHS, CPU_STEPS = 0.93, 3, 4
+TARGET, NEVER = 0.93, 2
 HALF = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
@@ -108,15 +108,16 @@ def inputs() -> tuple[stock.Examples, stock.Examples, torch.device, torch.dtype 
 def speed_table(folder: Path, overrides: list[str]) -> str:
     """Return the table of speed and memory."""
     (train, val, *arithmetic), _ = in_fresh_process(inputs)
-    rows, limits = [], [f"--trainer.max_epochs={EPOCHS}", "--trainer.limit_val_batches=1"]
-    if on_cpu := not torch.cuda.is_available():
-        train = train[: CPU_STEPS * stock.BATCH]
-        limits.append(f"--trainer.limit_train_batches={CPU_STEPS}")
+    on_cpu = not torch.cuda.is_available()
+    epochs, rows = 1 if on_cpu else 3, []
+    limits = [f"--trainer.max_epochs={epochs}", "--trainer.limit_val_batches=1"]
     for name in ("resnet50", "vgg16"):
         words = [f"--model.backbone.name={name}", f"--run_dir={folder / name}", *limits, *overrides]
         pair = (
-            in_fresh_process(with_stock, EPOCHS, 2, name, train, val[: stock.BATCH], *arithmetic),
-            in_fresh_process(with_covnet, words, 2),
+            in_fresh_process(
+                with_stock, epochs, NEVER, name, train, val[: stock.BATCH], *arithmetic
+            ),
+            in_fresh_process(with_covnet, words, NEVER),
         )
         speeds = [found["speed"] for found, _ in pair]
         peaks = [host if on_cpu else found["gpu"] for found, host in pair]

@@ -53,6 +53,11 @@ def crossval(args: Namespace, overrides: list[str]) -> int:
 
 def ablate(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet ablate`."""
+    if args.resume and (args.variants, args.seeds, args.index) != (None, 1, None):
+        raise CovnetError(
+            "--resume keeps an ablation's plan. For other --variants, --seeds or --index, give the "
+            "first command again, with the same --run_dir."
+        )
     return _fit(partial(covnet.ablate, **_named_in(covnet.ablate, args)), args, overrides)
 
 

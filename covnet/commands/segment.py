@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from covnet.data.intake import Reading
+from covnet.data.intake import SHORT, Reading
 from covnet.data.items import Item
 from covnet.errors import CovnetError
 from covnet.imaging import free_name
@@ -66,11 +66,14 @@ class _Marks(NamedTuple):
         row, cautions = asdict(involvement(lungs, lesions, voxel_ml)), list(cautions)
         if water.any():
             cautions.append("what is as dense as water was taken for fluid, and left out")
-        if midline(lungs) in (0, lungs.size(2)):
+        if (split := midline(lungs)) in (0, lungs.size(2)):
+            row["left_share" if split else "right_share"] = float("nan")
             cautions.append("only one aerated lung was found and measured")
-        rest = lungs & ~solid(slices, lungs)
+        rest = lungs & ~solid(slices, lungs | water)
         if not rest.any() or involvement(rest, lesions, voxel_ml).grade != row["grade"]:
             cautions.append("the grade depends on airless areas, which may be fluid")
+            row["grade"] = ""
+        if SHORT in cautions:
             row["grade"] = ""
         row |= {} if hu is None else densities(hu, lungs, lesions, voxel_ml)
         return row | {"caution": "; ".join(cautions)}

@@ -28,7 +28,8 @@ from covnet.training.task import Task
 from covnet.training.tracking import Tracking
 
 _TASKS: dict[str, type[Task]] = {"classification": Classifier, "segmentation": Segmenter}
-_FROM_ELSEWHERE = {"classes", "intake", "start"}
+FROM_ELSEWHERE = {"classes", "intake", "start"}
+"""The arguments of a task that are no settings."""
 _TRAINER = {
     "max_epochs": 100,
     "deterministic": True,
@@ -52,7 +53,7 @@ def make_parser(task: type, dataset: type) -> ArgumentParser:
     parser = ArgumentParser(prog="covnet", exit_on_error=False)
     add = parser.add_argument
     add("--seed_everything", type=int | bool, default=0, help="The seed of weights and batches.")
-    parser.add_class_arguments(task, "model", instantiate=False, skip=set(_FROM_ELSEWHERE))
+    parser.add_class_arguments(task, "model", instantiate=False, skip=set(FROM_ELSEWHERE))
     if task is Classifier:
         text = "Train the backbone first, alone under this head, and then freeze it."
         add("--model.pretrain", type=HeadSpec | None, help=text)
@@ -180,7 +181,7 @@ def _inside(hint: Any) -> dict[str, Any]:
             return {name: hints[name] for name in inspect.signature(kind).parameters}
     if hint in (Trainer, *_TASKS.values()):
         own = inspect.signature(hint).parameters.items()
-        known = {name: p.annotation for name, p in own if name not in _FROM_ELSEWHERE}
+        known = {name: p.annotation for name, p in own if name not in FROM_ELSEWHERE}
         return known | ({"pretrain": HeadSpec | None} if hint is Classifier else {})
     return {"*": Any}
 

@@ -30,7 +30,10 @@ T = TypeVar("T")
 OpenLungs = Literal["builtin", "lung_area", "hog_svm", "all"]
 
 A_MASK = "It is a mask, not CT."
-_TURNED = "Its anatomy contradicts the orientation in its header. Correct the header."
+SHORT = "it covers only a small part of the lungs"
+"""The caution for a volume whose lungs cannot be whole."""
+_TURNED = "Its anatomy contradicts the orientation that its header or you gave. Correct that."
+_MIN_LENGTH_MM, _MIN_LENGTH_OVER_WIDTH = 80, 0.25  # the second suits a small child
 _IMAGES_PER_VOLUME = 50
 _EFFORT_PER_WORKER = 32
 _LONG_EFFORT = 2000
@@ -127,6 +130,10 @@ def take(
     oddity, cautions = _screened(scan, seen) if item.screened else (None, [])
     if view.outside is not None:
         cautions.append("the field of view cuts the lungs")
+    if item.screened and scan.spacing and positions.stop > 1:
+        between, _, across = scan.spacing
+        least = min(_MIN_LENGTH_MM, _MIN_LENGTH_OVER_WIDTH * across * view.crop(seen).size(3))
+        cautions += [SHORT] * (between * len(scan.slices) < least)
     areas = torch.ones(len(seen))
     if choose and item.source.kind != "image":  # `hog_svm` learns from the rule of lung area
         areas = (learned_lung_area if intake.open_lungs in ("builtin", "all") else lung_area)(seen)
@@ -141,7 +148,7 @@ def _screened(scan: Scan, seen: Tensor) -> tuple[str | None, list[str]]:
     length = scan.spacing and scan.spacing[0] * len(scan.slices)
     if oddity := A_MASK if is_mask(seen) else unsuitable(seen, length=length):
         return oddity, []
-    if scan.kind == "image" or getattr(scan.grid, "turned", None):  # no header to contradict
+    if scan.kind == "image":
         return None, []
     from covnet.imaging.volumes.anatomy import DARK_GREY, possible_orientations
 

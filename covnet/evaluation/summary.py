@@ -196,11 +196,12 @@ def warnings(metrics: dict[str, Any]) -> list[str]:
     if metrics["task"] != "classification":
         return found
     # The level with the tighter bound decides, so that a small test set is not judged twice.
-    auc = max((metrics[level]["auc"] for level in levels(metrics)), key=lambda m: m["low"] or 0)
-    if auc["low"] is not None and auc["low"] <= 0.5:
+    level = max(levels(metrics), key=lambda level: metrics[level]["auc"]["low"] or 0)
+    if (auc := metrics[level]["auc"])["low"] is not None and auc["low"] <= 0.5:
         found.append(
-            "This model is no better than chance, as far as its test set can show: the interval "
-            f"of its AUC, {metric_text(auc)}, reaches down to 0.5 or below."
+            f"This model is no better than chance, as far as its {metrics.get('set', 'test')} set "
+            f"can show: the interval of its AUC by {level}, {metric_text(auc)}, reaches down to "
+            "0.5 or below."
         )
     for fold in metrics.get("folds", [metrics]):
         if (reason := fold["slice"]["auc"].get("reason", "")).startswith("no slice"):

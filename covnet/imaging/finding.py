@@ -91,6 +91,17 @@ def find_scan(path: Path, search: Search) -> Source:
     raise UnreadableError(path, "It holds no scan. Name an image, a volume or a DICOM series.")
 
 
+def archived_scan(folder: Path) -> Source:
+    """The one scan of an unpacked archive. Images beside a volume are a viewer's, on a disc."""
+    sources = (search := Search())(folder).sources
+    scans = [source for source in sources if source.kind != "image"] or sources
+    if len(scans) > 1:
+        names = " and ".join(str(source.path.relative_to(folder)) for source in scans[:2])
+        reason = f"It is an archive of {len(scans):,} scans, such as {names}."
+        raise UnreadableError(folder, f"{reason} Unpack it, or move it away.")
+    return scans[0] if scans and not search(folder).failed else find_scan(folder, search)
+
+
 def _walk(path: Path, found: Found, seen: set[Path]) -> Iterator[Path]:
     """Yield the files under `path`, entering no folder twice."""
     try:
@@ -140,10 +151,7 @@ def _source(path: Path, kind: Kind) -> Source:
         from covnet.imaging.archives import unpacked
 
         with unpacked(path) as folder:
-            if (count := len((search := Search())(folder).sources)) > 1:
-                reason = f"It is an archive of {count:,} scans. Unpack it, or move it away."
-                raise UnreadableError(path, reason)
-            return Source(path, kind, (path,), find_scan(folder, search).patient)
+            return Source(path, kind, (path,), archived_scan(folder).patient)
     if kind not in ("metaimage", "nrrd"):
         return Source(path, kind, (path,))
     from covnet.imaging.volumes import metaimage, nrrd

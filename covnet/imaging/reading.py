@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from covnet.imaging.finding import Search, find_scan
+from covnet.imaging.finding import Search, archived_scan, find_scan
 from covnet.imaging.images import read_image, read_image_mask
 from covnet.imaging.options import ReadOptions
 from covnet.imaging.refusal import UnreadableError
@@ -35,7 +35,7 @@ def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Sc
         from covnet.imaging.archives import unpacked
 
         with unpacked(source.path) as folder:
-            return read_scan(folder, options)
+            return read_scan(archived_scan(folder), options)
     if source.kind == "image":
         return read_image(source.path, options)
     if source.kind == "dicom":

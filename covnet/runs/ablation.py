@@ -2,11 +2,15 @@
 
 import logging
 import re
+import shutil
 import textwrap
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
+
+import torch
 
 from covnet import ranks
 from covnet.config.merging import Config, Overrides, Source, read_config, write_config
@@ -16,12 +20,17 @@ from covnet.evaluation.ablation import COMPARED, Ablation
 from covnet.evaluation.report.ablation import write_ablation
 from covnet.evaluation.results import Results
 from covnet.evaluation.summary import caveats, text_table, warnings
+from covnet.inference.checkpoints import read_model
+from covnet.inference.predictor import needs_of
 from covnet.registry import Extractors, with_extractors
 from covnet.runs.banner import saying_once
 from covnet.runs.crossvalidation import WAIT_SECONDS, lay_out, run_folds, with_fold
+from covnet.runs.stages import Preliminaries
+from covnet.runs.tasks import make_task
 from covnet.runs.training import begin
 from covnet.runs.variants import by_branch, named
 from covnet.storage.run_folder import RunFolder
+from covnet.storage.tables import read_csv
 from covnet.training import Classifier
 from covnet.training.tracking import log_ablation, tracked
 
@@ -39,7 +48,8 @@ def ablate(
 ) -> Path:
     """Cross-validate variants of a model on the same folds, and write a table of the differences.
 
-    The same call with the same `run_dir` continues where an earlier one stopped.
+    The same call with the same `run_dir` continues where an earlier one stopped. It may add
+    variants at the end, or repeats.
 
     Args:
         *configs: Recipes and overlays, as names, paths or dicts. Later ones win.
@@ -67,14 +77,15 @@ def ablate(
         raise CovnetError("--index needs --run_dir, the folder that all tasks share.")
     folder, _ = begin(settings)
     plan = {"variants": changes, "seeds": seeds, "by_branch": variants is None}
-    ranks.on_first(partial(_check, settings, changes))
+    _check(settings, changes, folder)
 
     def write_plan() -> None:
-        stored = map(read_config, (folder.plan, folder.config))
-        if not (folder.plan.exists() and list(stored) == [plan, settings.config]):
+        if not (folder.plan.exists() and read_config(folder.config) == settings.config):
             folder.require_empty()
             write_config(folder.config, settings.config)
-            write_config(folder.plan, plan)
+        elif list(named(read_config(folder.plan)["variants"]).items()) != list(changes.items()):
+            _make_room(folder, changes)
+        write_config(folder.plan, plan)
 
     with folder.locked(WAIT_SECONDS):
         ranks.on_first(write_plan)
@@ -87,13 +98,40 @@ def ablate(
     return folder.path
 
 
-def _check(settings: Settings, variants: dict[str, Config]) -> None:
+def _check(settings: Settings, variants: dict[str, Config], folder: RunFolder) -> None:
     """Refuse a variant's settings now, and not after the others have trained for hours."""
+    found = settings.data.found
     for name, changes in variants.items():
         try:
-            Settings([settings.config, changes])
+            own = Settings([settings.config, changes])
+            own.data.found = found
+            with torch.random.fork_rng(devices=[]):
+                make_task(own, None, Preliminaries(own, folder).stand_ins)
         except CovnetError as error:
-            raise CovnetError(f"In the variant {name!r}: {error}") from error
+            raise type(error)(f"In the variant {name!r}: {error}") from error
+
+
+def _make_room(folder: RunFolder, variants: dict[str, Config]) -> None:
+    """Let a new list of variants follow an earlier one, if it keeps all that have been trained."""
+    wanted, unused = dict(enumerate(variants.items())), list[Path]()
+    for place, earlier in enumerate(named(read_config(folder.plan)["variants"]).items()):
+        if earlier != wanted.get(place):
+            if any(folder.path.glob(f"repeat-*/{place}-*/**/*.ckpt")):
+                raise CovnetError(
+                    f"{folder.path} has trained the variant {earlier[0]!r}, which has now changed "
+                    "or moved. Add new variants at the end, or choose another --run_dir."
+                )
+            unused += folder.path.glob(f"repeat-*/{place}-*")
+    for path in unused:
+        shutil.rmtree(path)
+
+
+def _check_data(folder: RunFolder, settings: Settings) -> None:
+    """Refuse data that has changed since the first fold was trained on it."""
+    trained = partial(folder.path.glob, "repeat-*/*/fold-*/last.ckpt")
+    if (last := ranks.on_first(lambda: min(trained(), default=None))) is not None:
+        needs = replace(needs_of(read_model(last)), any_window=None)
+        settings.data.read(needs, read_csv(RunFolder(last.parent).split))
 
 
 def run_variants(folder: RunFolder, settings: Settings, only: int | None = None) -> None:
@@ -101,12 +139,14 @@ def run_variants(folder: RunFolder, settings: Settings, only: int | None = None)
     plan, base = read_config(folder.plan), settings.config
     variants = named(plan["variants"])  # checked again, since the file may be someone else's
     runs: dict[str, list[RunFolder]] = {name: [] for name in variants}
+    _check_data(folder, settings)
     with saying_once():
         cells = product(range(plan["seeds"]), enumerate(variants.items()))
         for number, (repeat, (place, (name, changes))) in enumerate(cells):
             slug = re.sub(r"\W+", "-", name, flags=re.ASCII).strip("-")[:40]
             runs[name].append(own := RunFolder(folder.path / f"repeat-{repeat}/{place}-{slug}"))
-            if only not in (None, number) or ranks.on_first(own.results.metrics.exists):
+            due = own if base["test"] else own.results
+            if only not in (None, number) or ranks.on_first(due.metrics.exists):
                 continue
             log.info("\nVariant: %s; repeat %d of %d", name, repeat + 1, plan["seeds"])
             seeded = {
@@ -139,6 +179,6 @@ def _joined(
     tables = "\n\n".join(text_table(ablation.cells(metric)) for metric in COMPARED)
     log.info("\n%s\n\n%s\n", tables, textwrap.fill(ablation.legend, 100))
     for warning in caveats(metrics := next(iter(results.values()))[0].metrics) + warnings(metrics):
-        log.info("%s: %s\n", next(iter(results)), warning)
+        log.info("%s, in the first repeat: %s\n", next(iter(results)), warning)
     log.info("%-16s%s", "Report:", folder.path / "report.html")
     return ablation

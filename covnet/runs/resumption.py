@@ -53,6 +53,8 @@ def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = 
         return config
 
     if folder.plan.exists():
+        if any(key.startswith("trainer.max_") for key in keys):
+            raise CovnetError("An ablation keeps the length of its training. Start a new one.")
         run_variants(folder, Settings([config_in(folder)]))
         return folder.path
     if not (folder.is_crossval or folder.is_fold):

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
 
+from covnet.segmentation.grading import midline
+
 _DOME = 0.04  # of the lungs' height: about a centimetre
 _MIN_AERATED = 0.05  # of a lung
 # From the darkest grey level to that of soft tissue: about -250 HU.
@@ -37,13 +39,18 @@ def interior(masks: Tensor) -> Tensor:
 
 
 def airless(lungs: Tensor, air: Tensor) -> Tensor:
-    """Return the connected parts of a mask ``(N, H, W)`` that hold next to no `air`."""
-    labels, count = ndimage.label(lungs.numpy())
-    sizes, held = (
-        np.bincount(labels[mask.numpy()], minlength=count + 1)
-        for mask in (lungs, interior(lungs) & air)
-    )
-    return torch.from_numpy((held < _MIN_AERATED * sizes)[labels])
+    """Return the connected parts of a mask ``(N, H, W)``, and any side, with next to no `air`."""
+    marked, held = lungs.numpy(), (interior(lungs) & air).numpy()
+
+    def empty(labels: np.ndarray) -> np.ndarray:
+        sizes, own = (np.bincount(labels[m], minlength=labels.max() + 1) for m in (marked, held))
+        return np.asarray((own < _MIN_AERATED * sizes)[labels])
+
+    found = empty(ndimage.label(marked)[0])
+    # A side that is full of fluid can touch the other lung.
+    sides = np.arange(lungs.size(2)) >= midline(lungs & ~torch.from_numpy(found))
+    marked, held = marked & ~found, held & ~found
+    return torch.from_numpy(found | empty(np.broadcast_to(sides.astype(int), marked.shape)))
 
 
 def drop_domes(lungs: Tensor, lesions: Tensor, air: Tensor) -> None:

@@ -33,6 +33,7 @@ _MUCH_LUNG, _MIN_WITH_MUCH_LUNG = 0.45, 0.8
 _SMALL_SIDE, _MIN_IF_SMALL = 128, 0.02
 _BLANK_RANGE = 0.05
 _MIN_LUNG_MM, _MIN_LUNG_SHARE = 80, 1 / 3
+_NEARLY = 0.9
 
 OTHER_WINDOW = "It does not look like a lung window."
 """The one reason of :func:`unsuitable` under which a scan is still an axial chest CT."""
@@ -98,7 +99,7 @@ def _is_at_edge(areas: Tensor, length: float | None) -> bool:
     present = areas > areas.max() / 4
     share = float(present.float().mean())
     is_short = share * length < _MIN_LUNG_MM if length else share < _MIN_LUNG_SHARE
-    return int(areas.argmax()) in (0, len(areas) - 1) and is_short and not present.all()
+    return bool(areas[[0, -1]].max() >= _NEARLY * areas.max()) and is_short and not present.all()
 
 
 def _least_probability(side: int, area: float, marked: float) -> float:

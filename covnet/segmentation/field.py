@@ -1,6 +1,8 @@
 """The scanner's field of view, which can be far wider than the patient or cut through the lungs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -19,6 +21,8 @@ _MARGIN = 1.08
 _MIN_WALL = 3  # pixels
 _FLAT = 2 / 255
 _MIN_RIM_IN_BODY, _MIN_CUT_SLICES = 0.3, 0.3
+_MIN_DEEP = 0.08  # of the circle's middle
+_MIN_PADDING, _MIN_ROUND = 0.02, 0.7  # of the image; of the circle's rim
 
 
 @dataclass(frozen=True)
@@ -52,8 +56,12 @@ class Field:
             (small[:, 0] > darkest + s * (tissue - darkest)).numpy() for s in (0.25, 0.5)
         )
         height, width = slices.shape[2:]
-        is_cut = _is_cut_by_circle(small[:, 0].numpy(), body)
-        outside = _radius(height, width) > 1 - 2 / width if is_cut else None
+        cutting = (c for c in _circles(probes[:, 0].numpy()) if c.cuts(small[:, 0].numpy(), body))
+        outside = None
+        if circle := next(cutting, None):
+            outside = torch.from_numpy(
+                circle.radius(height, width) > 1 - 2 / (width * circle.across)
+            )
         return cls(_body_box(outline, height, width), outside, tissue)
 
     def show(self, slices: Tensor) -> Tensor:
@@ -84,21 +92,50 @@ def _body_box(body: np.ndarray, height: int, width: int) -> Box:
     return slice(None), slice(None)
 
 
-def _is_cut_by_circle(small: np.ndarray, body: np.ndarray) -> bool:
-    """Whether the corners are padding, and the circle's rim runs through the body and a lung."""
-    radius = _radius(_SIDE, _SIDE).numpy()
-    rim = (radius > 0.92) & (radius < 0.96)
-    if np.ptp(small[:, radius > 1.04]) > _FLAT or body[:, rim].mean() < _MIN_RIM_IN_BODY:
-        return False
-    cut = []
-    for plane in body & (radius < 0.96):
-        # Unlike the air around a body, a lung reaches from the rim far inwards, and under tissue.
-        _, labels = cv2.connectedComponents((~plane & (radius < 0.96)).view(np.uint8))
-        deep = (radius < 0.5) & (plane.cumsum(0) > _MIN_WALL)
-        cut.append(np.intersect1d(labels[rim], labels[deep]).any())
-    return bool(np.mean(cut) >= _MIN_CUT_SLICES)
+class _Circle(NamedTuple):
+    """A centre and half axes, in coordinates that run from -1 to 1 across the image."""
+
+    x: float = 0
+    y: float = 0
+    across: float = 1
+    down: float = 1
+
+    def radius(self, height: int, width: int) -> np.ndarray:
+        """Return each pixel's distance from the centre, which is 1 on the circle."""
+        rows, columns = ((np.arange(side) + 0.5) / side * 2 - 1 for side in (height, width))
+        return np.asarray(
+            np.hypot((rows[:, None] - self.y) / self.down, (columns - self.x) / self.across)
+        )
+
+    def cuts(self, small: np.ndarray, body: np.ndarray) -> bool:
+        """Say whether all beyond it is padding, and its rim runs through the body and a lung."""
+        radius = self.radius(_SIDE, _SIDE)
+        rim, beyond = (radius > 0.92) & (radius < 0.96), radius > 1.04
+        if beyond.mean() < _MIN_PADDING or not rim.any() or np.ptp(small[:, beyond]) > _FLAT:
+            return False
+        if body[:, rim].mean() < _MIN_RIM_IN_BODY:
+            return False
+        cut = []
+        for plane in body & (radius < 0.96):
+            # Unlike the air around a body, a lung reaches from the rim far inwards, under tissue.
+            _, labels = cv2.connectedComponents((~plane & (radius < 0.96)).view(np.uint8))
+            is_cut = np.isin(labels, labels[rim]) & (labels > 0) & (plane.cumsum(0) > _MIN_WALL)
+            cut.append(is_cut[radius < 0.5].mean() > _MIN_DEEP)
+        return bool(np.mean(cut) >= _MIN_CUT_SLICES)
 
 
-def _radius(height: int, width: int) -> Tensor:
-    rows, columns = ((torch.arange(side) + 0.5) / side * 2 - 1 for side in (height, width))
-    return torch.hypot(rows[:, None], columns)
+def _circles(probes: np.ndarray) -> Iterator[_Circle]:
+    """Yield the outline of all that is not padding, if it is round; then the usual circle."""
+    _, height, width = probes.shape
+    padding = np.median(probes[:, :: height - 1 or 1, :: width - 1 or 1])
+    visible = (probes.max(0) > padding + _FLAT) | (probes.min(0) < padding - _FLAT)
+    outlines, _ = cv2.findContours(visible.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
+    if outlines:
+        points = max(outlines, key=len)[:, 0]
+        centre, reach = cv2.minEnclosingCircle(points)
+        free = points[((points > 0) & (points < (width - 1, height - 1))).all(1)]
+        is_round = np.linalg.norm(free - centre, axis=1) > reach - 1.5
+        if is_round.sum() > _MIN_ROUND * len(free) and reach > _MIN_BODY * width:
+            x, y = (2 * np.add(centre, 0.5) / (width, height) - 1).tolist()
+            yield _Circle(x, y, 2 * reach / width, 2 * reach / height)
+    yield _Circle()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import cv2
 import numpy as np
 import torch
 from scipy import ndimage
@@ -27,13 +28,19 @@ def solid(slices: Tensor, lungs: Tensor) -> Tensor:
     return _collections(slices, lungs, lambda small: ~aerated(small, _AIRLESS_FROM))
 
 
+def _smooth(slices: Tensor) -> Tensor:
+    """Noise would break a collection into pieces. A median leaves its edge in place."""
+    planes = [cv2.medianBlur(plane, 3) for plane in slices[:, 0].cpu().numpy()]
+    return torch.from_numpy(np.stack(planes))[:, None]
+
+
 def _collections(values: Tensor, lungs: Tensor, fits: Callable[[Tensor], Tensor]) -> Tensor:
     found, grid = torch.zeros_like(lungs), (_SIDE, _SIDE)
     if not len(used := lungs.flatten(1).any(1).nonzero()[:, 0]):
         return found
     parts = used.split(8)
     inside = torch.cat([resize(lungs[part, None].float(), grid)[:, 0] > 0.5 for part in parts])
-    even = torch.cat([fits(resize(values[part].float(), grid))[:, 0] for part in parts])
+    even = torch.cat([fits(_smooth(resize(values[part].float(), grid)))[:, 0] for part in parts])
     core = ndimage.binary_opening((inside & even).numpy(), _IN_PLANE)
     labels, _ = ndimage.label(core)
     large = (np.bincount(labels[core], minlength=1) > _MIN_SHARE * int(inside.sum()))[labels]

@@ -85,7 +85,7 @@ def test_archives_are_read_know_their_patient_and_leave_nothing_behind(tmp_path,
     [
         ({"a.dcm": bytes(2000)}, "more than"),
         ({"a.zip": b""}, "archive of archives"),
-        ({"a.png": b"", "b.png": b""}, "2 scans"),
+        ({"a.png": b"", "b.png": b""}, "2 scans, such as a.png and b.png"),
         ({"a.txt": b""}, "no scan"),
         ({"a.nii": b"x"}, "damaged"),
     ],
@@ -98,6 +98,14 @@ def test_a_refusal_names_the_archive(members, cause, tmp_path, monkeypatch):
     with pytest.raises(UnreadableError, match=cause) as refusal:
         read_scan(path)
     assert refusal.value.path == path
+
+
+def test_a_viewers_logo_is_not_the_scan_of_an_archive(tmp_path):
+    np.save(volume := tmp_path / "ct.npy", whole_chest())
+    with ZipFile(path := tmp_path / "disc.zip", "w") as archive:
+        archive.write(volume, "ct.npy")
+        archive.writestr("viewer/logo.png", b"")
+    assert read_scan(find_scans(path).sources[0]).hu.equal(read_scan(volume).hu)
 
 
 @pytest.mark.parametrize("tag", ["NominalPercentageOfCardiacPhase", "TemporalPositionIdentifier"])

@@ -1,6 +1,8 @@
 """`covnet ablate`, on cohorts with a useful and a useless column."""
 
 import json
+import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -71,7 +73,7 @@ def test_compare_pools_repeats_with_other_folds(ablation):
 def test_named_variants_run_as_an_array_and_resume(data, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_NAME", "study")
-    name = "=50% <b>& $x_1"
+    name = "=50% <b>& $x_1 λ≥"
     variants = {"noise": {"model.branches.useful": None}, name: None}
     (file := tmp_path / "variants.yaml").write_text(yaml.safe_dump(variants, sort_keys=False))
     run, config = tmp_path / "run", as_file(MODEL | data, tmp_path)
@@ -84,7 +86,7 @@ def test_named_variants_run_as_an_array_and_resume(data, tmp_path, capsys, monke
     assert [path.stat().st_mtime_ns for path in run.glob("*/1-*/*/best.ckpt")] == done != []
     row = pd.read_csv(run / "ablation.csv").iloc[5]
     assert (row.model, row.verdict) == (f"'{name}", "better")
-    assert r"=50\% $<$b$>$\& \$x\_1" in (run / "ablation.tex").read_text()
+    assert r"=50\% $<$b$>$\& \$x\_1 $\lambda$$\ge$" in (run / "ablation.tex").read_text()
     assert "<b>" not in (run / "report.html").read_text()
 
     sessions = run.rglob("offline-run-*")
@@ -100,6 +102,7 @@ def test_named_variants_run_as_an_array_and_resume(data, tmp_path, capsys, monke
         ({"variants": {"a": None, "b": {"data.seed": 1}}}, "share their data"),
         ({"variants": {"a": None, "b": {"model.fusoin": "gated"}}}, "variant 'b'.*no setting"),
         ({"variants": {"model": {"fusion": "gated"}}}, "two or more"),
+        ({"variants": {"a": None, "b": {"model.branches.huu": {}}}}, "variant 'b'.*huu"),
         ({"index": 3}, "between 0 and 2"),
     ],
 )
@@ -107,6 +110,33 @@ def test_bad_plans_are_refused_before_anything_is_written(options, message, data
     with pytest.raises(CovnetError, match=message):
         covnet.ablate(MODEL, data, overrides={"run_dir": tmp_path / "run"}, **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_plan_can_grow_but_not_change_and_its_data_cannot_change(data, tmp_path, capsys):
+    root = shutil.copytree(data["data"]["root"], tmp_path / "in")
+    run, first = tmp_path / "run", {"noise": {"model.branches.useful": None}}
+    settings = {"run_dir": run, "data.root": root, "test": False}
+    ablate = partial(covnet.ablate, MODEL, data, overrides=settings)
+    ablate(variants=first | {"typo": {"model.head.l2": 9}}, index=0)
+    (table := root / "labels.csv").write_text(
+        (text := table.read_text()).replace("normal", "covid", 1)
+    )
+    with pytest.raises(CovnetError, match="another label"):
+        ablate(variants=first | {"typo": {"model.head.l2": 9}}, index=1)
+    table.write_text(text)
+    with pytest.raises(CovnetError, match="trained the variant 'noise'"):
+        ablate(variants={"noise": None, "both": None})
+    ablate(variants=first | {"both": None})
+    assert pd.read_csv(run / "ablation.csv")["model"].unique().tolist() == ["noise", "both"]
+    assert "validation sets" in (run / "ablation.tex").read_text()
+
+    assert main(["ablate", "--resume", str(run), "--seeds=2"]) == 1
+    assert "keeps an ablation's plan" in capsys.readouterr().err
+    covnet.resume(run, {"test": True})
+    assert "test sets" in (run / "ablation.tex").read_text()
+    table.write_text(text.replace("normal", "covid", 1))
+    with pytest.raises(CovnetError, match="another label"):
+        covnet.resume(run)
 
 
 def test_three_branches_give_seven_variants():

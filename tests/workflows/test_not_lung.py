@@ -12,7 +12,7 @@ from covnet.data.phantom import draw_patient
 from covnet.imaging import find_scans, lung_window, read_mask, read_scan
 from covnet.inference.inputs import read_chest
 from covnet.inference.predictor import needs_of
-from covnet.segmentation import densities, involvement, unsuitable
+from covnet.segmentation import densities, fluid, involvement, unsuitable
 from covnet.segmentation.air import airless, drop_domes
 from tests.imaging.chests import whole_chest
 from tests.runs import contents
@@ -41,9 +41,9 @@ def widened(hu, times):
     return np.pad(hu, [(0, 0), (margin, margin), (margin, margin)], constant_values=-1000)
 
 
-def in_circle(hu):
+def in_circle(hu, radius=1.0, shift=0.0):
     rows, columns = np.ogrid[-1 : 1 : hu.shape[1] * 1j, -1 : 1 : hu.shape[2] * 1j]
-    return np.where(rows**2 + columns**2 > 1, -3024, hu)
+    return np.where(np.hypot(rows, columns - shift) > radius, -3024, hu)
 
 
 def with_fluid(where, density=10):
@@ -72,9 +72,20 @@ def test_a_new_classifier_crops_a_wide_field_and_a_stored_one_does_not(trained, 
     assert int((close > 0.6).sum()) == pytest.approx(int((whole > 0.6).sum()), rel=0.02)
 
 
-def test_the_rim_of_a_round_field_is_no_lesion(measured):
+@pytest.mark.parametrize(
+    "framed",
+    [
+        in_circle,
+        lambda hu: in_circle(hu, 0.9),
+        lambda hu: in_circle(hu, 1.1),
+        lambda hu: in_circle(hu, 0.9, shift=0.08),
+        lambda hu: in_circle(hu)[:, 10:-10],
+        lambda hu: np.pad(in_circle(hu), [(0, 0), (0, 0), (0, 24)], constant_values=-1024),
+    ],
+)
+def test_the_rim_of_a_round_field_is_no_lesion(framed, measured):
     clear = draw_patient(2, diseased=False, slices=6, size=256, decoys=False).slices / 255
-    row = measured(in_circle((clear * 1500 - 1250)[:, 53:203, 53:203]))
+    row = measured(framed((clear * 1500 - 1250)[:, 53:203, 53:203]))
     assert row.lesion_share < 0.01
     assert "field of view cuts" in row.caution
 
@@ -84,7 +95,7 @@ def test_fluid_is_no_lesion(measured):
     effusion = measured(with_fluid(rows > 72))
     assert effusion.lesion_ml < plain.lesion_ml
     one_lung = measured(with_fluid(columns > 64))
-    assert one_lung.left_share == 0
+    assert np.isnan(one_lung.left_share)
     assert one_lung.right_share == pytest.approx(plain.right_share, abs=0.05)
     assert "only one" in one_lung.caution
     assert plain.caution == ""
@@ -129,6 +140,38 @@ def test_a_part_without_air_is_no_lung():
     air = ~lungs
     air[3, 4:8, 4:8] = True
     assert (lungs & ~airless(lungs, air)).flatten(1).any(1).tolist() == [0, 0, 0, 1, 1]
+
+
+def test_a_side_without_air_is_no_lung_although_it_touches_the_other():
+    lungs = torch.zeros(3, 20, 30, dtype=torch.bool)
+    lungs[:, 2:18, 2:13] = lungs[:, 2:18, 17:28] = lungs[:, 3, 13:17] = True
+    air = torch.zeros_like(lungs)
+    air[..., :13] = True
+    kept = lungs & ~airless(lungs, air)
+    assert kept[..., :13].equal(lungs[..., :13])
+    assert not kept[..., 17:].any()
+
+
+def test_noise_does_not_break_fluid_into_pieces():
+    hu = torch.from_numpy(np.random.default_rng(0).normal(12, 12, (4, 1, 128, 128)))
+    lungs = torch.zeros(4, 128, 128, dtype=torch.bool)
+    lungs[:, 30:100, 70:110] = True
+    assert fluid(hu, lungs).sum() > 0.98 * lungs.sum()
+
+
+def test_a_short_volume_gets_a_caution_and_no_grade(measured, trained, tmp_path):
+    row = measured(HU[4:7], (5.0, 2.6, 2.6))
+    assert (row.grade, row.caution) == ("", "it covers only a small part of the lungs")
+    assert "small part" in covnet.predict(trained, tmp_path / "0.nii").scans["caution"][0]
+    assert measured(HU, (6.0, 0.9, 0.9)).grade == measured(HU).grade != ""  # an infant
+
+
+def test_an_orientation_that_the_anatomy_contradicts_is_refused(tmp_path):
+    np.save(file := tmp_path / "ct.npy", whole_chest())
+    np.save(one := tmp_path / "slice.npy", HU[4])
+    assert not covnet.segment("builtin", file, one, out=tmp_path / "a", orientation="IPL").failures
+    (failure,) = covnet.segment("builtin", file, out=tmp_path / "b", orientation="ILP").failures
+    assert "anatomy contradicts" in failure
 
 
 def test_haze_between_clear_lung_and_the_liver_is_no_lesion():

@@ -1,6 +1,7 @@
 """The files of an ablation. They hold nothing of any one patient."""
 
 import re
+import unicodedata
 from pathlib import Path
 
 import pandas as pd
@@ -13,11 +14,28 @@ from covnet.evaluation.summary import caveats, facts, levels, metric_title, warn
 from covnet.storage.atomic import write_text
 from covnet.storage.tables import write_csv
 
+
+def _greek(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")
+    return name.title() if letter.isupper() else name.lower()
+
+
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{sign: f"${sign}$" for sign in "<>|"},
-    **{"[": "{[}", "*": "{*}", "±": r"$\pm$", "–": "--", "“": "``", "”": "''", "\n": " "},
+    **{sign: f"$\\{name}$" for sign, name in zip("≤≥×→", ("le", "ge", "times", "to"), strict=True)},
+    **{sign: f"$\\{_greek(sign)}$" for sign in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"},
+    **{
+        "−": "$-$",
+        "[": "{[}",
+        "*": "{*}",
+        "±": r"$\pm$",
+        "–": "--",
+        "“": "``",
+        "”": "''",
+        "\n": " ",
+    },
 }
 
 

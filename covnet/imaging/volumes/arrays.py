@@ -16,7 +16,7 @@ def read_numpy(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
     with parsing(path, "a NumPy array of numbers"):
         voxels = np.lib.format.open_memmap(path, "r").squeeze()
         check_shape(path, voxels.shape, grey=voxels.dtype.kind in "biuf")
-        grid = _unplaced(path, voxels.shape)
+        grid = _unplaced(path, (1, *voxels.shape)[-3:])  # one slice is like a stack of them
         return grid.as_slices(voxels.reshape(grid.stored_shape), np.float32), grid
 
 
