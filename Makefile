@@ -1,19 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-oldest
+.PHONY: demo install docs test test-oldest
 
-install: .venv/installed
-
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[dev]"
-	touch $@
-
-demo: install
+demo: .venv/installed-onnx
 	$(BIN)/python train.py --config demo.yaml
 
-test: install
+install: .venv/installed-dev
+
+# Installs covnet with one extra.
+.venv/installed-%: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable ".[$*]"
+	touch $@
+
+docs: .venv/installed-docs
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs site
+	@echo "The manual is site/index.html"
+
+test: install docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports

@@ -123,7 +123,7 @@ def main() -> None:
     recipes = {name: own for name, own in RECIPES.items() if re.search(arguments.only, own)}
     keep("hospitals", by_recipe(recipes, set_aside=False))
     keep("hospitals_set_aside", by_recipe(recipes, set_aside=True))
-    keep("hospitals_by_patient", as_reported())
+    keep("hospitals_reported", as_reported())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measure the rows of `results.yaml` that are still missing, and write `docs/results.md`.
+"""Measure the rows of `results.yaml` that are still missing, and write their page.
 
 Results are kept in `results.json`, and runs in `runs/results/`. Stop it at any time: the next call
 continues the run that was in progress.
@@ -17,14 +17,15 @@ import yaml
 
 from benchmarks.measure import CPU, hardware
 from benchmarks.results_page import METRICS, Measured, Table, commands, page
-from covnet import cli
+from covnet import cli, memory
 from covnet.evaluation.ablation import Ablation
 from covnet.evaluation.results import Results
 from covnet.storage.atomic import write_text
 from covnet.storage.cache import digest
+from covnet.storage.run_folder import RunFolder
 
 HERE = Path(__file__).parent
-MEASURED, PAGE = HERE / "results.json", HERE.parent / "docs" / "results.md"
+MEASURED, PAGE = HERE / "results.json", HERE.parent / "docs" / "results" / "papers.md"
 RUNS = Path("runs", "results")
 
 
@@ -38,7 +39,7 @@ def run(command: str) -> Path:
     words = [os.path.expandvars(word) for word in last.split()]
     named = [Path(word.partition("=")[2]) for word in words if word.startswith("--run_dir=")]
     folder = named[0] if named else RUNS / digest(command)[:8]
-    if (folder / "metrics.json").exists():
+    if RunFolder(folder).results.metrics.exists():
         return folder
     if last.startswith("stage-"):
         stages = [Results.read(path) for path in sorted(run(earlier).rglob(last))]
@@ -53,6 +54,7 @@ def run(command: str) -> Path:
     else:
         words.append(f"--run_dir={folder}")
     print(f"\ncovnet {command}", flush=True)
+    memory.keep_freed(memory.ALL)  # as the program does
     if status := cli.main(words):
         raise SystemExit(status)
     return folder
@@ -76,7 +78,7 @@ def results_in(folder: Path) -> Measured:
     """Return what the page shows of a finished run or ablation."""
     if (table := folder / "ablation.csv").exists():
         return {"tables": [Ablation(pd.read_csv(table), "").cells(name) for name in METRICS]}
-    metrics = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))
+    metrics = json.loads(RunFolder(folder).results.metrics.read_text(encoding="utf-8"))
     return {name: metrics["slice"][name] for name in METRICS}
 
 

@@ -1,6 +1,6 @@
-# The tables of docs/results.md. results_page.py says how a cell's command is put together.
+# The tables of docs/results/papers.md. results_page.py says how a cell's command is put together.
 introduction: |
-  # Results
+  # The papers' methods
 
   This page repeats the experiments of five papers. It leads to three conclusions:
 
@@ -8,16 +8,16 @@ introduction: |
      are in the training and the test set. With such a split, VGG16 + HOG has an accuracy of 98 % on
      SARS-CoV-2. On new patients it has 83 %.
   2. **Hu moments, HOG and LBP add nothing measurable to a CNN.** Texture inside the lungs adds three points
-     of accuracy to VGG16, which this set is too small to confirm. [fusion.md](fusion.md) has clear gains on
+     of accuracy to VGG16, which this set is too small to confirm. It has [clear gains](fusion.md) on
      other data.
   3. **Some published results were not reached.** The tree ensembles on COVID-CT stay far below the
      paper's accuracy, but we lack a part of its data and some of its weights.
 
-  None of these recipes is meant for another hospital. [flagship.md](flagship.md) has those results, and
-  [recipes.md](recipes.md) describes the methods.
+  None of these recipes is meant for another hospital. The [flagship](hospitals.md) is. The reference describes
+  [the methods](../reference/recipes.md#the-papers-and-our-choices).
 
   Each cell is accuracy / AUC by slice, with 95 % intervals over patients. In the columns "by patient",
-  SARS-CoV-2 pools five folds of [inferred](patients.md) patients, and COVID-CT uses its official test set.
+  SARS-CoV-2 pools five folds of [inferred](../reference/patients.md) patients, and COVID-CT uses its official test set.
   Our copy of SARS-CoV-2 lacks one of the 2,482 slices.
 
   Under each table, "Commands" has a command for each of our columns, and the overrides for each row.
@@ -26,8 +26,8 @@ introduction: |
 tables:
   - title: Do descriptors help VGG16?
     note: >
-      SARS-CoV-2, by patient, with the frozen recipe. `benchmarks/variants.yaml` lists the models. Values are
-      means of three repeats, ± their standard deviation. [ablation.md](ablation.md) explains the table.
+      SARS-CoV-2, by patient, with the frozen recipe. `benchmarks/variants/descriptors.yaml` lists the models. Values are
+      means of three repeats, ± their standard deviation. The [guide](../guide/ablation.md) explains the table.
     ablate: >-
       ablate --config vgg16_hu.yaml --config frozen.yaml --model.optimizer.patience=3
       --variants=benchmarks/variants/descriptors.yaml --seeds=3
@@ -64,8 +64,8 @@ tables:
         published: 79.5
   - title: Hu moments beside a CNN, end to end
     note: >
-      SARS-CoV-2, on a GPU. Every run stopped by itself, after 11 to 42 epochs. On a CPU, an epoch of
-      VGG16 takes ten minutes or more. The paper's reason for Hu moments is stability, and
+      SARS-CoV-2, on a GPU. Every run stopped by itself, after 11 to 42 epochs.
+      The paper's reason for Hu moments is stability, and
       [they give none](fusion.md#stability).
     columns: *five_folds
     settings: --config vgg16_hu.yaml
@@ -111,6 +111,16 @@ tables:
       - name: fused, rusboost
         settings: --model.head.kind=rusboost
         published: 88.61
+  - title: Why the tree ensembles stay under their paper
+    note: >
+      These are validation results of the likely causes, in five folds by slice. They are scored by patient, and use the built-in
+      segmenter. No
+      change of the head, the selection or the region comes near the paper's accuracy. So the cause probably lies
+      in the data: the paper has 700 negative slices, the public set has 397, and the paper does not say where the
+      others came from. Some of its accuracies also contradict the sensitivities and specificities beside them.
+    ablate: >-
+      ablate --config entropy_ensemble.yaml --model.segmenter=builtin --model.backbone.name=resnet50
+      --data.protocol=published --test=false --variants=benchmarks/variants/trees.yaml
   - title: Entropy selection and tree ensembles, on MedSeg
     note: >
       These are the paper's own nine volumes, at 224². A slice is positive where its mask has a
@@ -143,8 +153,8 @@ tables:
   - title: Transfer learning
     note: >
       COVID-CT. The paper's split tests on 75 slices. ResNet50 has torchvision's first weights, as in
-      the paper, and stopped by itself on a GPU after 29 and 20 epochs. It stays ten points under the
-      paper's ResNeXt101, which we have not run, and the cause is not known.
+      the paper, and stopped by itself on a GPU after 29 and 20 epochs. We have not run ResNeXt101. The
+      paper's text puts its own ResNet50 at five to ten errors in the 75 slices, and ours makes nine.
     columns: *official_part
     settings: --config resnext101.yaml
     rows:
@@ -154,6 +164,23 @@ tables:
       - name: ResNet50
         settings: --model.backbone.name=resnet50.tv_in1k
         gpu: true
+  - title: Other rates for transfer learning
+    note: >
+      The paper suggests that a lower rate would steady its curves. These short runs on a CPU have five epochs
+      of two views each, and are scored on the 74 slices of the validation set.
+    columns:
+      validation: train --data.protocol=published --test=false {}
+    settings: >-
+      --config resnext101.yaml --model.backbone.name=resnet50.tv_in1k --data.views=2 --trainer.max_epochs=5
+      --model.optimizer.every=3
+    rows:
+      - name: the paper's rate and augmentation
+      - name: a tenth of the rate for the backbone
+        settings: --model.optimizer.pretrained_lr=0.001
+      - name: mild augmentation
+        settings: >-
+          --model.augmentation.rotation=10 --model.augmentation.vertical_flip=0
+          --model.augmentation.perspective=0 --model.augmentation.shear=0 --model.augmentation.auto=0
   - title: COV-CAF
     note: >
       SARS-CoV-2. The paper gives its handcrafted rows for MosMed's four grades only, so those
@@ -179,11 +206,21 @@ tables:
       - name: Norm-VGG16 + HOG + DAISY
         published: 97.59
         gpu: true
+  - title: Why COV-CAF's fusion gains nothing here
+    note: >
+      The paper's gain from fusion is three of its 249 test slices, and our loss is two. Both are within the noise.
+      These validation results try the likely causes, with a frozen VGG16 in the place of Norm-VGG16, which takes
+      hours on a CPU. Less weight for the descriptors does not help, and the crop to the lungs does no measurable
+      harm. So the recipe keeps both.
+    ablate: >-
+      ablate --config cov_caf.yaml --model.pretrain=null --model.backbone.name=vgg16 --model.backbone.pooling=avg
+      --model.backbone.frozen=true --data.protocol=published --test=false
+      --variants=benchmarks/variants/cov_caf.yaml
   - title: HOG beside frozen CNNs
     note: >
       SARS-CoV-2, without augmentation. **Not comparable**: the paper has three classes, merged
       from three datasets, and augments before it splits. Our
-      [settings](recipes.md#vgg16_hog_svmyaml) were chosen without the test set.
+      [settings](../reference/recipes.md#vgg16_hog_svmyaml) were chosen without the test set.
     columns: *five_folds
     settings: --config vgg16_hog_svm.yaml
     rows:

@@ -1,7 +1,7 @@
 """Time the descriptors that take a mask, on one thread, and compare them with pyradiomics.
 
-It takes the lungs of the 512² slices in `dicom/` under COVNET_DATA. `docs/contributing.md` says how
-to install pyradiomics.
+It takes the lungs of the 512² slices in `dicom/` under COVNET_DATA.
+`docs/reference/contributing.md` says how to install pyradiomics.
 """
 
 import logging

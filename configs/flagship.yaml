@@ -1,6 +1,6 @@
 # For answers that hold at another hospital: DINOv2 and texture describe only what the built-in
 # segmenter takes for lesions, into a logistic regression.
-# docs/flagship.md has the reasons.
+# docs/reference/recipes.md has the reasons.
 model:
   backbone:
     name: vit_small_patch14_dinov2

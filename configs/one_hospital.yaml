@@ -1,5 +1,5 @@
 # For scans from one hospital, or diseases that are not opacities: DINOv2 and texture describe the
-# lungs, into a logistic regression. docs/fusion.md has the reasons.
+# lungs, into a logistic regression. docs/reference/recipes.md has the reasons.
 model:
   backbone:
     name: vit_small_patch14_dinov2

@@ -1,4 +1,4 @@
-# Hu moments beside VGG16, trained end to end. docs/recipes.md explains the choices.
+# Hu moments beside VGG16, trained end to end. docs/reference/recipes.md has the reasons.
 model:
   backbone:
     name: vgg16

@@ -4,6 +4,8 @@ import re
 import shlex
 import shutil
 import sys
+from pydoc import locate
+from runpy import run_path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from onnxruntime import InferenceSession
 
 import covnet
 from covnet.cli import main
-from covnet.config.merging import read_config, stack
+from covnet.config.merging import leaves, read_config, stack
 from covnet.config.recipes import BUNDLED
 from covnet.config.settings import Settings
 from tests.runs import (
@@ -26,10 +28,11 @@ from tests.runs import (
 )
 from tests.scans import write_dicom, write_nifti
 
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+FILES = (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+PAGES = {f"{path.parent.name}/{path.stem}": path for path in FILES[1:]} | {"README": FILES[0]}
 PROGRAMS = {"covnet ": "", "python train.py ": "train ", "python evaluate.py ": "evaluate "}
 # The results' commands need the real data; benchmarks/tests checks that they parse.
-ELSEWHERE = ("results", "extending")
+ELSEWHERE = ("results/papers", "guide/extending")
 CHANGES = {
     "--trainer.devices=4": "--trainer.devices=1",
     "--trainer.max_epochs=200": "--trainer.max_epochs=3",
@@ -117,13 +120,13 @@ def test_examples_run_without_warnings(page, workspace, recwarn):
 
 def test_the_parts_of_the_manual_are_short_and_reach_the_onnx_file(workspace, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    for text in blocks("extending", "python"):
+    for text in blocks("guide/extending", "python"):
         name, _, content = text.removeprefix("# ").partition("\n")
         (workspace / name).write_text(content)
         assert max(len(part.strip().splitlines()) for part in content.split("\n\n\n")) < 20
     for n in range(12):
         write_images(workspace / "clinic", n, [f"p{n}_{('covid', 'normal')[n % 2]}_0.png"])
-    for words in commands("extending"):
+    for words in commands("guide/extending"):
         assert main(words) == 0
     assert metrics_of(workspace / "runs/mine")["features"]["bands"] == 4
     assert "product fusion" in (workspace / "runs/mine/paper/methods.txt").read_text()
@@ -139,6 +142,22 @@ def test_every_setting_that_the_manual_names_exists():
     config = Settings(["data/folder.yaml"]).config
     assert ("wandb", "mode") in named
     assert [f"{section}.{key}" for section, key in named if key not in config[section]] == []
+
+
+def test_the_reference_has_every_setting():
+    rows = run_path(str(ROOT / "docs/generated.py"))["rows"]
+    classes = re.findall(r"{settings} (\S+)", PAGES["reference/settings"].read_text("utf-8"))
+    described = {name for kind in classes for name, _, text in rows(locate(kind)) if text}
+    for recipe in ("learned_window.yaml", "unet.yaml", "data/folder.yaml", "data/phantoms.yaml"):
+        config = Settings([recipe]).config
+        config["model"].pop("branches", None)
+        names = {key.rpartition(".")[2] for key, _ in leaves(config) if "trainer." not in key}
+        assert names - described <= {"name", "pretrain"}
+
+
+def test_the_guide_is_short():
+    guide = [path.read_text("utf-8") for name, path in PAGES.items() if name.startswith("guide/")]
+    assert 0 < len(" ".join(guide).split()) <= 9000
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -5,7 +5,7 @@ import os
 import re
 from argparse import ArgumentError
 from collections.abc import Mapping, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, cast, get_args, get_origin, get_type_hints
@@ -47,26 +47,37 @@ _LIGHTNINGS = {
 }
 
 
+@dataclass(frozen=True)
+class Run:
+    """The settings that belong to no section.
+
+    Args:
+        seed_everything: The seed of weights and batches.
+        task: classification or segmentation.
+        recipe: The folder under runs/. By default the name of the first config file.
+        run_dir: By default a new folder under `runs/<recipe>/`.
+        test: With false, the test set is not scored.
+    """
+
+    seed_everything: int | bool = 0
+    task: str = "classification"
+    recipe: str = "custom"
+    run_dir: str | None = None
+    test: bool = True
+
+
 @cache
 def make_parser(task: type, dataset: type) -> ArgumentParser:
     """Return the parser of every setting."""
     parser = ArgumentParser(prog="covnet", exit_on_error=False)
     add = parser.add_argument
-    add("--seed_everything", type=int | bool, default=0, help="The seed of weights and batches.")
+    parser.add_class_arguments(Run, instantiate=False)
     parser.add_class_arguments(task, "model", instantiate=False, skip=set(FROM_ELSEWHERE))
     if task is Classifier:
         text = "Train the backbone first, alone under this head, and then freeze it."
         add("--model.pretrain", type=HeadSpec | None, help=text)
     parser.add_class_arguments(dataset, "data")
     add("--data.name", type=str, help="The dataset; the overlays in data/ set it.")
-    add("--task", type=str, default="classification", help=" or ".join(_TASKS))
-    add(
-        "--recipe",
-        type=str,
-        help="The folder under runs/. By default the name of the first config.",
-    )
-    add("--run_dir", type=str | None, help="By default a new folder under runs/<recipe>/.")
-    add("--test", type=bool, default=True, help="With false, the test set is not scored.")
     parser.add_class_arguments(Reporting, "report")
     parser.add_class_arguments(Tracking, "wandb")
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, fail_untyped=False)

@@ -70,15 +70,19 @@ class Batcher:
         if needs.masks is not None and needs.masks.names:
             self.masks = MaskCache(cohort, needs.masks, rows)
 
-    def __call__(self, rows: Sequence[int], seed: int | None = None) -> Batch:
+    def __call__(
+        self, rows: Sequence[int], seed: int | None = None, *, pixels: bool = True
+    ) -> Batch:
         """Return the rows as they are or, given a seed, as one random view."""
-        places = np.array(rows)
+        places, labels = np.array(rows), self.labels[list(rows)]
+        columns = {name: values[places] for name, values in self.columns.items()}
+        if not pixels:
+            return Batch(places, torch.empty(len(rows), 1, 0, 0), labels, {}, columns, {})
         slices, *own = self.cohort.layers(rows).split(1, 1)
         masks = self.masks.of(rows) if self.masks else dict(zip(KINDS, own, strict=False))
         if seed is not None and self.augment is not None:
             slices, masks = _augmented(self.augment, slices, masks, seed)
-        columns = {name: values[places] for name, values in self.columns.items()}
-        return Batch(places, slices.contiguous(), self.labels[list(rows)], masks, columns, {})
+        return Batch(places, slices.contiguous(), labels, masks, columns, {})
 
 
 @torch.no_grad()

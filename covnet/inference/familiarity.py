@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from covnet.imaging import resize
@@ -26,10 +25,10 @@ def traits(slices: Tensor) -> np.ndarray:
     """Return (B, 7) measures of the window and the noise of (B, 1, S, S) slices."""
     small = resize(slices.detach().float().cpu(), (_SIDE, _SIDE))
     middle = small[..., _SIDE // 8 : -_SIDE // 8, _SIDE // 8 : -_SIDE // 8]
-    levels = middle.flatten(1).quantile(torch.tensor(_QUANTILES), dim=1).T
+    levels = np.quantile(np.sort(middle.flatten(1).numpy()), _QUANTILES, axis=1).T
     clipped = ((middle - 0.5).abs() > 0.48).float().mean((1, 2, 3))
     detail = (middle.diff(dim=2).abs().mean((1, 2, 3)) + 1e-3).log()
-    return torch.column_stack([levels, clipped, detail]).numpy()
+    return np.column_stack([levels, clipped.numpy(), detail.numpy()])
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,11 @@ class FeatureCache(RowCache):
         rows = batch.rows.tolist()
         return batch._replace(features={key: self.read(key, rows) for key in self.sizes})
 
+    def batch_of(self, rows: Sequence[int]) -> Batch:
+        """Return rows as a completed batch. It has no pixels or masks if no branch needs them."""
+        is_known = self.sizes.keys() == self.network.branches.keys()
+        return self.completed(self.batcher(rows, pixels=not is_known))
+
     def stream(self, key: str, rows: Sequence[int]) -> Iterator[Tensor]:
         """Yield any branch's features for some rows, a few at a time, on the device."""
         for start in range(0, len(rows), _STREAMED):

@@ -80,8 +80,9 @@ def fit_head(
         starts = range(0, len(rows[part]), _BATCH)
         for start in ranks.progress(starts, f"View {view + 1}", "batch"):
             some = rows[part][start : start + _BATCH]
-            batch = batcher(some, derived_seed(task.seed, view, start) if view else None)
-            yield task.runtime.apply(network.fuse, batch if view else cached.completed(batch))
+            seed = derived_seed(task.seed, view, start)
+            batch = batcher(some, seed) if view else cached.batch_of(some)
+            yield task.runtime.apply(network.fuse, batch)
 
     def fit() -> None:
         groups = np.tile(_independent_groups(cohort, task.data.group), views)

@@ -2,7 +2,7 @@
 
 Splitting one person across groups leaks, which is worse than merging two. Thresholds are set
 against pairs of presumed strangers from the same dataset, since how alike strangers look depends
-on the scanner and the cropping. ``docs/patients.md`` has the method and its measured accuracy.
+on the scanner and the cropping. ``docs/reference/patients.md`` has the method.
 """
 
 import hashlib

@@ -1,0 +1,36 @@
+"""Sphinx's settings. `make docs` builds the site."""
+
+import sys
+from importlib.metadata import version as installed
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+project = "covnet"
+release = installed(project)
+extensions = [
+    "myst_parser",
+    "generated",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.napoleon",
+    "sphinxarg.ext",
+]
+default_role = "code"
+smartquotes = False  # it would turn the two hyphens of an option into a dash
+highlight_language = "none"
+myst_enable_extensions = ["deflist"]
+myst_heading_anchors = 3
+autodoc_member_order = "bysource"
+autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented"
+autodoc_typehints_format = "short"
+autodoc_inherit_docstrings = False
+napoleon_use_ivar = True
+python_use_unqualified_type_names = True
+add_module_names = False
+toc_object_entries_show_parents = "hide"
+html_theme = "furo"
+html_static_path, html_css_files = ["static"], ["wrap.css"]
+html_title = f"{project} {release}"
+html_show_copyright = html_copy_source = False
+maximum_signature_line_length = 90
