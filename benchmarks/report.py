@@ -9,7 +9,6 @@ import covnet
 from benchmarks.fresh import clock, scratch
 from benchmarks.measure import markdown_table
 from benchmarks.stored import keep
-from covnet.commands import evaluate
 from covnet.evaluation.report import gathering
 from covnet.evaluation.results import Results
 
@@ -19,7 +18,6 @@ PHANTOMS = {"data": {"name": "phantoms", "people": 20, "depth": 2}, "test": Fals
 def main() -> None:
     """Measure and store the table."""
     spent = Counter[str]()
-    clock(spent, "inference", evaluate, "score")
     clock(spent, "audit", gathering, "audit_cohort")
     clock(spent, "saliency", gathering.Reporting, "_mistakes")
     clock(spent, "metrics, tables and page", Results, "write")
