@@ -167,7 +167,8 @@ tables:
   - title: Other rates for transfer learning
     note: >
       The paper suggests that a lower rate would steady its curves. These short runs on a CPU have five epochs
-      of two views each, and are scored on the 75 slices of the validation set.
+      of two views each, and are scored on the 75 slices of the validation set. A lower rate and milder
+      augmentation are both a little ahead, but well within the noise, so the recipe stays as the paper has it.
     columns:
       validation: train --data.protocol=published --test=false {}
     settings: >-

@@ -126,9 +126,14 @@ def predict(args: Namespace, overrides: list[str]) -> int:
     from covnet.commands.predict import scans_path
 
     found = covnet.predict(args.run, *args.inputs, **_named_in(covnet.predict, args))
-    positive = f"The positive class is {found.positive}. " if found.positive else ""
+    positive = ""
+    if found.positive:
+        positive = f"The positive class is {found.positive}, above p = {found.threshold:.3f}. "
     note = f"{positive}Slices: {args.out}. Scans: {scans_path(Path(args.out))}."
     note += f" Saliency: {args.saliency}." if args.saliency else ""
+    images = found.slices.drop_duplicates("scan", keep=False)["scan"]
+    if not args.folder_scans and images.map(lambda name: Path(name).parent).duplicated().any():
+        note += "\nEach image is a scan of its own. --folder_scans joins the images of a folder."
     shown = found.scans if found.scans["caution"].any() else found.scans.drop(columns="caution")
     return _per_scan(shown, f"{note}\n{found.track_record}", found.failures)
 

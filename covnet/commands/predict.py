@@ -42,6 +42,7 @@ class Predictions:
         failures: A message for each input that got no answer.
         positive: The positive class of a binary model.
         track_record: The model's own test results, in a sentence or two.
+        threshold: The probability of the positive class above which a scan is called positive.
     """
 
     slices: pd.DataFrame
@@ -49,6 +50,7 @@ class Predictions:
     failures: list[str]
     positive: str | None
     track_record: str
+    threshold: float | None = None
 
 
 def scans_path(out: Path) -> Path:
@@ -141,8 +143,13 @@ def predict(
         write_csv(table_path, slices)
         write_csv(scans_path(table_path), scans)
     outcome.raise_if_stopped(outcome.results and table_path)
-    positive = model.classes[1] if len(model.classes) == 2 else None
-    return Predictions(slices, scans, outcome.failures, positive, _track_record(Path(run)))
+    is_binary = len(model.classes) == 2
+    positive, threshold = (
+        (model.classes[1], model.decision.threshold) if is_binary else (None, None)
+    )
+    return Predictions(
+        slices, scans, outcome.failures, positive, _track_record(Path(run)), threshold
+    )
 
 
 def _with_unscored(table: pd.DataFrame, length: int) -> pd.DataFrame:
@@ -184,7 +191,7 @@ def _track_record(run: Path) -> str:
     folder = RunFolder.around(run.expanduser())
     exported = RunFolder.checkpoint_of(run) if folder is None else run
     if exported.name == RunFolder(run).exported.name and exported.with_name("README.md").exists():
-        return f"The model's test results are in {exported.with_name('README.md')}."
+        return f"The model's test results are in its card, {exported.with_name('README.md')}."
     if folder is None or not folder.results.metrics.exists():
         return "No test results came with this model."
     return track_record(json.loads(folder.results.metrics.read_text(encoding="utf-8")))

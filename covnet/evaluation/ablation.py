@@ -81,7 +81,7 @@ class Ablation:
                 ends = {end: known.get(end) for end in ("value", "low", "high")}
                 own[1] = metric_text(ends | {"reason": "no interval"}) + spread  # type: ignore[arg-type]
             if "p" in known:
-                text = "{difference:+.3f} ({difference_low:+.3f} to {difference_high:+.3f})"
+                text = "{difference:+z.3f} ({difference_low:+z.3f} to {difference_high:+z.3f})"
                 own[2:4] = (
                     text.format(**known),
                     f"{p:.3f}" if (p := known["p"]) >= 1e-3 else "< 0.001",

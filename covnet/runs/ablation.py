@@ -134,32 +134,32 @@ def _check_data(folder: RunFolder, settings: Settings) -> None:
         settings.data.read(needs, read_csv(RunFolder(last.parent).split))
 
 
+@saying_once()
 def run_variants(folder: RunFolder, settings: Settings, only: int | None = None) -> None:
     """Take the cross-validations of a folder's plan to their end, and join them if all are done."""
     plan, base = read_config(folder.plan), settings.config
     variants = named(plan["variants"])  # checked again, since the file may be someone else's
     runs: dict[str, list[RunFolder]] = {name: [] for name in variants}
     _check_data(folder, settings)
-    with saying_once():
-        cells = product(range(plan["seeds"]), enumerate(variants.items()))
-        for number, (repeat, (place, (name, changes))) in enumerate(cells):
-            slug = re.sub(r"\W+", "-", name, flags=re.ASCII).strip("-")[:40]
-            runs[name].append(own := RunFolder(folder.path / f"repeat-{repeat}/{place}-{slug}"))
-            due = own if base["test"] else own.results
-            if only not in (None, number) or ranks.on_first(due.metrics.exists):
-                continue
-            log.info("\nVariant: %s; repeat %d of %d", name, repeat + 1, plan["seeds"])
-            seeded = {
-                "seed_everything": base["seed_everything"] + repeat,
-                "data.seed": base["data"]["seed"] + repeat,
-                "wandb.name": f"{settings.tracking.name}, {name}, repeat {repeat}",
-            }
-            # All variants have the same data, so the first one's audit serves them all.
-            brief = {"report.audit": False, "report.errors": 0} if number else {}
-            config = Settings([base, changes, seeded, brief]).config
-            if not ranks.on_first(own.config.exists):
-                lay_out(own, config, settings.data.fold_count, again=False)
-            run_folds(own, None, partial(with_fold, config), settings.data.found)
+    cells = product(range(plan["seeds"]), enumerate(variants.items()))
+    for number, (repeat, (place, (name, changes))) in enumerate(cells):
+        slug = re.sub(r"\W+", "-", name, flags=re.ASCII).strip("-")[:40]
+        runs[name].append(own := RunFolder(folder.path / f"repeat-{repeat}/{place}-{slug}"))
+        due = own if base["test"] else own.results
+        if only not in (None, number) or ranks.on_first(due.metrics.exists):
+            continue
+        log.info("\nVariant: %s; repeat %d of %d", name, repeat + 1, plan["seeds"])
+        seeded = {
+            "seed_everything": base["seed_everything"] + repeat,
+            "data.seed": base["data"]["seed"] + repeat,
+            "wandb.name": f"{settings.tracking.name}, {name}, repeat {repeat}",
+        }
+        # All variants have the same data, so the first one's audit serves them all.
+        brief = {"report.audit": False, "report.errors": 0} if number else {}
+        config = Settings([base, changes, seeded, brief]).config
+        if not ranks.on_first(own.config.exists):
+            lay_out(own, config, settings.data.fold_count, again=False)
+        run_folds(own, None, partial(with_fold, config), settings.data.found)
     with folder.locked(WAIT_SECONDS):
         ablation = ranks.on_first(lambda: _joined(folder, runs, by_branch=plan["by_branch"]))
     if ablation is not None:

@@ -14,12 +14,12 @@ from covnet.training.task import Task
 
 log = logging.getLogger(__name__)
 
-_ABOUT_THE_DATA = (__name__, "covnet.data.items", "covnet.data.open_slices")
+_REPEATING = (__name__, "covnet.data.items", "covnet.data.open_slices", "covnet.training.tracking")
 
 
 @contextmanager
 def saying_once() -> Iterator[None]:
-    """Drop the lines about the data and the model that an earlier run has printed."""
+    """Drop the lines about the data, the model and W&B that an earlier run has printed."""
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -28,7 +28,7 @@ def saying_once() -> Iterator[None]:
         return len(said) > before
 
     with ExitStack() as stack:
-        for logger in map(logging.getLogger, _ABOUT_THE_DATA):
+        for logger in map(logging.getLogger, _REPEATING):
             logger.addFilter(is_new)
             stack.callback(logger.removeFilter, is_new)
         yield

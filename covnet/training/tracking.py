@@ -194,7 +194,7 @@ def tracked(
         log.info("W&B cannot be reached (%s).", str(error).partition("\n")[0])
     if run is None:
         run = open_run(online=False)
-        log.info("W&B is offline. `wandb sync %s` uploads the run.", Path(run.dir).parent)
+        log.info("W&B is offline. `wandb sync RUN/wandb/offline-run-*` uploads a run.")
     with run:
         logger = RunLogger(run, folder.path / "wandb" / "curves.jsonl")
         if logger.journal.exists():

@@ -149,3 +149,11 @@ def test_a_table_tells_apart_an_export_with_one_id_for_all(tmp_path):
         write_dicom(tmp_path / f"s{study}", phantom_hu(study), PatientID="4711")
     (tmp_path / "labels.csv").write_text("path,label,patient\ns0,covid,a\ns1,normal,b")
     assert loaded(tmp_path).table["patient"].nunique() == 2
+
+
+def test_a_table_that_is_not_used_is_pointed_out(tmp_path, caplog):
+    root = write_class_folders(tmp_path / "scans")
+    (root / "cohort.csv").write_text("path,label\n")
+    with caplog.at_level(logging.INFO, "covnet"):
+        Folder(str(root)).listing()
+    assert "pass --data.labels=cohort.csv" in caplog.text

@@ -80,7 +80,8 @@ def test_named_variants_run_as_an_array_and_resume(data, tmp_path, capsys, monke
     command = ["ablate", "--config", str(config), f"--variants={file}", f"--run_dir={run}"]
     assert main([*command, "--index=1"]) == 0
     assert not (run / "ablation.csv").exists()
-    assert capsys.readouterr().out.count("Classes:") == 1
+    printed = capsys.readouterr().out
+    assert printed.count("Classes:") == printed.count("W&B is offline") == 1
     done = [path.stat().st_mtime_ns for path in run.glob("*/1-*/*/best.ckpt")]
     assert main(["ablate", "--resume", str(run)]) == 0
     assert [path.stat().st_mtime_ns for path in run.glob("*/1-*/*/best.ckpt")] == done != []

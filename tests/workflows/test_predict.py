@@ -116,3 +116,24 @@ def test_the_report_is_safe_to_send(tmp_path):
         report, cases = (folder / "report.html").read_text(), folder / "cases.html"
         assert not any(text in report for text in ("Winterbottom", ".png", "base64", str(tmp_path)))
         assert all(text in cases.read_text() for text in ("Winterbottom", "base64", "patient data"))
+
+
+def test_the_printed_answer_names_the_threshold_and_how_to_join_images(trained, tmp_path, capsys):
+    write_images(tmp_path / "scan", 3, ["0.png", "1.png"])
+    command = ["predict", str(trained), str(tmp_path / "scan"), f"--out={tmp_path / 'p.csv'}"]
+    for options, is_hinted in (([], True), (["--folder_scans"], False)):
+        assert main([*command, *options]) == 0
+        printed = capsys.readouterr().out
+        assert f"above p = {covnet.load(trained).decision.threshold:.3f}" in printed
+        assert ("--folder_scans joins" in printed) == is_hinted
+
+
+def test_the_methods_say_how_slices_became_a_scans_answer(trained):
+    words = {
+        "mean": "mean of its slices",
+        "top_quarter": "highest quarter",
+        "max": "highest of its",
+    }
+    text = (trained / "paper/methods.txt").read_text()
+    (sentence,) = (own for own in text.split(". ") if own.startswith("A scan's answer"))
+    assert words[covnet.load(trained).decision.aggregation] in sentence

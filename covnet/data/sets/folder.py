@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from covnet.data.given_masks import attach_masks
-from covnet.data.items import Finder, Item, subfolders
+from covnet.data.items import Finder, Item, report, subfolders
 from covnet.data.module import SliceData
 from covnet.data.patients import folders
 from covnet.data.splits import part_folders
@@ -47,6 +47,9 @@ class Folder(SliceData):
         if table is None:
             if self.target or self.columns:
                 raise CovnetError("data.target and data.columns need a table. Give --data.labels.")
+            for unused in (path for path in base.iterdir() if path.suffix in (".csv", ".xlsx")):
+                advice = f"If it has the labels, pass --data.labels={unused.name}."
+                report("The classes are folders, and not those of", [(unused, advice)])
             return attach_masks(list(_by_folders(base, find)))
         headings = self.columns | ({"label": self.target} if self.target else {})
         return attach_masks(

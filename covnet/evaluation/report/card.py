@@ -11,16 +11,9 @@ from jinja2 import Environment, StrictUndefined
 from covnet.data.labelling import class_sizes
 from covnet.evaluation import summary
 from covnet.evaluation.report.appendix import Appendix
-from covnet.evaluation.report.methods import describe
+from covnet.evaluation.report.methods import POOLINGS, describe
 from covnet.imaging.window import AIR
 from covnet.inference.predictor import Predictor
-
-_POOLING = {
-    "mean": "A scan's probabilities are the mean over its slices",
-    "top_quarter": "A scan's probability is the mean of the highest quarter of its slices'",
-    "max": "A scan's probability is the highest of its slices'",
-    "attention": "A scan's logits are the mean over its slices, weighted by their attention",
-}
 
 
 def model_card(
@@ -49,13 +42,13 @@ def model_card(
     environment.filters |= {"plain": _plain, "table": _table}
     metrics = metrics and _without_group_names(metrics)
     (low, high), decision = model.intake.hu_window, model.decision
-    threshold = f", and it is positive above {decision.threshold:g}" * (len(model.classes) == 2)
     return environment.from_string(source).render(
         classes=model.classes,
         description=describe(model),
         training=appendix.training,
         folds=len(model.networks),
-        rule=f"{_POOLING[decision.aggregation]}{threshold}.",
+        pooling=POOLINGS[decision.aggregation],
+        threshold=f"{decision.threshold:g}" if len(model.classes) == 2 else None,
         dataset=metrics["dataset"].replace("your own", "the authors' own")
         if metrics
         else "these slices",

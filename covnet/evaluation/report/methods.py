@@ -7,6 +7,13 @@ from covnet.evaluation.summary import caveats, levels, metric_text, people, test
 from covnet.inference.predictor import Predictor
 from covnet.models.branch import Branch
 
+POOLINGS = {
+    "mean": "the mean of its slices' probabilities",
+    "top_quarter": "the mean of the highest quarter of its slices' probabilities",
+    "max": "the highest of its slices' probabilities",
+    "attention": "the mean of its slices' logits, weighted by their attention",
+}
+"""How a scan's slices are combined, in words."""
 _MAX_NAMED = 20
 _REGIONS = {
     "slice": "",
@@ -25,14 +32,14 @@ def _of_branch(branch: Branch) -> str:
         names = f"{len(spec.columns):,} columns" if many else f"columns {', '.join(spec.columns)}"
         return f"the {names} (missing values from the training set)"
     text = f"{branch.kept:,} {state}{branch.name} features{_REGIONS[spec.region]}"
-    stages = ", ".join(map(str, spec.stages))
+    stages = f"the network's stages {', '.join(map(str, spec.stages))}"
     if spec.pooling == "stages":
         over = "the slice and the lungs" if spec.lung_pooling else "the slice"
-        text += f" (the mean and maximum over {over}, at stage {stages})"
+        text += f" (the mean and maximum over {over}, at {stages})"
     if spec.pooling == "lungs":
-        text += f" (the mean and standard deviation inside the lungs, at stage {stages})"
+        text += f" (the mean and standard deviation inside the lungs, at {stages})"
     if spec.pooling == "lesions":
-        mean = f"the mean at stage {stages}, " * branch.has_weights
+        mean = f"the mean at {stages}, " * branch.has_weights
         text += f" ({mean}weighted by a U-Net's lesion map)"
     return text
 
@@ -93,14 +100,22 @@ def _counting(metrics: dict[str, Any]) -> str:
         )
     if len(metrics["classes"]) == 2:
         return (
-            "A scan or patient counted as positive if any slice was, and a patient got the answer "
-            "of their most positive scan."
+            "The true label of a scan or patient was positive if that of any slice was. A patient "
+            "got the answer of their most positive scan."
         )
     label = "highest" if metrics.get("ordered") else "most frequent"
     return (
         f"A scan had the {label} label of its slices. A patient with several scans had their "
         f"{label} label and their mean probabilities."
     )
+
+
+def _pooling(metrics: dict[str, Any]) -> str:
+    if metrics["counts"]["scans"] == metrics["counts"]["slices"]:
+        return ""
+    rules = dict.fromkeys(fold["decision"]["pooling"] for fold in metrics.get("folds", [metrics]))
+    varies = ", depending on the fold" * (len(rules) > 1)
+    return f"A scan's answer came from {' or '.join(POOLINGS[rule] for rule in rules)}{varies}."
 
 
 def _statistics(metrics: dict[str, Any]) -> list[str]:
@@ -136,6 +151,7 @@ def methods(metrics: dict[str, Any], appendix: Appendix) -> str:
     sentences += [
         "Weights and feature scaling were fitted on the training set; any stopping epoch, "
         "calibration and thresholds were chosen on the validation set.",
+        _pooling(metrics),
         _counting(metrics),
         *caveats(metrics),
         f"On {tested(metrics)}, accuracy was {metric_text(found['accuracy'])} and the AUC "

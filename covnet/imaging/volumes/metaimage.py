@@ -45,7 +45,6 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
         dtype = np.dtype(order + _TYPES[fields["ElementType"].removeprefix("MET_")])
         grid = VolumeGrid.at(shape[:3], _affine(fields, len(shape)))
         size = math.prod(shape) * dtype.itemsize
-        data, filled = np.empty(size, np.uint8), 0
         with file.open("rb") as stream:
             skip = int(fields.get("HeaderSize", 0))
             if skip == -1:
@@ -53,15 +52,14 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
             else:
                 stream.seek(skip or start)
             if _is_true(fields.get("CompressedData", "")):
-                for piece in inflated(stream, size):
-                    data.data[filled : (filled := filled + len(piece))] = piece
-                whole = True
+                data, whole = inflated(stream, size), True
             else:
-                filled, surplus = stream.readinto(data.data), file.stat().st_size - stream.tell()
+                data = np.fromfile(stream, np.uint8, size)
+                surplus = file.stat().st_size - stream.tell()
                 # Whole further planes, or as much again, mean that the shape or the type is wrong.
                 planes = (size // length for length in shape)
                 whole = not surplus or (surplus < size and all(surplus % one for one in planes))
-        if filled < size or not whole:
+        if not whole:
             raise EOFError
         voxels = data.view(dtype).reshape(grid.stored_shape, order="F")
         return grid.as_slices(voxels, np.float32), grid

@@ -21,7 +21,7 @@ _SPACES = {
     **dict.fromkeys(["left-posterior-superior", "lps"], (-1, -1, 1)),
 }
 _SPATIAL = {"domain", "space", "none", "???"}
-_SKIPS, _LARGEST_TYPE = ("line skip", "lineskip", "byte skip", "byteskip"), 8
+_SKIPS = ("line skip", "lineskip", "byte skip", "byteskip")
 _MILLIMETRES = {
     **dict.fromkeys(["", "mm", "millimeter", "millimetre", "pixel"], 1.0),
     **dict.fromkeys(["cm", "centimeter", "centimetre"], 10.0),
@@ -51,11 +51,11 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
             and data == path
             and header.keys().isdisjoint(_SKIPS)
         ):
-            # pynrrd inflates slowly, and without a limit.
-            with TemporaryFile() as plain:
-                plain.writelines(inflated(file, math.prod(shape) * _LARGEST_TYPE))
-                plain.seek(0)
-                voxels = nrrd.read_data(header | {"encoding": "raw"}, plain)
+            # pynrrd inflates slowly, and without a limit. It is asked only for the type.
+            with TemporaryFile() as empty:
+                blank = {"encoding": "raw", "dimension": 1, "sizes": np.array([0])}
+                dtype = nrrd.read_data(header | blank, empty).dtype
+            voxels = inflated(file, math.prod(shape) * dtype.itemsize).view(dtype)
         else:
             voxels = nrrd.read_data(header, file, str(path))
         return grid.as_slices(voxels.reshape(grid.stored_shape, order="F"), np.float32), grid
