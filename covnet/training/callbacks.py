@@ -40,7 +40,7 @@ def callbacks_for(task: Task, runtime: Runtime, run: RunFolder, options: Options
     if runtime.device.type == "cpu":
         branches = model.network.branches.values() if isinstance(model, Predictor) else []
         if any(b.learns and isinstance(b.extractor, PretrainedCNN) for b in branches):
-            advice = " To train less of the CNN, add --config last_stage.yaml or frozen.yaml."
+            advice = " To train fewer layers, add --config last_stage.yaml or --config frozen.yaml."
             callbacks.append(TimeEstimate(advice))
         elif not branches or any(branch.learns for branch in branches):
             callbacks.append(TimeEstimate())

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 import covnet
 from covnet import CovnetError
 from covnet.config.merging import read_config
-from covnet.config.recipes import BUNDLED
+from covnet.config.recipes import BUNDLED, catalogue
 from covnet.config.settings import Settings
 from tests.runs import (
     TINY,
@@ -22,7 +22,7 @@ from tests.runs import (
 )
 
 # The first is an overlay. The second needs a table, which the manual's test gives it.
-RECIPES = sorted({path.name for path in BUNDLED.glob("*.yaml")} - {"frozen.yaml", "clinical.yaml"})
+RECIPES = sorted(catalogue()[0].keys() - {"clinical.yaml"})
 SMALLER = {
     "vgg16": {"data.canvas.size": 32},
     "vit_small_patch14_dinov2": {"data.canvas.size": 56},
