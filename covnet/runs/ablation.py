@@ -77,7 +77,9 @@ def ablate(
         raise CovnetError("--index needs --run_dir, the folder that all tasks share.")
     folder, _ = begin(settings)
     plan = {"variants": changes, "seeds": seeds, "by_branch": variants is None}
-    _check(settings, changes, folder)
+    # Checking builds every model, which the tasks of an array job need not repeat.
+    if not ranks.on_first(lambda: folder.plan.exists() and read_config(folder.plan) == plan):
+        _check(settings, changes, folder)
 
     def write_plan() -> None:
         if not (folder.plan.exists() and read_config(folder.config) == settings.config):
