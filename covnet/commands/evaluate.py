@@ -23,7 +23,6 @@ from covnet.evaluation.results import Results, read_appendix
 from covnet.evaluation.scoring import limited, score
 from covnet.inference.checkpoints import load
 from covnet.inference.predictor import Model, Predictor, needs_of
-from covnet.registry import Extractors, with_extractors
 from covnet.runs.first_pass import prepare
 from covnet.runs.overlap import overlap_with
 from covnet.runs.tasks import check_segmenter
@@ -36,13 +35,11 @@ log = logging.getLogger(__name__)
 _WHERE_AND_HOW = ("data.root", "data.labels", "data.batch_size", "data.num_workers")
 
 
-@with_extractors
 def evaluate(
     run: str | Path,
     *configs: Source,
     overrides: Overrides = (),
     out: str | Path | None = None,
-    extractors: Extractors = {},
 ) -> dict[str, Any]:
     """Score a run on its own test set or, given a data overlay, on the new patients of other data.
 
@@ -52,7 +49,6 @@ def evaluate(
             matched by name, and patients that the model was trained on are left out.
         overrides: `data`, `trainer` and `report` settings by dotted key.
         out: A new folder for the tables and the report. The run itself is never written to.
-        extractors: Your own extractor classes, by the name that a branch gives.
 
     Returns:
         The contents of `metrics.json`.

@@ -18,23 +18,18 @@ from covnet.inference.onnx_graph import obstacles, refusal, to_onnx
 from covnet.inference.predictor import Predictor
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.weights import is_builtin
-from covnet.registry import Extractors, with_extractors
 from covnet.storage.atomic import atomic_path, write_text
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
 
 
-@with_extractors
-def export(
-    run: str | Path, out: str | Path, *, skip_onnx: bool = False, extractors: Extractors = {}
-) -> Path:
+def export(run: str | Path, out: str | Path, *, skip_onnx: bool = False) -> Path:
     """Write a classifier for others to use, with nothing about any patient.
 
     Args:
         run: A run, a checkpoint, or a cross-validation, whose folds are averaged.
         out: A new folder for `model.onnx`, `model.ckpt` and the model card `README.md`.
         skip_onnx: Leave out `model.onnx`.
-        extractors: Your own extractor classes, by the name that a branch gives.
 
     Returns:
         The folder.
