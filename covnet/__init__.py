@@ -41,7 +41,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `covnet.descriptors` never loads Lightning or timm.
-_HOMES = {
+_MODULES = {
     "ablate": "runs.ablation",
     "audit": "commands.audit",
     "compare": "commands.compare",
@@ -60,9 +60,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'covnet' has no attribute {name!r}")
-    return getattr(import_module(f"covnet.{_HOMES[name]}"), name)
+    return getattr(import_module(f"covnet.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -131,8 +131,8 @@ def make_parser() -> argparse.ArgumentParser:
     add_configs(features, "a recipe, in place of RUN; --model.KEY=VALUE works too")
     features.add_argument("--out", metavar="CSV", default="features.csv", help="a new file")
     for sub in (predict, segment):
-        own = "builtin, or a U-Net's run" if sub is segment else "a run or a checkpoint"
-        sub.add_argument("run", metavar="RUN", help=own)
+        run_help = "builtin, or a U-Net's run" if sub is segment else "a run or a checkpoint"
+        sub.add_argument("run", metavar="RUN", help=run_help)
     for sub in (predict, segment, features):
         sub.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or a table")
         sub.add_argument(

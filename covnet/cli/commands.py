@@ -31,7 +31,7 @@ def printer() -> logging.Handler:
     return handler
 
 
-def _named_in(function: Callable[..., object], args: Namespace) -> dict[str, Any]:
+def _options_for(function: Callable[..., object], args: Namespace) -> dict[str, Any]:
     """Return the command's options that a function takes by the same keyword."""
     parameters = inspect.signature(function).parameters.values()
     return {
@@ -58,7 +58,7 @@ def ablate(args: Namespace, overrides: list[str]) -> int:
             "--resume keeps an ablation's plan. For other --variants, --seeds or --index, give the "
             "first command again, with the same --run_dir."
         )
-    return _fit(partial(covnet.ablate, **_named_in(covnet.ablate, args)), args, overrides)
+    return _fit(partial(covnet.ablate, **_options_for(covnet.ablate, args)), args, overrides)
 
 
 def _fit(workflow: Callable[..., Path], args: Namespace, overrides: list[str]) -> int:
@@ -125,25 +125,25 @@ def predict(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet predict`."""
     from covnet.commands.predict import scans_path
 
-    found = covnet.predict(args.run, *args.inputs, **_named_in(covnet.predict, args))
+    result = covnet.predict(args.run, *args.inputs, **_options_for(covnet.predict, args))
     positive = ""
-    if found.positive:
-        positive = f"The positive class is {found.positive}, above p = {found.threshold:.3f}. "
+    if result.positive:
+        positive = f"The positive class is {result.positive}, above p = {result.threshold:.3f}. "
     note = f"{positive}Slices: {args.out}. Scans: {scans_path(Path(args.out))}."
     note += f" Saliency: {args.saliency}." if args.saliency else ""
-    images = found.slices.drop_duplicates("scan", keep=False)["scan"]
+    images = result.slices.drop_duplicates("scan", keep=False)["scan"]
     if not args.folder_scans and images.map(lambda name: Path(name).parent).duplicated().any():
         note += "\nEach image is a scan of its own. --folder_scans joins the images of a folder."
-    shown = found.scans if found.scans["caution"].any() else found.scans.drop(columns="caution")
-    return _per_scan(shown, f"{note}\n{found.track_record}", found.failures)
+    shown = result.scans if result.scans["caution"].any() else result.scans.drop(columns="caution")
+    return _print_scans(shown, f"{note}\n{result.track_record}", result.failures)
 
 
 def segment(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet segment`."""
-    found = covnet.segment(args.run, *args.inputs, **_named_in(covnet.segment, args))
+    result = covnet.segment(args.run, *args.inputs, **_options_for(covnet.segment, args))
     note = f"The grade is not validated. Masks, overlays and scans.csv: {args.out}"
-    shown = found.scans.loc[:, :"caution"].drop(columns="name")
-    return _per_scan(shown.dropna(axis=1, how="all"), note, found.failures)
+    shown = result.scans.loc[:, :"caution"].drop(columns="name")
+    return _print_scans(shown.dropna(axis=1, how="all"), note, result.failures)
 
 
 def features(args: Namespace, overrides: list[str]) -> int:
@@ -151,12 +151,12 @@ def features(args: Namespace, overrides: list[str]) -> int:
     run, inputs = (None, args.inputs) if args.config else (args.inputs[0], args.inputs[1:])
     if not inputs:
         raise CovnetError("Name the scans after the run, as in `covnet features RUN scans/`.")
-    options = _named_in(covnet.features, args)
-    found = covnet.features(run, *inputs, configs=args.config, overrides=overrides, **options)
-    if len(found.slices):
-        rows, columns = found.slices.shape
+    options = _options_for(covnet.features, args)
+    result = covnet.features(run, *inputs, configs=args.config, overrides=overrides, **options)
+    if len(result.slices):
+        rows, columns = result.slices.shape
         log.info("%s has %d features of %d slices.", args.out, columns - 2, rows)
-    return _per_scan(pd.DataFrame(), "", found.failures)
+    return _print_scans(pd.DataFrame(), "", result.failures)
 
 
 def export(args: Namespace, overrides: list[str]) -> int:
@@ -167,7 +167,7 @@ def export(args: Namespace, overrides: list[str]) -> int:
     return 0
 
 
-def _per_scan(scans: pd.DataFrame, note: str, failures: list[str]) -> int:
+def _print_scans(scans: pd.DataFrame, note: str, failures: list[str]) -> int:
     if len(scans):
         table = scans.to_string(index=False, max_rows=_SHOWN_SCANS, float_format="{:.3f}".format)
         log.info("%s\n%s", table, note)

@@ -20,14 +20,13 @@ from covnet.inference.loop import scan_batches
 from covnet.inference.predictor import Predictor, needs_of
 from covnet.inference.runtime import Runtime
 from covnet.models.branch import Branch
-from covnet.registry import Extractors, with_extractors
 from covnet.storage.tables import write_csv
 from covnet.training import Classifier
 
 
 @dataclass(frozen=True)
 class Features:
-    """What `features` found.
+    """The result of `features`.
 
     Attributes:
         slices: A row per slice, with `path`, `slice` and a column for each feature.
@@ -38,7 +37,6 @@ class Features:
     failures: list[str]
 
 
-@with_extractors
 def features(
     run: str | Path | None,
     *inputs: str | Path,
@@ -48,7 +46,6 @@ def features(
     orientation: str | None = None,
     accelerator: str = "auto",
     precision: str | None = "32-true",
-    extractors: Extractors = {},
 ) -> Features:
     """Compute every branch's features of each slice, before any selection or scaling.
 
@@ -61,7 +58,6 @@ def features(
         orientation: The directions of the axes, for volumes whose header states none.
         accelerator: `auto`, `cpu` or `gpu`.
         precision: By default full precision, as statistics should not depend on the hardware.
-        extractors: Your own extractor classes, by the name that a branch gives.
     """
     if (run is None) == (not configs) or (run is not None and overrides):
         raise CovnetError("Give either a run, or a recipe with --config and its settings.")
@@ -74,8 +70,10 @@ def features(
     branches = {k: b for k, b in model.network.branches.items() if not b.spec.columns}
     if not branches:
         raise CovnetError("The model has only branches over columns, so it extracts no features.")
-    if len(model.networks) > 1 and (own := branches.keys() - model.common_branches):
-        raise CovnetError(f"Each fold has its own {min(own)!r}. Choose one, such as {run}/fold-0.")
+    if len(model.networks) > 1 and (per_fold := branches.keys() - model.common_branches):
+        raise CovnetError(
+            f"Each fold has its own {min(per_fold)!r}. Choose one, such as {run}/fold-0."
+        )
     names = [name for key, branch in branches.items() for name in _names(key, branch)]
     runtime = Runtime.choose(accelerator, precision or "32-true")
     runtime.place(model.eval())
@@ -86,8 +84,8 @@ def features(
     def describe(item: Item, read: Reading) -> pd.DataFrame:
         scan, blocks = read.scan, []
         for batch in scan_batches(model, scan.slices, read.masks, {}, runtime):
-            found = runtime.apply(extract, batch)
-            blocks.append(torch.cat([values.cpu() for values in found.values()], 1))
+            by_branch = runtime.apply(extract, batch)
+            blocks.append(torch.cat([values.cpu() for values in by_branch.values()], 1))
         rows = pd.DataFrame({"path": str(item.source.path), "slice": range(len(scan.slices))})
         return rows.join(pd.DataFrame(torch.cat(blocks).numpy(), columns=names))
 
@@ -104,8 +102,8 @@ def features(
 
 
 def _names(key: str, branch: Branch) -> list[str]:
-    own = getattr(branch.extractor, "names", range(1, branch.features + 1))
-    return [f"{key}_{name}" for name in own]
+    names = getattr(branch.extractor, "names", range(1, branch.features + 1))
+    return [f"{key}_{name}" for name in names]
 
 
 def _untrained(configs: Sequence[Source], overrides: Overrides) -> Predictor:
