@@ -7,7 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from covnet.errors import CovnetError
-from covnet.segmentation.clustering import Floats, cluster_centres, grey_levels, histogram
+from covnet.segmentation.classical.clustering import Floats, cluster_centres, grey_levels, histogram
 
 
 def cluster_validity(slices: Tensor, ks: Iterable[int] = (2, 3, 4, 5)) -> pd.DataFrame:

@@ -43,7 +43,7 @@ from covnet.segmentation import (
     overlay,
     unsuitable,
 )
-from covnet.segmentation.weights import BUILTIN_WEIGHTS
+from covnet.segmentation.inference.weights_file import BUILTIN_WEIGHTS
 from scripts.annotated import Annotated, read_images, read_volumes
 from scripts.drawings import draw_head
 from scripts.wrong_views import reformat

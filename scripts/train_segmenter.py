@@ -5,7 +5,6 @@ The first stage leaves the test patients out. The second continues from it on ev
 
 import argparse
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,31 +12,36 @@ from tqdm import tqdm
 
 from covnet.imaging import Canvas
 from covnet.segmentation import Masker, UNet, UNetSpec
-from covnet.segmentation.weights import BUILTIN_WEIGHTS, Weights, write_weights
+from covnet.segmentation.inference.weights_file import BUILTIN_WEIGHTS, Weights, write_weights
 from covnet.storage.atomic import atomic_path
 from scripts.annotated import read_images, read_volumes
 from scripts.sampling import Sampler
-from scripts.unet_stage import CLOSE_UP_SIDE, SCOUT_SIDE, train
+from scripts.unet_stage import CLOSE_UP_SIDE, SCOUT_SIDE, Stage, train
 from scripts.view_stage import fit_views
 
 UNET = UNetSpec(encoder="resnet18.a1_in1k", depth=4, width=16, dropout=0)
 VIEW_BATCHES = 500
 
-
-@dataclass(frozen=True)
-class Stage:
-    """A stretch of training, with its own schedule of learning rates."""
-
-    name: str
-    with_test_patients: bool
-    steps: int
-    rate: float
-    base_weight: int = 1
-
-
 STAGES = (
-    Stage("held-out", with_test_patients=False, steps=10_000, rate=3e-3),
-    Stage("everyone", with_test_patients=True, steps=5_200, rate=1.5e-3, base_weight=2),
+    Stage(
+        "held-out",
+        with_test_patients=False,
+        steps=10_000,
+        rate=3e-3,
+        warm_up=300,
+        cool_down=10_000,
+        fixed_statistics_from=7_500,
+    ),
+    Stage(
+        "everyone",
+        with_test_patients=True,
+        steps=5_200,
+        rate=1.5e-3,
+        warm_up=156,
+        cool_down=5_200,
+        fixed_statistics_from=3_900,
+        base_weight=2,
+    ),
 )
 
 
@@ -75,7 +79,7 @@ def main() -> None:
         if not file.exists():
             torch.manual_seed(seed)
             sampler = Sampler(volumes, images, seed, stage.base_weight)
-            losses = train(unet, sampler, stage.steps, stage.rate)
+            losses = train(unet, sampler, stage)
             for loss in (bar := tqdm(losses, stage.name, stage.steps, mininterval=10)):
                 bar.set_postfix(loss=loss, refresh=False)
             with atomic_path(file) as scratch:

@@ -1,32 +1,74 @@
 """One stage of training the built-in U-Net."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from covnet.segmentation import MaskAugmentation, UNet, segmentation_loss
+from scripts.hard_cases import HardCases
 from scripts.sampling import Sampler
 
 CLOSE_UP_SIDE = 192
 SCOUT_SIDE = 112
 
-# The batches in turn: how many samples, and how they are made.
-_BATCHES = [
-    (12, MaskAugmentation(size=SCOUT_SIDE, close_up=0.25, turn=0.4, zoom=(0.7, 1.3), dome=0)),
-    *[
-        (8, MaskAugmentation(size=side, close_up=0.9, turn=0.4, zoom=(0.8, 1.15), dome=0))
-        for side in (CLOSE_UP_SIDE, 160, CLOSE_UP_SIDE)
-    ],
-]
-_WARM_UP = 0.03
-# Scouts and close-ups have different batch statistics, so the last steps use their fixed mean.
-_FIXED_STATISTICS = 0.25
+Batches = tuple[tuple[int, MaskAugmentation], ...]
+"""The batches that are drawn in turn: how many samples each has, and how they are augmented."""
+
+_SCOUT: dict[str, Any] = {"close_up": 0.25, "turn": 0.4, "zoom": (0.7, 1.3), "dome": 0}
+_CLOSE_UP: dict[str, Any] = {"close_up": 0.9, "turn": 0.4, "zoom": (0.8, 1.15), "dome": 0}
+PLAIN_BATCHES: Batches = (
+    (12, MaskAugmentation(size=SCOUT_SIDE, **_SCOUT)),
+    (8, MaskAugmentation(size=CLOSE_UP_SIDE, **_CLOSE_UP)),
+    (8, MaskAugmentation(size=160, **_CLOSE_UP)),
+    (8, MaskAugmentation(size=CLOSE_UP_SIDE, **_CLOSE_UP)),
+)
+# The first pass decides what is lung and what is fluid, so it gets more of these batches.
+HARD_BATCHES: Batches = (
+    (14, HardCases(size=SCOUT_SIDE, noise=0.08, **_SCOUT)),
+    (8, HardCases(size=CLOSE_UP_SIDE, noise=0.11, **_CLOSE_UP)),
+    (14, HardCases(size=SCOUT_SIDE, noise=0.08, **_SCOUT)),
+    (8, HardCases(size=160, noise=0.11, **_CLOSE_UP)),
+    (8, MaskAugmentation(size=CLOSE_UP_SIDE, **_CLOSE_UP)),
+)
 
 
-def train(unet: UNet, sampler: Sampler, steps: int, rate: float) -> Iterator[float]:
-    """Train on three batches of close-ups to each one of whole slices, and yield each loss."""
+@dataclass(frozen=True)
+class Stage:
+    """A stretch of training, with its own schedule of learning rates.
+
+    Attributes:
+        name: The name of the file that keeps its weights.
+        with_test_patients: Whether it also trains on the test patients.
+        steps: The number of batches.
+        rate: The greatest learning rate.
+        warm_up: The number of first steps, over which the learning rate rises from 0.
+        cool_down: The number of last steps, over which it falls to 0.
+        fixed_statistics_from: The step from which batch norm uses its running statistics. Whole
+            slices and close-ups have different batch statistics, and inference has only one set.
+        base_weight: How many times a slice through the bases of the lungs counts.
+        batches: What it trains on.
+    """
+
+    name: str
+    with_test_patients: bool
+    steps: int
+    rate: float
+    warm_up: int
+    cool_down: int
+    fixed_statistics_from: int
+    base_weight: int = 1
+    batches: Batches = PLAIN_BATCHES
+
+    def rate_factor(self, step: int) -> float:
+        """Return the learning rate of a step, as a share of the greatest."""
+        return min((step + 1) / self.warm_up, (self.steps - step) / self.cool_down, 1)
+
+
+def train(unet: UNet, sampler: Sampler, stage: Stage) -> Iterator[float]:
+    """Train through a stage, and yield the loss of each step."""
     unet.to(memory_format=torch.channels_last).train()
     norms = [module for module in unet.modules() if isinstance(module, nn.BatchNorm2d)]
     for norm in norms:
@@ -35,17 +77,17 @@ def train(unet: UNet, sampler: Sampler, steps: int, rate: float) -> Iterator[flo
     for name in ("conv1", "bn1"):
         unet.encoder.get_submodule(name).requires_grad_(False)
     groups: list[dict[str, Any]] = [
-        {"params": unet.encoder.parameters(), "lr": rate / 2},
+        {"params": unet.encoder.parameters(), "lr": stage.rate / 2},
         {"params": [*unet.decoder.parameters(), *unet.head.parameters()]},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=rate, betas=(0.9, 0.99), weight_decay=0.03, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
+    optimizer = torch.optim.AdamW(
+        groups, lr=stage.rate, betas=(0.9, 0.99), weight_decay=0.03, fused=True
     )
-    for step in range(steps):
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, stage.rate_factor)
+    for step in range(stage.steps):
         for norm in norms:
-            norm.train(step < (1 - _FIXED_STATISTICS) * steps)
-        slices, masks = sampler.batch(*_BATCHES[step % len(_BATCHES)])
+            norm.train(step < stage.fixed_statistics_from)
+        slices, masks = sampler.batch(*stage.batches[step % len(stage.batches)])
         with torch.autocast("cpu", torch.bfloat16):
             logits = unet(slices)
         loss = _loss(logits, masks)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from covnet.imaging import resize
 from covnet.segmentation import MaskAugmentation, UNet
-from covnet.segmentation.views import VIEWS, describe, view_classifier
+from covnet.segmentation.inference.views import VIEWS, describe, view_classifier
 from scripts.annotated import Annotated
 from scripts.drawings import as_published, draw_clutter, draw_head
 from scripts.sampling import SIDE, Sampler

@@ -20,9 +20,9 @@ from covnet.inference.inputs import for_each_scan, read_chest
 from covnet.inference.predictor import needs_of
 from covnet.inference.runtime import Runtime
 from covnet.segmentation import Involvement, Masker, involvement, overlay
-from covnet.segmentation.density import DENSITIES, densities
-from covnet.segmentation.fluid import fluid, solid
-from covnet.segmentation.grading import midline
+from covnet.segmentation.measuring.density import DENSITIES, densities
+from covnet.segmentation.measuring.fluid import fluid, solid
+from covnet.segmentation.measuring.grading import midline
 from covnet.storage.atomic import atomic_path
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import write_csv

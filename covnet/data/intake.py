@@ -22,8 +22,16 @@ from covnet.imaging import (
     read_thinned,
 )
 from covnet.imaging.thinning import positions_in, thinned
-from covnet.segmentation import OTHER_WINDOW, is_open, learned_lung_area, lung_area, unsuitable
-from covnet.segmentation.field import Field
+from covnet.segmentation import (
+    BUILTIN_VERSION,
+    OTHER_WINDOW,
+    is_open,
+    learned_lung_area,
+    lung_area,
+    unsuitable,
+)
+from covnet.segmentation.inference.field import Field
+from covnet.segmentation.inference.weights_file import builtin_weights
 from covnet.workers import MORE_MEMORY
 
 T = TypeVar("T")
@@ -52,6 +60,8 @@ class Intake:
             about to learn, it is None and the cohort decides.
         usual_field: Whether a very wide field of view is cropped to the body, and the padding of a
             round one that cuts the lungs is filled.
+        segmenter_version: The version of the built-in weights that choose the open slices. A
+            model keeps the one that it was trained with, so that its answers do not change.
     """
 
     canvas: Canvas = field(default_factory=Canvas)
@@ -60,6 +70,7 @@ class Intake:
     slice_step: float = SLICE_STEP
     any_window: bool | None = None
     usual_field: bool = True
+    segmenter_version: int = BUILTIN_VERSION
 
     @property
     def step(self) -> float:
@@ -136,7 +147,10 @@ def take(
         cautions += [SHORT] * (between * len(scan.slices) < least)
     areas = torch.ones(len(seen))
     if choose and item.source.kind != "image":  # `hog_svm` learns from the rule of lung area
-        areas = (learned_lung_area if intake.open_lungs in ("builtin", "all") else lung_area)(seen)
+        if intake.open_lungs in ("builtin", "all"):
+            areas = learned_lung_area(seen, builtin_weights(intake.segmenter_version))
+        else:
+            areas = lung_area(seen)
     if intake.usual_field:
         scan = replace(scan, slices=view.show(scan.slices), hu=None)
         own = {kind: view.crop(mask) for kind, mask in own.items()}

@@ -1,18 +1,31 @@
 """Lung and lesion masks, the built-in segmenter, open-lung slices and lesion share."""
 
-from covnet.segmentation.augmentation import MaskAugmentation
-from covnet.segmentation.builtin import OTHER_WINDOW, builtin_masker, learned_lung_area, unsuitable
-from covnet.segmentation.classical import CLASSICAL_MASKS, fuzzy_lungs, lung_field, threshold_lungs
-from covnet.segmentation.density import densities
-from covnet.segmentation.drawing import overlay
-from covnet.segmentation.fluid import fluid
-from covnet.segmentation.grading import Involvement, involvement
-from covnet.segmentation.inference import lung_box, segment
-from covnet.segmentation.masker import Masker
-from covnet.segmentation.open_lungs import OpenLungSVM, has_lungs, is_open, lung_area
-from covnet.segmentation.unet import UNet, UNetSpec, segmentation_loss
+from covnet.segmentation.classical.masks import (
+    CLASSICAL_MASKS,
+    fuzzy_lungs,
+    lung_field,
+    threshold_lungs,
+)
+from covnet.segmentation.classical.open_lungs import OpenLungSVM, has_lungs, is_open, lung_area
+from covnet.segmentation.inference.builtin import (
+    OTHER_WINDOW,
+    builtin_masker,
+    learned_lung_area,
+    unsuitable,
+)
+from covnet.segmentation.inference.masker import Masker
+from covnet.segmentation.inference.one_box import lung_box, segment
+from covnet.segmentation.inference.weights_file import BUILTIN_VERSION
+from covnet.segmentation.measuring.density import densities
+from covnet.segmentation.measuring.drawing import overlay
+from covnet.segmentation.measuring.fluid import fluid
+from covnet.segmentation.measuring.grading import Involvement, involvement
+from covnet.segmentation.training.augmentation import MaskAugmentation
+from covnet.segmentation.training.loss import segmentation_loss
+from covnet.segmentation.unet import UNet, UNetSpec
 
 __all__ = [
+    "BUILTIN_VERSION",
     "CLASSICAL_MASKS",
     "OTHER_WINDOW",
     "Involvement",

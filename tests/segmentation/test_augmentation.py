@@ -1,5 +1,6 @@
 from contextlib import nullcontext
 
+import pytest
 import torch
 
 from covnet.segmentation import MaskAugmentation
@@ -87,3 +88,11 @@ def test_never_reads_a_value_on_the_host(monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # It refuses meta.
     batch = torch.rand(2, 1, 32, 32, device="meta"), torch.rand(2, 2, 32, 32, device="meta")
     assert MaskAugmentation()(*batch)[0].shape == (2, 1, 32, 32)
+
+
+def test_framing_alone_keeps_the_grey_levels_of_lungs_and_lesions(phantom):
+    masks = torch.stack([phantom.lungs, phantom.lesions], 1).float()
+    slices, moved = MaskAugmentation.framing_only()(phantom.slices, masks)
+    for before, after in zip(masks.unbind(1), moved.unbind(1), strict=True):
+        expected = phantom.slices[:, 0][before > 0.99].median()
+        assert slices[:, 0][after > 0.99].median() == pytest.approx(expected, abs=0.02)

@@ -15,8 +15,13 @@ from covnet.segmentation import (
     learned_lung_area,
     unsuitable,
 )
-from covnet.segmentation.views import view_classifier
-from covnet.segmentation.weights import BUILTIN_WEIGHTS, Weights, read_weights, write_weights
+from covnet.segmentation.inference.views import view_classifier
+from covnet.segmentation.inference.weights_file import (
+    BUILTIN_WEIGHTS,
+    Weights,
+    read_weights,
+    write_weights,
+)
 from scripts.drawings import draw_head
 from tests.runs import phantom_hu
 

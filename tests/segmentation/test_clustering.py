@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 
-from covnet.segmentation.clustering import cluster_centres, histogram
+from covnet.segmentation.classical.clustering import cluster_centres, histogram
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from covnet.imaging import resize
-from covnet.segmentation.framing import crop, lung_frames, paste
+from covnet.segmentation.inference.framing import crop, lung_frames, paste
 
 WHOLE = torch.tensor([[0.0, 0.0, 1.0, 1.0]])
 

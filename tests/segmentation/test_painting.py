@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from covnet.segmentation import painting
+from covnet.segmentation.training import painting
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import torch
 from covnet.data.phantom import draw_patient
 from covnet.imaging import find_scans, read_scan
 from covnet.segmentation import unsuitable
-from covnet.segmentation.polarity import is_inverted
+from covnet.segmentation.inference.polarity import is_inverted
 
 
 @pytest.mark.parametrize(("size", "count"), [(48, 1), (128, 1), (256, 9)])

@@ -31,7 +31,9 @@ def command(tmp_path, monkeypatch):
         used.update(scan.name for scan in volumes + images)
         return Sampler(volumes, images, *settings)
 
-    stages = [train_segmenter.Stage(name, name == "all", 2, 1e-3) for name in ("held", "all")]
+    stages = [
+        train_segmenter.Stage(name, name == "all", 2, 1e-3, 1, 2, 1) for name in ("held", "all")
+    ]
     changes = {
         "read_volumes": lambda data: volumes,
         "Sampler": sampler,

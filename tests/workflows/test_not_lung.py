@@ -13,7 +13,7 @@ from covnet.imaging import find_scans, lung_window, read_mask, read_scan
 from covnet.inference.inputs import read_chest
 from covnet.inference.predictor import needs_of
 from covnet.segmentation import densities, fluid, involvement, unsuitable
-from covnet.segmentation.air import airless, drop_domes
+from covnet.segmentation.inference.air import airless, drop_domes
 from tests.imaging.chests import whole_chest
 from tests.runs import contents
 from tests.scans import write_dicom, write_nifti

@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 from covnet.imaging import LUNG_WINDOW, Canvas, resize
-from covnet.segmentation.air import aerated, airless, drop_domes, widen
-from covnet.segmentation.field import Field
-from covnet.segmentation.framing import crop, lung_frames, paste
-from covnet.segmentation.inference import (
+from covnet.segmentation.inference.air import aerated, airless, drop_domes, widen
+from covnet.segmentation.inference.field import Field
+from covnet.segmentation.inference.framing import crop, lung_frames, paste
+from covnet.segmentation.inference.one_box import (
     MIRRORS,
     boxed_probabilities,
     evaluating,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
 
-from covnet.segmentation.grading import midline
+from covnet.segmentation.measuring.grading import midline
 
 _DOME = 0.04  # of the lungs' height: about a centimetre
 _MIN_AERATED = 0.05  # of a lung

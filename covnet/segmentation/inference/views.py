@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from covnet.segmentation.air import aerated, interior
+from covnet.segmentation.inference.air import aerated, interior
 from covnet.segmentation.unet import UNet
 
 VIEWS = ("chest", "reformat", "window", "other")

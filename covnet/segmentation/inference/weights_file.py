@@ -7,12 +7,21 @@ import torch
 from torch import nn
 
 from covnet.imaging import Canvas
-from covnet.segmentation.masker import Masker
+from covnet.segmentation.inference.masker import Masker
+from covnet.segmentation.inference.views import view_classifier
 from covnet.segmentation.unet import UNet, UNetSpec
-from covnet.segmentation.views import view_classifier
 from covnet.storage.atomic import atomic_path
 
-BUILTIN_WEIGHTS = Path(__file__).with_name("builtin.ckpt")
+BUILTIN_VERSION = 1
+"""The version of the built-in weights that new models and `covnet segment builtin` use."""
+
+
+def builtin_weights(version: int) -> Path:
+    """Return the file of one version. Earlier versions choose the slices of stored models."""
+    return Path(__file__).parents[1] / f"weights/builtin-{version}.ckpt"
+
+
+BUILTIN_WEIGHTS = builtin_weights(BUILTIN_VERSION)
 
 
 @dataclass(frozen=True)

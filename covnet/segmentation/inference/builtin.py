@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from covnet.imaging import Canvas
-from covnet.segmentation.field import Field
-from covnet.segmentation.masker import Masker
-from covnet.segmentation.open_lungs import has_lungs, lung_area, spread
-from covnet.segmentation.polarity import is_inverted
-from covnet.segmentation.views import VIEWS, describe
-from covnet.segmentation.weights import BUILTIN_WEIGHTS, read_weights
+from covnet.segmentation.classical.open_lungs import has_lungs, lung_area
+from covnet.segmentation.inference.field import Field
+from covnet.segmentation.inference.masker import Masker
+from covnet.segmentation.inference.polarity import is_inverted
+from covnet.segmentation.inference.views import VIEWS, describe
+from covnet.segmentation.inference.weights_file import BUILTIN_WEIGHTS, read_weights
+from covnet.segmentation.probes import spread
 
 _BATCH = 8
 _PROBED_SLICES = 16

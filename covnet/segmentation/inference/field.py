@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from covnet.imaging import resize
-from covnet.segmentation.air import tissue_level
-from covnet.segmentation.inference import Box
-from covnet.segmentation.open_lungs import spread
+from covnet.segmentation.inference.air import tissue_level
+from covnet.segmentation.inference.one_box import Box
+from covnet.segmentation.probes import spread
 
 _SIDE = 128
 _PROBES = 8

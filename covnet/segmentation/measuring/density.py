@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from covnet.imaging.window import AIR
-from covnet.segmentation.grading import midline
+from covnet.segmentation.measuring.grading import midline
 
 _EMPHYSEMA_BELOW, _CONSOLIDATION_FROM = -950, -300
 _HU = np.arange(AIR, 3072)

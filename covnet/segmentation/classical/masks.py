@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from covnet.segmentation.clustering import cluster_centres, grey_levels, histogram
-from covnet.segmentation.morphology import SIDE, Mask, lungs_among, surrounding_air
+from covnet.segmentation.classical.clustering import cluster_centres, grey_levels, histogram
+from covnet.segmentation.classical.morphology import SIDE, Mask, lungs_among, surrounding_air
 
 GreyImage = NDArray[np.uint8]
 

@@ -8,7 +8,7 @@ Slices here are densities: 0 is air and 1 is soft tissue. Masks are lungs, then 
 import torch
 from torch import Tensor
 
-from covnet.segmentation.random_fields import chance, random_blur, smooth_noise, uniform
+from covnet.segmentation.training.random_fields import chance, random_blur, smooth_noise, uniform
 
 _OPEN_SHARE = 0.25  # of the lungs' frame
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from covnet.segmentation import painting
-from covnet.segmentation.framing import lung_frames
-from covnet.segmentation.random_fields import chance, random_blur, smooth_noise, uniform
+from covnet.segmentation.inference.framing import lung_frames
+from covnet.segmentation.training import painting
+from covnet.segmentation.training.random_fields import chance, random_blur, smooth_noise, uniform
 
 # Lungs whose frame covers this much of a slice were cropped out of their body.
 _CROPPED = 0.8
@@ -70,6 +70,14 @@ class MaskAugmentation(nn.Module):
         self.window = window
         self.noise = noise
         self.blur = blur
+
+    @classmethod
+    def framing_only(cls) -> "MaskAugmentation":
+        """Return the least that `Masker` needs: zoom, stretch and flip, with a body around a crop.
+
+        `Masker` first looks for the lungs in a whole slice, so its U-Net must have seen some.
+        """
+        return cls(turn=0, degrees=0, warp=0, dome=0, paint=0, window=0, noise=0, blur=0)
 
     @torch.no_grad()
     def forward(self, slices: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:

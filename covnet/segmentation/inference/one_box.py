@@ -9,8 +9,8 @@ from scipy import ndimage
 from torch import Tensor, nn
 
 from covnet.imaging import Canvas
-from covnet.segmentation.classical import fuzzy_lungs, outside_air
-from covnet.segmentation.open_lungs import spread
+from covnet.segmentation.classical.masks import fuzzy_lungs, outside_air
+from covnet.segmentation.probes import spread
 from covnet.segmentation.unet import UNet
 from covnet.tf32 import without_tf32
 

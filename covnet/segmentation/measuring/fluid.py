@@ -9,7 +9,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from covnet.imaging import resize
-from covnet.segmentation.air import aerated
+from covnet.segmentation.inference.air import aerated
 
 _SIDE = 128
 _WATER_HU = (-25, 25)

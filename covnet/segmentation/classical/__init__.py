@@ -1,0 +1,1 @@
+"""Lung masks and open-lung slices from grey levels alone, as the papers find them."""

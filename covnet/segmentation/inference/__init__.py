@@ -1,0 +1,1 @@
+"""Applying a trained U-Net to scans, and the built-in weights."""

@@ -1,0 +1,1 @@
+"""What training a U-Net needs: augmentation, with painted disease, and the loss."""
