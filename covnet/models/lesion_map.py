@@ -20,6 +20,9 @@ class LesionMap(nn.Module):
     No feature changes when a slice is mirrored from left to right.
     """
 
+    input_masks = ("lungs", "suspicion")
+    """The masks that it takes in place of the slice, in the order of `forward`."""
+
     names = (
         *(f"peak_{rank}" for rank in _RANKS),
         *("amount", "amount_worse_side", "amount_better_side", "amount_rim", "amount_core"),

@@ -94,5 +94,5 @@ def test_framing_alone_keeps_the_grey_levels_of_lungs_and_lesions(phantom):
     masks = torch.stack([phantom.lungs, phantom.lesions], 1).float()
     slices, moved = MaskAugmentation.framing_only()(phantom.slices, masks)
     for before, after in zip(masks.unbind(1), moved.unbind(1), strict=True):
-        expected = phantom.slices[:, 0][before > 0.99].median()
-        assert slices[:, 0][after > 0.99].median() == pytest.approx(expected, abs=0.02)
+        expected = float(phantom.slices[:, 0][before > 0.99].median())
+        assert float(slices[:, 0][after > 0.99].median()) == pytest.approx(expected, abs=0.02)
