@@ -4,7 +4,7 @@ from covnet.imaging.canvas import Canvas
 from covnet.imaging.finding import find_scans
 from covnet.imaging.names import free_name, is_litter, natural_key
 from covnet.imaging.options import ReadOptions
-from covnet.imaging.reading import read_mask, read_scan, read_thinned
+from covnet.imaging.reading import read_hounsfield, read_mask, read_scan, read_thinned
 from covnet.imaging.refusal import MaskError, UnreadableError
 from covnet.imaging.resizing import resize
 from covnet.imaging.scan import Scan
@@ -27,6 +27,7 @@ __all__ = [
     "is_litter",
     "lung_window",
     "natural_key",
+    "read_hounsfield",
     "read_mask",
     "read_scan",
     "read_thinned",

@@ -1,33 +1,48 @@
-"""A zip archive of one scan, which is unpacked only while it is looked at."""
+"""A zip archive of one scan, which is unpacked only while it is searched or read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import IO
 from zipfile import ZipFile
 
-from covnet.imaging.refusal import MAX_VOXELS, UnreadableError
-from covnet.imaging.volumes.checks import parsing
+from covnet.imaging.refusal import MAX_VOXELS, UnreadableError, parsing
 
+UNPACK = "Unpack it, or move it away."
 _MAX_BYTES, _MAX_FILES = 4 * MAX_VOXELS, 20_000
-_UNPACK = "Unpack it, or move it away."
+_ZIP = "a zip archive without a password"
 
 
 @contextmanager
-def unpacked(path: Path) -> Iterator[Path]:
-    """Yield a scratch folder with the archive's files. Refusals of those name the archive."""
+def unpacked(path: Path, members: Sequence[str] = ()) -> Iterator[tuple[Path, dict[Path, str]]]:
+    """Unpack an archive into a temporary folder. A refusal of a file there names the archive.
+
+    Args:
+        path: The archive.
+        members: The names of the files to unpack. By default, all are unpacked.
+
+    Yields:
+        The folder, and each unpacked file with its name in the archive.
+    """
     with TemporaryDirectory(prefix="covnet-") as scratch:
-        with parsing(path, "a zip archive without a password"), ZipFile(path) as archive:
-            # zipfile reads no more than these sizes, keeps names inside the folder, and makes no
-            # links.
-            members = archive.infolist()
-            if len(members) > _MAX_FILES or sum(one.file_size for one in members) > _MAX_BYTES:
+        with parsing(path, _ZIP), ZipFile(path) as archive:
+            # zipfile reads no more than the stated sizes, keeps all names inside the folder, and
+            # makes no links.
+            entries = archive.infolist()
+            if len(entries) > _MAX_FILES or sum(entry.file_size for entry in entries) > _MAX_BYTES:
                 limit = f"{_MAX_FILES:,} files or {_MAX_BYTES / 1e9:.1f} GB"
-                raise UnreadableError(path, f"It is an archive of more than {limit}. {_UNPACK}")
-            if any(one.filename.lower().endswith(".zip") for one in members):
-                raise UnreadableError(path, f"It is an archive of archives. {_UNPACK}")
-            archive.extractall(scratch)
+                raise UnreadableError(path, f"It is an archive of more than {limit}. {UNPACK}")
+            names = members or archive.namelist()
+            files = {Path(archive.extract(name, scratch)): name for name in names}
         try:
-            yield Path(scratch)
+            yield Path(scratch), files
         except UnreadableError as error:
             raise type(error)(path, error.reason.replace(scratch, str(path))) from None
+
+
+@contextmanager
+def opened_member(path: Path, member: str) -> Iterator[IO[bytes]]:
+    """Open one file of an archive without unpacking it."""
+    with parsing(path, _ZIP), ZipFile(path) as archive, archive.open(member) as file:
+        yield file

@@ -1,12 +1,13 @@
 """What a file is, by its name or else by its first bytes."""
 
 from pathlib import Path
+from typing import Literal
 
 from covnet.imaging.images import has_pages
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.source import Kind
 
-_IMAGES = (
+IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif"),
     *(".pgm", ".ppm", ".jp2"),
 )
@@ -34,8 +35,21 @@ _IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")
 _BARE_DICOM = (b"\x02\0", b"\x08\0")
 
 
-def kind_of(path: Path) -> Kind | None:
-    """The format of a file, or None if it is plainly no scan.
+def is_disc_index(path: Path) -> bool:
+    """Say whether a file is a disc's `DICOMDIR`, under any name that copying a disc gives it."""
+    return path.name.upper().removesuffix(";1").rstrip(".") == "DICOMDIR" and path.is_file()
+
+
+def is_dicom(path: Path) -> bool:
+    """Say whether a file is certainly DICOM: it has a DICOM suffix, or the standard's prefix."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.name.lower().endswith(_DICOM) or file.read(132)[128:] == b"DICM"
+
+
+def kind_of(path: Path) -> Kind | Literal["zip"] | None:
+    """The format of a file, or None if it is certainly not a scan.
 
     Raises:
         UnreadableError: If it may hold slices that cannot be read.
@@ -45,7 +59,7 @@ def kind_of(path: Path) -> Kind | None:
         raise UnreadableError(path, "There is no such file or folder. Check the path or link.")
     if name.endswith((".tif", ".tiff")) and has_pages(path):
         return "tiff"
-    if name.endswith(_IMAGES):
+    if name.endswith(IMAGE_SUFFIXES):
         return "image"
     for kind, suffixes in _VOLUMES.items():
         if name.endswith(suffixes):
@@ -72,7 +86,7 @@ def kind_of(path: Path) -> Kind | None:
             return "dicom"
         if head.startswith(_IMAGE_MAGIC):
             return "image"
-        # Nothing but zeros is what a DICOM file looks like when it is cut within its preamble.
+        # A DICOM file that is truncated within its preamble holds only zeros.
         if head.startswith(_BARE_DICOM) or (len(head) < 132 and not any(head[:128])):
             return "dicom"
         if all(byte >= 32 or byte in b"\t\r\n" for byte in head):

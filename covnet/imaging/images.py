@@ -14,7 +14,7 @@ from torch import Tensor
 
 from covnet.imaging.options import ReadOptions
 from covnet.imaging.refusal import MAX_PIXELS, UnreadableError, check_size
-from covnet.imaging.scan import Scan, windowed
+from covnet.imaging.scan import Scan, scan_of
 from covnet.imaging.units import Units, image_units_
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
@@ -62,7 +62,7 @@ def has_pages(path: Path) -> bool:
     return False
 
 
-def read_image(path: Path, options: ReadOptions) -> Scan:
+def read_image(path: Path, options: ReadOptions, *, exact: bool = False) -> Scan:
     """Read an image of any mode and depth as one grey slice."""
     with _decoded(path) as (image, grid):
         deep = image.mode.startswith(_DEEP_MODES)
@@ -70,8 +70,7 @@ def read_image(path: Path, options: ReadOptions) -> Scan:
     if not deep:
         values /= 255
     units = image_units_(values, path) if deep else Units(hu=False)
-    slices, hu, notes = windowed(values, units, options)
-    return Scan("image", slices, hu, None, grid, notes=notes)
+    return scan_of("image", values, units, grid, options, exact=exact)
 
 
 def read_image_mask(path: Path) -> Tensor:

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from covnet.imaging.finding import Search, archived_scan, find_scan
-from covnet.imaging.images import read_image, read_image_mask
+from covnet.imaging.finding import Search, find_scan
+from covnet.imaging.images import image_format, read_image, read_image_mask
 from covnet.imaging.options import ReadOptions
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.scan import Scan
@@ -28,35 +28,68 @@ def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Sc
         UnreadableError: If it gives no whole axial scan. The message names the cause and the
             remedy. For a volume of labels it is a `MaskError`.
     """
+    return _read(path, options, exact=False)
+
+
+def read_hounsfield(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Scan:
+    """Read a scan for measuring: its `hu` are float32, and neither rounded nor clipped.
+
+    The scan can show any part of the body, or be a small crop. The arguments are those of
+    `read_scan`.
+
+    Raises:
+        UnreadableError: As `read_scan` does, and if the scan holds grey levels or scaled values.
+    """
+    scan = _read(path, options, exact=True)
+    if scan.hu is None or scan.hu_estimated:
+        raise UnreadableError(
+            path.path if isinstance(path, Source) else Path(path),
+            "It holds grey levels or scaled values, and not Hounsfield units. Give the DICOM "
+            "series, or a volume that was converted from it without a window.",
+        )
+    return scan
+
+
+def _read(path: str | Path | Source, options: ReadOptions, *, exact: bool) -> Scan:
     # Parsing DICOM headers takes as long as decoding the pixels, so it is not done twice.
     search = Search()
     source = path if isinstance(path, Source) else find_scan(Path(path), search)
-    if source.kind == "zip":
-        from covnet.imaging.archives import unpacked
-
-        with unpacked(source.path) as folder:
-            return read_scan(archived_scan(folder), options)
+    if source.members:
+        with source.unpacked() as unpacked:
+            return _read(unpacked, options, exact=exact)
     if source.kind == "image":
-        return read_image(source.path, options)
+        return read_image(source.path, options, exact=exact)
     if source.kind == "dicom":
         from covnet.imaging.dicom.pixels import read_series
 
-        return read_series(source, options, search.parsed)
+        return read_series(source, options, search.parsed, exact=exact)
     from covnet.imaging.volumes.voxels import read_volume
 
-    return read_volume(source, options)
+    return read_volume(source, options, exact=exact)
 
 
 def read_thinned(source: Source, options: ReadOptions, step: float) -> tuple[Scan, range]:
     """Read a slice every `step` millimetres. Return them, and their places in the whole scan."""
+    if source.members:
+        with source.unpacked() as unpacked:
+            return read_thinned(unpacked, options, step)
     if source.kind == "dicom" and step:
         from covnet.imaging.dicom.pixels import read_some_files
 
-        if found := read_some_files(source, options, step):
-            return found
+        if slices_and_positions := read_some_files(source, options, step):
+            return slices_and_positions
     scan = read_scan(source, options)
     positions = positions_in(scan, step)
     return thinned(scan, positions), positions
+
+
+def storage_format(source: Source) -> str:
+    """Name how a scan is stored, such as `PNG RGBA .png`. An archive around it does not count."""
+    if source.kind == "dicom":
+        return source.kind
+    with source.unpacked() as unpacked:
+        kind = image_format(unpacked.path) if source.kind == "image" else source.kind
+        return f"{kind} {unpacked.path.suffix.lower()}"
 
 
 def read_mask(path: str | Path, like: Scan | None = None) -> Tensor:
@@ -73,7 +106,7 @@ def read_mask(path: str | Path, like: Scan | None = None) -> Tensor:
         UnreadableError: If the mask cannot be read, or does not lie on the scan's grid.
     """
     source = find_scan(Path(path), Search())
-    if source.kind in ("dicom", "zip"):
+    if source.kind == "dicom" or source.members:
         raise UnreadableError(
             source.path, "DICOM masks and archives are not supported. Convert it to NIfTI."
         )

@@ -1,8 +1,10 @@
 """Why a file cannot be read, and the sizes past which none is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from covnet.errors import CovnetError
+from covnet.errors import CovnetError, is_out_of_memory
 
 MAX_PIXELS = 8192 * 8192
 MAX_VOXELS = 2048 * 512 * 512
@@ -23,6 +25,19 @@ class UnreadableError(CovnetError):
 
 class MaskError(UnreadableError):
     """A volume of labels that was given where a CT volume is needed."""
+
+
+@contextmanager
+def parsing(path: Path, name: str) -> Iterator[None]:
+    """Turn whatever a parser raises into a refusal that does not quote the header."""
+    try:
+        yield
+    # A damaged header can surface as any built-in error.
+    except Exception as error:
+        if isinstance(error, CovnetError) or is_out_of_memory(error):
+            raise
+        cause = getattr(error, "strerror", None) or f"It is truncated, damaged or not {name}"
+        raise UnreadableError(path, f"{cause}. Copy or export it again.") from None
 
 
 def check_size(path: Path, slices: int, height: int, width: int) -> None:

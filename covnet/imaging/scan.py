@@ -13,7 +13,7 @@ from covnet.errors import CovnetError
 from covnet.imaging.options import ReadOptions
 from covnet.imaging.source import Kind
 from covnet.imaging.units import Units
-from covnet.imaging.window import LUNG_WINDOW, window_hu_
+from covnet.imaging.window import LUNG_WINDOW, window_, window_hu_
 from covnet.storage.atomic import atomic_path
 
 
@@ -36,12 +36,19 @@ class Scan:
         kind: The format that it was read from.
         slices: (N, 1, H, W) float32 in [0, 1], in the window of the `ReadOptions`.
         hu: The same voxels as int16 Hounsfield units; None if the source was already windowed.
+            From `read_hounsfield` they are float32.
         spacing: Millimetres between slices, rows and columns; None if the source does not say.
             Between uneven slices it is the mean.
         grid: The input's own layout.
         voxel_volumes: (N,) float64, the mm³ that one voxel of each slice stands for, from the
             slices' true positions; None where `spacing` is.
         notes: Short sentences on what the reader decided or noticed.
+        in_hu: Whether `slices` were windowed from HU. It stays True if `hu` is dropped.
+        hu_estimated: Whether the values were scaled, so that their HU are estimates from the peaks
+            of air and soft tissue.
+        sharp_kernel: The name of a DICOM series' lung or bone kernel, such as `B70F`, or `unnamed`
+            for a series that was chosen for its sharper pixels. It is empty for other kernels.
+        kev: The energy of a virtual monoenergetic image whose HU differ from conventional ones.
     """
 
     kind: Kind
@@ -51,6 +58,10 @@ class Scan:
     grid: Grid = field(repr=False)
     voxel_volumes: Tensor | None = field(default=None, repr=False)
     notes: tuple[str, ...] = ()
+    in_hu: bool = False
+    hu_estimated: bool = False
+    sharp_kernel: str = ""
+    kev: float | None = None
 
     def write_mask(self, mask: Tensor | NDArray[np.bool_], stem: Path) -> Path:
         """Write a mask atomically on the input's own grid, with none of its header's text.
@@ -75,13 +86,33 @@ class Scan:
         return path
 
 
-def windowed(
-    values: NDArray[np.float32], units: Units, options: ReadOptions
-) -> tuple[Tensor, Tensor | None, tuple[str, ...]]:
-    """Turn (N, H, W) values in place into a scan's `slices`; also return its `hu` and `notes`."""
-    slices = torch.from_numpy(values)[:, None]
-    if units.hu:
-        return slices, window_hu_(slices, options.window), units.notes
-    if options.window == LUNG_WINDOW:
-        return slices, None, units.notes
-    return slices, None, (*units.notes, "It holds grey levels, so it keeps its own window.")
+def scan_of(
+    kind: Kind,
+    values: NDArray[np.float32],
+    units: Units,
+    grid: Grid,
+    options: ReadOptions,
+    *,
+    exact: bool = False,
+) -> Scan:
+    """Return (N, H, W) values as a scan without a spacing. They are windowed in place.
+
+    Args:
+        kind: Their format.
+        values: HU or grey levels.
+        units: Which of the two they are.
+        grid: The input's own layout.
+        options: The window.
+        exact: Keep the HU as float32, neither rounded nor clipped.
+    """
+    slices, hu, notes = torch.from_numpy(values)[:, None], None, units.notes
+    if units.hu and exact:
+        hu = torch.from_numpy(values.copy())[:, None]
+        window_(slices.round_(), options.window)
+    elif units.hu:
+        hu = window_hu_(slices, options.window)
+    elif options.window != LUNG_WINDOW:
+        notes += ("It holds grey levels, so it keeps its own window.",)
+    return Scan(
+        kind, slices, hu, None, grid, notes=notes, in_hu=units.hu, hu_estimated=units.estimated
+    )

@@ -72,7 +72,7 @@ def beside_a_table(items: Sequence[Item], root: Path, levels: bool | str) -> lis
 
 def _folders(item: Item, top: Path) -> tuple[str, ...]:
     """Return the names of the folders between `top` and an item's files."""
-    folder = item.source.files[0].parent
+    folder = item.source.folder
     return folder.relative_to(top).parts if folder.is_relative_to(top) else ()
 
 
@@ -147,7 +147,7 @@ def _check_not_sites(contents: dict[Path, list[Item]]) -> None:
         folder: {
             identifier(names[0])
             for item in items
-            if (names := item.source.path.relative_to(folder).parts)
+            if (names := item.source.place.relative_to(folder).parts)
             and (len(names) > 1 or item.source.kind != "image")
         }
         for folder, items in contents.items()

@@ -1,7 +1,7 @@
 """The series rule: which series of a study shows the lungs best."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,11 +20,10 @@ Series = list[Header]
 _PROBES = 16
 _PROBE_SIDE = 128
 _LUNG_HU = (-980, -400)
-# The share of the best series' measure that another must reach to stay in the choice.
-_ENOUGH = {"widest": 0.5, "volume": 0.7}
-_ENOUGH_GRAIN = 0.5
+# The shares of the best series' measures that another series must reach to remain a candidate.
+_MIN_WIDEST_SHARE, _MIN_VOLUME_SHARE, _MIN_GRAIN_SHARE = 0.5, 0.7, 0.5
 # The sharp kernels of GE and in plain words, of Siemens, of Canon and of Philips.
-_LUNG_KERNEL = re.compile(r"LUNG|\b[BIHU][A-Z]?[5-9]\d|\bFC[58]\d|^(Y[A-D]|L)$")
+_LUNG_KERNEL = re.compile(r"LUNG|\b[BIHU][A-Z]?[5-9]\d[A-Z]?|\bFC[58]\d|^(Y[A-D]|L)$")
 _BONE_KERNEL = re.compile(r"BONE|SHARP|EDGE|\bFC3\d|^[DE]$")
 
 
@@ -32,8 +31,8 @@ class _Probe(NamedTuple):
     """What a few slices tell about a series.
 
     Attributes:
-        widest: The most mm² of lung in one slice.
-        volume: The mm³ of lung.
+        widest: The largest area of lung in one slice, in mm².
+        volume: The volume of lung, in mm³.
         grain: The mean difference between neighbouring pixels, which a sharp kernel raises.
     """
 
@@ -42,27 +41,61 @@ class _Probe(NamedTuple):
     grain: float
 
 
-def best_series(candidates: Sequence[Series]) -> Series:
-    """Choose among the axial CT series of one study. Only a few slices of each are decoded."""
+_Probed = tuple[Series, _Probe | None]
+
+
+def best_series(candidates: Sequence[Series]) -> tuple[Series, str]:
+    """Choose among the axial CT series of one study. Only a few slices of each are decoded.
+
+    Returns:
+        The series, and its `Scan.sharp_kernel`.
+    """
     if len(candidates) == 1:
-        return candidates[0]
-    left = [(series, _probe(series)) for series in candidates]
-    named = any(series[0].kernel for series in candidates)
-    for measure, share in (_ENOUGH if named else _ENOUGH | {"grain": _ENOUGH_GRAIN}).items():
-        enough = share * max((getattr(probe, measure) for _, probe in left if probe), default=0)
-        # A series that cannot be decoded stays in, so that no lesser one silently stands in.
-        left = [
-            (one, probe) for one, probe in left if not probe or getattr(probe, measure) >= enough
-        ]
-    return max((series for series, _ in left), key=_merit)
+        return candidates[0], _sharp_kernel(candidates[0])
+    remaining = [(series, _probe(series)) for series in candidates]
+    remaining = _near_best(remaining, lambda probe: probe.widest, _MIN_WIDEST_SHARE)
+    remaining = _near_best(remaining, lambda probe: probe.volume, _MIN_VOLUME_SHARE)
+    # This comes before the sharpness, because images at a low energy are noisy and so look sharp.
+    best_values = max(_quality_of_values(series) for series, _ in remaining)
+    remaining = [pair for pair in remaining if _quality_of_values(pair[0]) == best_values]
+    sharpest = remaining
+    if not any(series[0].kernel for series in candidates):
+        sharpest = _near_best(remaining, lambda probe: probe.grain, _MIN_GRAIN_SHARE)
+    best = max((series for series, _ in sharpest), key=_merit)
+    return best, "unnamed" if len(sharpest) < len(remaining) else _sharp_kernel(best)
+
+
+def _near_best(
+    probed: list[_Probed], measure: Callable[[_Probe], float], share: float
+) -> list[_Probed]:
+    """Keep the series whose measure reaches a share of the highest.
+
+    A series that cannot be decoded is kept too, so that a worse one never silently replaces it.
+    """
+    enough = share * max((measure(probe) for _, probe in probed if probe), default=0)
+    return [(series, probe) for series, probe in probed if not probe or measure(probe) >= enough]
+
+
+def _quality_of_values(series: Series) -> tuple[float, ...]:
+    """Return a key that is highest for 16-bit, conventional HU."""
+    first = series[0]
+    deviation = min(header.spectrum.deviation for header in series)
+    return first.encoding.layout["bits_allocated"] > 8, first.unit in ("", "HU"), -deviation
 
 
 def _merit(series: Series) -> tuple[int, ...]:
     first = series[0]
-    in_hu = first.encoding.layout["bits_allocated"] > 8, first.unit in ("", "HU")
     sharp = 2 if _LUNG_KERNEL.search(first.kernel) else bool(_BONE_KERNEL.search(first.kernel))
     slices = len({header.place for header in series})
-    return *in_hu, sharp, first.chest, slices, first.original, -first.series_number
+    usual_voltage = first.spectrum.has_usual_voltage
+    return sharp, first.chest, slices, usual_voltage, first.original, -first.series_number
+
+
+def _sharp_kernel(series: Series) -> str:
+    """Return the part of a kernel's name that shows it to be sharp. Other text is never copied."""
+    kernel = series[0].kernel
+    match = _LUNG_KERNEL.search(kernel) or _BONE_KERNEL.search(kernel)
+    return match[0] if match else ""
 
 
 def _probe(series: Series) -> _Probe | None:

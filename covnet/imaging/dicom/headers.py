@@ -16,6 +16,7 @@ from pydicom.dataset import Dataset
 
 from covnet.imaging.dicom.patients import Identity, identity_of
 from covnet.imaging.dicom.privacy import DAMAGED, unquoted
+from covnet.imaging.dicom.spectra import Spectrum, spectrum_of
 from covnet.imaging.dicom.tags import code, number, numbers, text
 from covnet.imaging.refusal import UnreadableError, check_size
 
@@ -37,8 +38,9 @@ _MODALITIES = {
 _LOCALISERS = {"LOCALIZER", "SCOUT", "TOPOGRAM"}
 _PROJECTIONS = {"MIP", "MINIP", "MIN IP", "MAX_IP", "MIN_IP", "VRT"}
 # Spectral CT's maps, by PS3.3 C.8.2.1.1.1 and C.11.1.1.2, and by the units that vendors write.
+# A virtual non-contrast image (MAT_REMOVED) is in HU, so it is not among them.
 _MAPS = {
-    *("MAT_SPECIFIC", "MAT_FRACTIONAL", "MAT_MODIFIED", "MAT_REMOVED", "MAT_VALUE_BASED"),
+    *("MAT_SPECIFIC", "MAT_FRACTIONAL", "MAT_MODIFIED", "MAT_VALUE_BASED"),
     *("EFF_ATOMIC_NUM", "ELECTRON_DENSITY", "IODINE"),
 }
 _OTHER_UNITS = re.compile(r"MG|UG|G/|ML|CM|PCT|%|IOD|Z_?EFF|HU_?MOD|^(ED|EDW|OD)$")
@@ -48,7 +50,8 @@ _FUNCTIONAL_GROUPS = (
     *("PlanePositionSequence", "PlaneOrientationSequence", "PixelMeasuresSequence"),
     *("PixelValueTransformationSequence", "FrameContentSequence", "CTImageFrameTypeSequence"),
     *("CTReconstructionSequence", "CardiacSynchronizationSequence"),
-    "RespiratorySynchronizationSequence",
+    *("RespiratorySynchronizationSequence", "CTXRayDetailsSequence"),
+    "MultienergyCTCharacteristicsSequence",
 )
 _PASSES = (
     *("TemporalPositionIndex", "FrameAcquisitionNumber", "TemporalPositionIdentifier"),
@@ -100,11 +103,12 @@ class Encoding:
 
 @dataclass(frozen=True, repr=False)
 class Header:
-    """The little that is kept about one slice.
+    """The parts of a DICOM header that are kept for one slice.
 
     Attributes:
         frame: Its index within its file.
         acquisition: What is equal for the slices of one pass of the scanner.
+        spectrum: The X-ray energies that its HU stand for.
         intercept: None if the header does not say how to get HU.
         unit: The `RescaleType`.
         unfit: What the image is, if it is not an axial CT slice.
@@ -123,6 +127,7 @@ class Header:
     chest: bool
     original: bool
     kernel: str
+    spectrum: Spectrum
     shape: tuple[int, int]
     thickness: float
     plane: Plane
@@ -169,14 +174,14 @@ def read_headers(path: Path) -> list[Header]:
 
 def _frames(data: Dataset, count: int) -> Iterator[Dataset]:
     """Each frame's tags, as a file of that one slice would have them."""
-    own = data.get("PerFrameFunctionalGroupsSequence")
+    per_frame = data.get("PerFrameFunctionalGroupsSequence")
     shared = data.get("SharedFunctionalGroupsSequence") or []
-    if _modality(data) != "CT" or not (own or shared or count > 1):
+    if _modality(data) != "CT" or not (per_frame or shared or count > 1):
         yield data
-    elif own and len(own) != count:
+    elif per_frame and len(per_frame) != count:
         raise ValueError("The frames and their groups differ in number")
     else:
-        for groups in own or [Dataset()]:
+        for groups in per_frame or [Dataset()]:
             tags = dict(data.items())
             for group in (*shared, groups):
                 for name in _FUNCTIONAL_GROUPS:
@@ -184,7 +189,7 @@ def _frames(data: Dataset, count: int) -> Iterator[Dataset]:
                         tags.update(item.items())
             frame = Dataset(tags)
             frame.file_meta = data.file_meta
-            if count > 1 and not own:
+            if count > 1 and not per_frame:
                 frame.pop("ImagePositionPatient", None)
             yield frame
 
@@ -215,6 +220,7 @@ def _header(
         chest=not body_part or any(word in body_part for word in _CHEST),
         original="DERIVED" not in image_type,
         kernel=code(data, "ConvolutionKernel"),
+        spectrum=spectrum_of(data, image_type),
         shape=(encoding.layout["rows"], encoding.layout["columns"]),
         thickness=thickness,
         plane=plane,
@@ -238,12 +244,14 @@ def _plane(data: Dataset) -> Plane:
     origin, cosines, spacing = (numbers(data, keyword) for keyword in keywords)
     if (len(origin), len(cosines), len(spacing)) != (3, 6, 2):
         return _NOWHERE
-    # PixelSpacing lists the step between rows first; the cosines, the way along a row first.
-    a, b = tuple(x * spacing[1] for x in cosines[:3]), tuple(x * spacing[0] for x in cosines[3:])
-    cross = [a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)]
+    # PixelSpacing starts with the step between rows. The cosines start with the direction of a row.
+    across = tuple(x * spacing[1] for x in cosines[:3])
+    down = tuple(x * spacing[0] for x in cosines[3:])
+    cross = [across[i - 2] * down[i - 1] - across[i - 1] * down[i - 2] for i in range(3)]
     if not (area := math.hypot(*cross)):
         return _NOWHERE
-    return Plane(origin, (a, b), tuple(x / math.copysign(area, -cross[2]) for x in cross), area)
+    towards_feet = tuple(x / math.copysign(area, -cross[2]) for x in cross)
+    return Plane(origin, (across, down), towards_feet, area)
 
 
 def _unfit(
@@ -269,7 +277,7 @@ def _unfit(
 
 
 def _encoding(data: Dataset, file: BinaryIO) -> Encoding:
-    """Describe the pixels, which `file` stands just before."""
+    """Describe how the pixels are stored. The position of `file` is just before them."""
     # DICOM's default, for a file that lacks the preamble and does not say.
     syntax = uid.UID(data.file_meta.get("TransferSyntaxUID") or uid.ImplicitVRLittleEndian)
     groups = data.get("PerFrameFunctionalGroupsSequence") or []
@@ -309,6 +317,6 @@ def _start_of_pixels(file: BinaryIO, syntax: uid.UID, layout: dict[str, Any]) ->
     [stated] = struct.unpack(f"{order}I", length)
     sizes = ("number_of_frames", "rows", "columns", "bits_allocated")
     needed = math.prod(layout[size] for size in sizes) // 8
-    # Room for a whole further slice means that the header's sizes are not those of the pixels.
+    # If there are bytes for a whole further slice, the header states the wrong sizes.
     too_long = layout["samples_per_pixel"] == 1 and stated > 2 * needed - 1 > 1
     return start if needed <= stated <= end - start and not too_long else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,20 +16,22 @@ from covnet.imaging.dicom.repeats import without_repeats
 from covnet.imaging.dicom.stack import Stack, stack_slices
 from covnet.imaging.options import ReadOptions
 from covnet.imaging.refusal import UnreadableError
-from covnet.imaging.scan import Scan, windowed
+from covnet.imaging.scan import Scan, scan_of
 from covnet.imaging.source import Source
 from covnet.imaging.thinning import spaced
 from covnet.imaging.units import Units, check_hu_, volume_units_
 from covnet.imaging.volumes.grid import VolumeGrid
 
 
-def read_series(source: Source, options: ReadOptions, parsed: Parsed) -> Scan:
-    """Read a whole series."""
+def read_series(
+    source: Source, options: ReadOptions, parsed: Parsed, *, exact: bool = False
+) -> Scan:
+    """Read a whole series. See `read_hounsfield` for `exact`."""
     headers = [header for file in source.files for header in _slices_in(file, parsed)]
     # The search has left out repeated files, but it cannot leave out a part of a file.
     if len(headers) > len(source.files):
         headers = without_repeats(headers, source.path)
-    return _decode(stack_slices(headers, source.path), source, options)
+    return _decode(stack_slices(headers, source.path), source, options, exact=exact)
 
 
 def read_some_files(source: Source, options: ReadOptions, step: float) -> tuple[Scan, range] | None:
@@ -39,7 +42,7 @@ def read_some_files(source: Source, options: ReadOptions, step: float) -> tuple[
     length = math.dist(first[0].plane.origin, last[0].plane.origin)
     positions = spaced(len(source.files), length / (len(source.files) - 1), step)
     headers = [_slices_in(source.files[at], {})[0] for at in positions]
-    # The search has judged the gaps of the whole series.
+    # The search has already checked the whole series for gaps.
     return _decode(stack_slices(headers, source.path, gaps=False), source, options), positions
 
 
@@ -50,16 +53,26 @@ def _slices_in(file: Path, parsed: Parsed) -> list[Header]:
     return frames
 
 
-def _decode(stack: Stack, source: Source, options: ReadOptions) -> Scan:
+def _decode(stack: Stack, source: Source, options: ReadOptions, *, exact: bool = False) -> Scan:
     """Decode a slice at a time, straight into its final place."""
     headers = stack.slices
     rows, columns = headers[0].shape
     grid = VolumeGrid.at((columns, rows, len(headers)), stack.affine)
     values = np.empty(grid.shape, np.float32)
     decode_into(grid.as_stored(values).T[:: stack.direction], stack.slices)
-    slices, hu, notes = windowed(values, series_units_(values, headers, source.path), options)
-    volumes = torch.from_numpy(stack.voxel_volumes)
-    return Scan("dicom", slices, hu, grid.spacing, grid, volumes, source.notes + notes)
+    units = series_units_(values, headers, source.path)
+    scan, spectrum = (
+        scan_of("dicom", values, units, grid, options, exact=exact),
+        headers[0].spectrum,
+    )
+    return replace(
+        scan,
+        spacing=grid.spacing,
+        voxel_volumes=torch.from_numpy(stack.voxel_volumes),
+        notes=source.notes + spectrum.notes + scan.notes,
+        sharp_kernel=source.sharp_kernel,
+        kev=spectrum.unconventional_kev,
+    )
 
 
 def series_units_(values: NDArray[np.float32], headers: Sequence[Header], path: Path) -> Units:

@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 
 from covnet.imaging.dicom.frames import decode
 from covnet.imaging.dicom.headers import Header
+from covnet.imaging.dicom.joining import groups
 from covnet.imaging.dicom.stack import COINCIDENT, is_even
 from covnet.imaging.refusal import UnreadableError
 
 _MAX_REACH = 5.0  # mm
+# A spectrum is considered if it has this share of the slices of the most complete one.
+_MIN_SPECTRUM_SHARE = 0.7
 
 
 def without_repeats(headers: Sequence[Header], path: Path) -> list[Header]:
@@ -22,7 +25,7 @@ def without_repeats(headers: Sequence[Header], path: Path) -> list[Header]:
         UnreadableError: If nothing tells which of two images at one position belongs.
     """
     unique: dict[tuple[object, ...], Header] = {}
-    for header in headers:
+    for header in _of_one_spectrum(headers):
         unique.setdefault((header.instance or header.path, header.frame, header.place), header)
     if is_even(np.sort([header.plane.depth for header in unique.values()])):
         return list(unique.values())
@@ -30,18 +33,43 @@ def without_repeats(headers: Sequence[Header], path: Path) -> list[Header]:
     acquisitions = defaultdict(list)
     for header in sorted(unique.values(), key=lambda header: header.acquisition):
         acquisitions[header.acquisition].append(header)
-    rest = sorted(acquisitions.values(), key=lambda run: -len({header.place for header in run}))
+    rest = sorted(acquisitions.values(), key=_positions, reverse=True)
     kept: list[Header] = []
     while rest:
         run = _one_per_position(rest.pop(0), path)
         kept += run
         depths = np.array([header.plane.depth for header in run])
         reach = min(np.median(np.diff(depths)) / 2, _MAX_REACH) if len(run) > 1 else 0
-        rest = [
-            left
+        uncovered = (
+            [header for header in other if not _covers(depths, reach, header.plane.depth)]
             for other in rest
-            if (left := [one for one in other if not _covers(depths, reach, one.plane.depth)])
-        ]
+        )
+        rest = list(filter(None, uncovered))
+    return kept
+
+
+def _positions(headers: Sequence[Header]) -> int:
+    return len({header.place for header in headers})
+
+
+def _of_one_spectrum(headers: Sequence[Header]) -> Sequence[Header]:
+    """Of the spectra that show one part of the body, keep the most conventional one.
+
+    Acquisitions that follow one another, such as the chest and the abdomen, may each have their
+    own tube voltage. They are all kept.
+    """
+    spectra = groups(headers, lambda header: header.spectrum)
+    if len(spectra) < 2:
+        return headers
+    enough = _MIN_SPECTRUM_SHARE * max(map(_positions, spectra))
+    spectra.sort(key=lambda run: (_positions(run) < enough, run[0].spectrum.preference))
+    kept: list[Header] = []
+    for run in spectra:
+        depths = [header.plane.depth for header in kept]
+        low, high = min(depths, default=np.inf), max(depths, default=-np.inf)
+        inside = sum(low - COINCIDENT < header.plane.depth < high + COINCIDENT for header in run)
+        if 2 * inside < len(run):
+            kept += run
     return kept
 
 
@@ -51,7 +79,11 @@ def _covers(depths: NDArray[np.float64], reach: float, depth: float) -> bool:
 
 
 def _one_per_position(run: list[Header], path: Path) -> list[Header]:
-    """In order of position. Of different images the first is kept, if the numbers show a pass."""
+    """Return one image for each position, in order of position.
+
+    Of different images at one position, the one with the lowest instance number is kept, provided
+    that those numbers rise or fall steadily, as they do in one pass of the scanner.
+    """
     positions: list[list[Header]] = []
     for header in sorted(run, key=lambda header: header.plane.depth):
         if not positions or header.plane.depth - positions[-1][0].plane.depth >= COINCIDENT:

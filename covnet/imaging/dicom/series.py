@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from covnet import ranks, workers
 from covnet.imaging.dicom.choice import Series, best_series
 from covnet.imaging.dicom.headers import Header, Parsed, read_headers
 from covnet.imaging.dicom.joining import JOINED, groups, join_lone_slices
-from covnet.imaging.dicom.patients import patient_keys
+from covnet.imaging.dicom.patients import Identity
 from covnet.imaging.dicom.privacy import DAMAGED
 from covnet.imaging.dicom.repeats import without_repeats
 from covnet.imaging.dicom.stack import stack_slices
@@ -19,11 +20,16 @@ from covnet.imaging.source import Found, Source
 _FILES_PER_BATCH = 500
 
 
-def add_studies(files: Sequence[Path], found: Found, parsed: Parsed) -> None:
-    """Enter in `found` the main series of each study, and what became of every other file."""
+def add_studies(files: Sequence[Path], found: Found, parsed: Parsed) -> list[Identity]:
+    """Enter the main series of each study in `found`, and the reason for every other file.
+
+    Returns:
+        The identities of all images, which `Found.finish` needs.
+    """
     export = _Export(*_read_all(files, found, parsed))
     for study in groups(export.headers, _study):
         export.add_study(study, found)
+    return export.identities
 
 
 def is_image(file: Path, found: Found, parsed: Parsed) -> bool:
@@ -54,7 +60,7 @@ class SeriesByFile:
             headers.sort(key=lambda header: header.path != file)
             self._found[numbers] = found = Found()
             self._export.add_study(headers, found, by_file=True)
-            found.sort()
+            found.finish(self._export.identities)
         return self._found[numbers]
 
 
@@ -95,7 +101,7 @@ class _Export:
     def __init__(self, headers: list[Header], damaged: list[Path]) -> None:
         self.headers = join_lone_slices(headers)
         self.damaged = {file.parent: file for file in damaged}
-        self.patients = patient_keys(header.identity for header in self.headers)
+        self.identities = list(dict.fromkeys(header.identity for header in self.headers))
         self.studies_in = _per_folder(self.headers, _study)
         self.series_in = _per_folder(self.headers, _series)
 
@@ -108,7 +114,7 @@ class _Export:
             reason = f"There is no axial CT series, only {kinds}. Export the axial chest CT."
             found.failed.append((_name(study, self.studies_in), reason))
             return
-        best = best_series(usable)
+        best, sharp_kernel = best_series(usable)
         # The same series in another folder is a copy that someone wants read, or a part of it.
         chosen = [series for series in usable if _label(series[0]) == _label(best[0])]
         for series in every:
@@ -120,9 +126,9 @@ class _Export:
             found.failed.append((_name(best, self.studies_in), reason))
             return
         for series in chosen:
-            self._add_series(series, found, by_file)
+            self._add_series(series, sharp_kernel, found, by_file)
 
-    def _add_series(self, series: Series, found: Found, by_file: bool) -> None:
+    def _add_series(self, series: Series, sharp_kernel: str, found: Found, by_file: bool) -> None:
         path = series[0].path if by_file else _name(series, self.studies_in)
         try:
             if damaged := self.damaged.get(series[0].path.parent):
@@ -144,9 +150,10 @@ class _Export:
             notes.append("Each slice has its own series UID, so they were joined by position.")
         if len(slices) < len(series):
             notes.append(f"Repeated slices were left out: {len(series) - len(slices)}.")
-        patient = self.patients[series[0].identity]
         path = path if path == files[0].parent else files[0]
-        found.sources.append(Source(path, "dicom", files, patient, (*notes, *stack.notes)))
+        notes += stack.notes
+        source = Source(path, "dicom", files, notes=tuple(notes), identity=series[0].identity)
+        found.sources.append(replace(source, sharp_kernel=sharp_kernel))
         repeats = {header.path for header in series}.difference(files)
         found.left_out += [(file, "It repeats a slice of its series.") for file in repeats]
 

@@ -3,6 +3,7 @@
 import math
 from functools import cache
 from pathlib import Path
+from typing import IO, BinaryIO, cast
 
 import pydicom
 from pydicom.datadict import tag_for_keyword
@@ -16,15 +17,16 @@ from covnet.imaging.dicom.privacy import unquoted
 _tag = cache(Tag)
 
 
-def read_tag(path: Path, keyword: str) -> str | None:
-    """The text of a tag in a file, or None if it is absent or empty."""
+def read_tag(file: Path | IO[bytes], path: Path, keyword: str) -> str | None:
+    """The text of a tag in a file, or None if it is absent or empty. Errors name `path`."""
     if tag_for_keyword(keyword) is None:
         raise CovnetError(
             f"{keyword!r} is not a DICOM keyword. Use one such as PatientID, AccessionNumber or "
             "StudyInstanceUID."
         )
     with unquoted(path):
-        return text(pydicom.dcmread(path, stop_before_pixels=True, force=True), keyword) or None
+        data = pydicom.dcmread(cast(BinaryIO, file), stop_before_pixels=True, force=True)
+        return text(data, keyword) or None
 
 
 def text(data: Dataset, keyword: str) -> str:
@@ -47,14 +49,14 @@ def code(data: Dataset, keyword: str) -> str:
 
 def numbers(data: Dataset, keyword: str) -> tuple[float, ...]:
     """The values of a decimal string, which must be well formed; none if it is blank."""
-    found = tuple(float(part) for part in code(data, keyword).split("\\") if part.strip())
-    if not all(map(math.isfinite, found)):
+    values = tuple(float(part) for part in code(data, keyword).split("\\") if part.strip())
+    if not all(map(math.isfinite, values)):
         raise ValueError(f"{keyword} is not finite")
-    return found
+    return values
 
 
 def number(data: Dataset, keyword: str) -> float:
-    """A number that a slice can do without: zero if an anonymiser blanked or overwrote it."""
+    """The number in an optional tag. It is zero if an anonymiser blanked or overwrote it."""
     try:
         return numbers(data, keyword)[0]
     except (ValueError, IndexError):

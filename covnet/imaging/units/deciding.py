@@ -16,22 +16,38 @@ from covnet.imaging.units.peaks import (
     Peaks,
     Values,
     find_peaks,
+    has_dark_corners,
     sample_of,
+    shows_air,
     shows_lung,
 )
 from covnet.imaging.units.scales import in_a_lung_window, unscale_by_peaks_, unscale_exactly_
+from covnet.imaging.window import AIR
 
 _WHITES = tuple(2**bits - 1 for bits in (1, 8, 10, 12, 14, 16))
+# Digital phantoms, such as the IBSI's, hold a few small numbers that stand for HU.
+_MAX_PHANTOM_LEVEL = 15
+_MAX_Z_SCORE_RANGE = 30
+_MAX_FAT = -30  # HU
 
 
 class Units(NamedTuple):
-    """Whether values are now HU or else grey levels in [0, 1], and what was done to them."""
+    """What values mean, once they have been converted.
+
+    Attributes:
+        hu: Whether they are HU. Otherwise they are grey levels in [0, 1].
+        notes: What was done to them.
+        estimated: Whether the HU are estimates from the peaks of air and soft tissue.
+    """
 
     hu: bool
     notes: tuple[str, ...] = ()
+    estimated: bool = False
 
 
-_UNSCALED = Units(True, ("The values were scaled, so HU were estimated from air and soft tissue.",))
+_UNSCALED = Units(
+    True, ("The values were scaled, so HU were estimated from air and soft tissue.",), True
+)
 
 
 def check_hu_(values: Values, path: Path) -> Units:
@@ -105,6 +121,26 @@ def volume_units_(values: Values, path: Path) -> Units:
         unscale_by_peaks_(values, peaks, path)
         return _UNSCALED
     return _other_than_a_chest(values, peaks, path)
+
+
+def stored_hu_(values: Values, path: Path) -> Units:
+    """Bring a scan of any part of the body, or a small crop of one, to HU, in place.
+
+    A scan that shows air and soft tissue is judged as any volume is. Without those two peaks,
+    nothing can be estimated, so the values are HU as stored unless they must be grey levels.
+    """
+    low, high = _range(values, path)
+    if low >= 0 and high <= 255:
+        return Units(hu=1 < high <= _MAX_PHANTOM_LEVEL)
+    # Grey levels are never negative. HU with an offset are hardly ever, except for their padding.
+    sample = sample_of(values)
+    has_fat_or_lung = np.mean((sample >= AIR) & (sample < _MAX_FAT)) > 0.001
+    is_soft_tissue = low < 0 and high - low > _MAX_Z_SCORE_RANGE and high < -LUNG
+    peaks = find_peaks(values)
+    shows_body = peaks and shows_air(peaks) and has_dark_corners(values, peaks)
+    if (has_fat_or_lung or is_soft_tissue) and not shows_body:
+        return Units(True)
+    return volume_units_(values, path)
 
 
 def _range(values: Values, path: Path) -> tuple[float, float]:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageSequence
 
-from covnet.imaging.refusal import UnreadableError, check_size
-from covnet.imaging.volumes.checks import check_shape, parsing
+from covnet.imaging.refusal import UnreadableError, check_size, parsing
+from covnet.imaging.volumes.checks import check_shape
 from covnet.imaging.volumes.grid import VolumeGrid
 
 

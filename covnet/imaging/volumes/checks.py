@@ -2,25 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from covnet.errors import CovnetError, is_out_of_memory
 from covnet.imaging.refusal import UnreadableError
-
-
-@contextmanager
-def parsing(path: Path, name: str) -> Iterator[None]:
-    """Turn whatever a parser raises into a refusal that does not quote the header."""
-    try:
-        yield
-    # A damaged header can surface as any built-in error.
-    except Exception as error:
-        if isinstance(error, CovnetError) or is_out_of_memory(error):
-            raise
-        cause = getattr(error, "strerror", None) or f"It is truncated, damaged or not {name}"
-        raise UnreadableError(path, f"{cause}. Copy or export it again.") from None
 
 
 def check_shape(path: Path, shape: Sequence[int], *, grey: bool) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from covnet.imaging.refusal import UnreadableError, check_size
-from covnet.imaging.volumes.checks import check_shape, data_file_beside, parsing
+from covnet.imaging.refusal import UnreadableError, check_size, parsing
+from covnet.imaging.volumes.checks import check_shape, data_file_beside
 from covnet.imaging.volumes.grid import LPS_TO_RAS, VolumeGrid
 from covnet.imaging.volumes.inflating import inflated
 

@@ -10,8 +10,8 @@ from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
 from numpy.typing import NDArray
 
-from covnet.imaging.refusal import check_size
-from covnet.imaging.volumes.checks import check_shape, parsing
+from covnet.imaging.refusal import check_size, parsing
+from covnet.imaging.volumes.checks import check_shape
 from covnet.imaging.volumes.grid import VolumeGrid
 
 

@@ -9,8 +9,8 @@ import nrrd  # type: ignore[import-untyped]
 import numpy as np
 from numpy.typing import NDArray
 
-from covnet.imaging.refusal import UnreadableError, check_size
-from covnet.imaging.volumes.checks import check_shape, data_file_beside, parsing
+from covnet.imaging.refusal import UnreadableError, check_size, parsing
+from covnet.imaging.volumes.checks import check_shape, data_file_beside
 from covnet.imaging.volumes.grid import VolumeGrid
 from covnet.imaging.volumes.inflating import inflated
 

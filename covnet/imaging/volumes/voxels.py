@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from covnet.imaging.options import STATE_ORIENTATION, ReadOptions
 from covnet.imaging.refusal import MaskError, UnreadableError
-from covnet.imaging.scan import Scan, windowed
+from covnet.imaging.scan import Scan, scan_of
 from covnet.imaging.source import Source
-from covnet.imaging.units import volume_units_
+from covnet.imaging.units import stored_hu_, volume_units_
 from covnet.imaging.units.peaks import neighbours
 from covnet.imaging.volumes import arrays, metaimage, nifti, nrrd
 from covnet.imaging.volumes.anatomy import DARK_GREY, DARK_HU, possible_orientations
@@ -34,12 +34,13 @@ def read_voxels(source: Source) -> tuple[NDArray[np.float32], VolumeGrid]:
     return _READERS[source.kind](source.path)
 
 
-def read_volume(source: Source, options: ReadOptions) -> Scan:
-    """Read a volume, and settle its unit and its orientation."""
+def read_volume(source: Source, options: ReadOptions, *, exact: bool = False) -> Scan:
+    """Read a volume, and decide its unit and its orientation. See `read_hounsfield` for `exact`."""
     values, grid = read_voxels(source)
-    if _holds_labels(values):
+    # A mask has a background of 0, which a digital phantom lacks.
+    if _holds_labels(values) and not (exact and values.all()):
         raise MaskError(source.path, "It is blank or a mask of labels. Name the CT volume itself.")
-    units = volume_units_(values, source.path)
+    units = (stored_hu_ if exact else volume_units_)(values, source.path)
     turn: tuple[str, ...] = ()
     if not grid.is_oriented or grid.is_doubtful:
         voxels = grid.as_stored(values)
@@ -49,12 +50,12 @@ def read_volume(source: Source, options: ReadOptions) -> Scan:
             grid = replace(grid, turned=orientation)
             values = grid.as_slices(voxels, np.float32)
         del voxels
-    slices, hu, notes = windowed(values, units, options)
+    scan = scan_of(source.kind, values, units, grid, options, exact=exact)
     volumes = None
     if grid.spacing:
         volume = abs(np.linalg.det(grid.affines[0]))
-        volumes = torch.full((len(slices),), volume, dtype=torch.float64)
-    return Scan(source.kind, slices, hu, grid.spacing, grid, volumes, turn + notes)
+        volumes = torch.full((len(values),), volume, dtype=torch.float64)
+    return replace(scan, spacing=grid.spacing, voxel_volumes=volumes, notes=turn + scan.notes)
 
 
 def _holds_labels(values: NDArray[np.float32]) -> bool:
