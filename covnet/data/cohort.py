@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from covnet.columns import find_column
+from covnet.data.exclusions import Exclusion
 from covnet.data.items import Item, LeftOut
 from covnet.data.store.slices import SliceStore
 
@@ -32,6 +33,8 @@ class Cohort:
         left_out: The scans that are not used, each with the reason.
         odd_window: Whether it takes scans that are not in a lung window.
         refused: Those of `left_out` that were read, and to which `predict` gives no answer.
+        excluded: Every scan of the dataset that is not used, with its patient, label and reason.
+        has_hounsfield_units: Whether any scan was windowed from HU, and not stored as grey levels.
     """
 
     title: str
@@ -42,6 +45,8 @@ class Cohort:
     odd_window: bool
     _table: pd.DataFrame = field(repr=False)
     refused: tuple[LeftOut, ...] = ()
+    excluded: tuple[Exclusion, ...] = ()
+    has_hounsfield_units: bool = False
 
     def __len__(self) -> int:
         return len(self._table)
@@ -91,12 +96,12 @@ class Cohort:
     def following(self, other: pd.DataFrame) -> "Cohort":
         """Return the cohort with the rows, patients and parts of a table of the same files."""
         taken = other[["path", "slice", "scan", "patient", "part"]]
-        own = self._table.drop(columns=["scan", "patient", "part"])
-        return replace(self, _table=own.merge(taken))
+        slices = self._table.drop(columns=["scan", "patient", "part"])
+        return replace(self, _table=slices.merge(taken))
 
     @cached_property
     def addresses(self) -> list[tuple[int, str, str]]:
-        """Each row's item, and the hashes under which the store has its pixels and own masks."""
+        """Each row's item, and the hashes under which the store has its pixels and given masks."""
         return list(self._table[["item", "fingerprint", "mark"]].itertuples(False, None))
 
     def layers(self, rows: Sequence[int]) -> Tensor:

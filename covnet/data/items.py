@@ -2,10 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from covnet.data.exclusions import Reason
 from covnet.errors import CovnetError, listing
 from covnet.imaging import Source, is_litter, natural_key
 from covnet.imaging.finding import Search
@@ -35,6 +37,10 @@ class Item:
         in_scan_folder: Whether it is one of a folder's images, which together are one scan.
         row: Where a table describes it, for messages.
         screened: Whether it must show lungs to be used. Published datasets are used whole.
+        cells: Its row of a table under the headings as they were typed, with the label, patient
+            and part. The path and the DICOM tags that found the scan are not in it.
+        ambiguous: The columns in which its row has a number that can be read in two ways, each
+            with the message that refuses the column.
     """
 
     source: Source
@@ -50,6 +56,8 @@ class Item:
     in_scan_folder: bool = False
     row: str | None = None
     screened: bool = True
+    cells: Mapping[str, str] = field(default_factory=dict)
+    ambiguous: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def labels(self) -> list[str]:
@@ -57,24 +65,41 @@ class Item:
         return [label for label in self.slice_labels or [self.label] if label is not None]
 
 
+class Omitted(NamedTuple):
+    """An item of a dataset that is not used. `Cohort.excluded` is made from these."""
+
+    item: Item
+    reason: Reason
+    message: str
+
+
 @dataclass(frozen=True)
 class Listing:
-    """A dataset's items, what is wrong with any other files, and what was passed over."""
+    """What a dataset holds.
+
+    Attributes:
+        items: The labelled scans.
+        faults: A message for each file that cannot be read.
+        left_out: Every file, folder and table row that was passed over, for the log.
+        omitted: The scans and table rows among those, with what is known about each.
+    """
 
     items: Sequence[Item]
     faults: Sequence[str] = ()
     left_out: Sequence[LeftOut] = ()
+    omitted: Sequence[Omitted] = ()
 
 
 def subfolders(folder: Path) -> list[Path]:
     """Return a folder's folders in natural order, without the ones that systems leave behind."""
-    found = (path for path in folder.iterdir() if path.is_dir() and not is_litter(path.name))
-    return sorted(found, key=lambda path: natural_key(path.name))
+    folders = (path for path in folder.iterdir() if path.is_dir() and not is_litter(path.name))
+    return sorted(folders, key=lambda path: natural_key(path.name))
 
 
 def unwrap(root: Path, landmark: str) -> Path | None:
     """Return the folder that holds `landmark`: the root, or one that unzipping put inside it."""
-    return next((f for f in (root, *subfolders(root)) if (f / landmark).exists()), None)
+    candidates = (root, *subfolders(root))
+    return next((folder for folder in candidates if (folder / landmark).exists()), None)
 
 
 class Finder:
@@ -84,24 +109,34 @@ class Finder:
         search: Finds scans too, but notes nothing about the other files.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, search: Search | None = None) -> None:
         self.faults: list[str] = []
         self.left_out: list[LeftOut] = []
-        self.search = Search()
+        self.omitted: list[Omitted] = []
+        self.search = search or Search()
         self._noted: set[int] = set()
 
     def __call__(self, path: Path) -> list[Source]:
         """Return the scans under a path."""
-        found = self.search(path)
-        if id(found) not in self._noted:
-            self._noted.add(id(found))
-            self.faults += [fault(*failure) for failure in found.failed]
-            self.left_out += found.left_out
-        return found.sources
+        result = self.search(path)
+        if id(result) not in self._noted:
+            self._noted.add(id(result))
+            self.faults += [fault(*failure) for failure in result.failed]
+            self.left_out += result.left_out
+        return result.sources
+
+    def omit(self, item: Item, reason: Reason, message: str) -> None:
+        """Note that a scan or a table's row is not used, so that the results can account for it."""
+        self.omitted.append(Omitted(item, reason, message))
+        self.left_out.append((item.source.path, message))
+
+    def listing(self, items: Iterable[Item]) -> Listing:
+        """Return a dataset's items with all that was noted while they were found."""
+        return Listing(tuple(items), self.faults, self.left_out, self.omitted)
 
 
 def fault(path: Path, reason: str) -> str:
-    """Word a failure as one line that names its path once."""
+    """Return the message for a failure, as one line that names its path once."""
     return reason if str(path) in reason else f"{path}: {reason}"
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from covnet import registry
 from covnet.columns import under_common_headings
-from covnet.data.items import Finder, Item
+from covnet.data.exclusions import Reason
+from covnet.data.given_masks import without_masks
+from covnet.data.items import Finder, Item, Omitted
 from covnet.data.module import SliceData
 from covnet.data.tables.classes import Spellings, spelling
 from covnet.errors import CovnetError, suggestion
@@ -43,11 +45,12 @@ class Merged(SliceData):
             settings.pop("labels", None)
         if table := settings.pop("table", None):
             settings["labels"] = table
-        own = {f.name for f in fields(kind)} - {f.name for f in fields(SliceData)} | {"root"}
-        if strangers := sorted(settings.keys() - own):
+        shared = {setting.name for setting in fields(SliceData)} - {"root"}
+        allowed = {setting.name for setting in fields(kind)} - shared
+        if unknown := sorted(settings.keys() - allowed):
             raise CovnetError(
-                f"data.sets.{key} cannot set {strangers[0]!r}.{suggestion(strangers[0], own)} "
-                f"Besides name and labels, this member takes: {', '.join(sorted(own))}."
+                f"data.sets.{key} cannot set {unknown[0]!r}.{suggestion(unknown[0], allowed)} "
+                f"Besides name and labels, this member takes: {', '.join(sorted(allowed))}."
             )
         root = settings.pop("root", None)
         member: SliceData = kind(root=root and str(root), canvas=self.canvas, **settings)
@@ -56,7 +59,8 @@ class Merged(SliceData):
     @property
     def location(self) -> Path:
         """The folder that holds all members."""
-        return Path(os.path.commonpath([m.location.absolute() for m in self._members.values()]))
+        folders = [member.location.absolute() for member in self._members.values()]
+        return Path(os.path.commonpath(folders))
 
     def prepare_data(self) -> None:
         """Let each member fetch its own."""
@@ -71,36 +75,45 @@ class Merged(SliceData):
             yield replace(item, columns=columns | {_SOURCE: key})
 
     def _listed(self, find: Finder) -> Iterator[tuple[str, Item]]:
-        spelt = Spellings()
+        """Yield each member's key with each of its items, under the common classes."""
+        first_spelling = Spellings()
         for key, member in self._members.items():
-            found = member.listing()
-            find.faults += found.faults
-            find.left_out += found.left_out
-            labels = {label for item in found.items for label in item.labels}
+            listing = member.listing()
+            find.faults += listing.faults
+            find.left_out += listing.left_out
+            labels = {label for item in listing.items for label in item.labels}
             mapped = _classes(key, self.sets[key].get("labels"), labels)
-            common = {old: new and spelt(str(new)) for old, new in mapped.items()}
-            for item in found.items:
-                if not any(map(common.get, item.labels)):
-                    continue
-                clear, lesion = (common.get(str(n)) for n in item.slice_labels or (None, None))
-                yield (
-                    key,
-                    replace(
-                        item,
-                        label=common.get(item.label) or item.label,
-                        slice_labels=(clear, lesion) if item.slice_labels else None,
-                        # A published split is set aside. A user's test set is never trained on.
-                        part="test" if item.screened and item.part == "test" else None,
-                    ),
-                )
+            common = {old: new and first_spelling(new) for old, new in mapped.items()}
+            for item, reason, message in listing.omitted:
+                find.omitted.append(Omitted(_as_member(key, item, common), reason, message))
+            scans = {item.source.path for item in without_masks(listing.items)}
+            for item in listing.items:
+                if any(map(common.get, item.labels)):
+                    yield key, _as_member(key, item, common)
+                elif item.source.path in scans:
+                    unlabelled = replace(_as_member(key, item, common), label="")
+                    find.omit(unlabelled, Reason.UNUSED_CLASS, "Its label is mapped to no class.")
 
     def identify(self, items: Sequence[Item]) -> list[Item]:
         """Let each member name its patients, and keep them apart from the others'."""
-        named = []
-        for key, member in self._members.items():
-            own = member.identify([item for item in items if item.columns[_SOURCE] == key])
-            named += [replace(i, patient=i.patient and f"{key}:{i.patient}") for i in own]
-        return named
+        return [
+            replace(item, patient=item.patient and f"{key}:{item.patient}")
+            for key, member in self._members.items()
+            for item in member.identify([item for item in items if item.columns[_SOURCE] == key])
+        ]
+
+
+def _as_member(key: str, item: Item, common: Mapping[str, str | None]) -> Item:
+    """Return a member's item with the common classes, and with the member's key as a column."""
+    clear, lesion = (common.get(str(label)) for label in item.slice_labels or (None, None))
+    return replace(
+        item,
+        label=common.get(item.label) or item.label,
+        slice_labels=(clear, lesion) if item.slice_labels else None,
+        # A published split is ignored. A user's test set is never trained on.
+        part="test" if item.screened and item.part == "test" else None,
+        columns={**item.columns, _SOURCE: key},
+    )
 
 
 def _classes(key: str, mapping: object, labels: set[str]) -> dict[str, str | None]:
@@ -112,5 +125,5 @@ def _classes(key: str, mapping: object, labels: set[str]) -> dict[str, str | Non
             f"data.sets.{key}.labels maps {', '.join(map(str, mapping))}, and that dataset has "
             f"{', '.join(sorted(labels))}. Map each of its labels to a class, or to null."
         )
-    found = {label: by_spelling[spelling(label)] for label in labels}
-    return {label: None if new is None else str(new) for label, new in found.items()}
+    classes = {label: by_spelling[spelling(label)] for label in labels}
+    return {label: None if new is None else str(new) for label, new in classes.items()}

@@ -43,6 +43,7 @@ class Decoded:
         notes: What the reader decided or noticed.
         first: The place of the first of these slices in the whole scan.
         stride: The distance from one to the next there.
+        has_hu: Whether the slices were windowed from Hounsfield units.
     """
 
     fingerprints: list[str] = field(default_factory=list)
@@ -53,6 +54,7 @@ class Decoded:
     notes: list[str] = field(default_factory=list)
     first: int = 0
     stride: int = 1
+    has_hu: bool = False
 
 
 def _levels(values: Tensor) -> bytes:
@@ -213,6 +215,7 @@ class SliceStore:
             notes=[*scan.notes, *(f"Caution: {text}." for text in found.cautions)],
             first=positions.start,
             stride=positions.step,
+            has_hu=scan.in_hu,
         )
         entries = Entries()
         # `segment` shows the U-Net a scan's lungs alone, so it has to train on the same crop.

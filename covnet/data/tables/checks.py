@@ -8,24 +8,27 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from covnet.columns import MIN_PATIENTS, categories, find_column, is_numeric, number
+from covnet.columns import MIN_PATIENTS, categories, find_column, heading_key, is_numeric, number
 from covnet.data.cohort import Cohort
+from covnet.data.exclusions import Exclusion, Reason
 from covnet.data.items import Item, report
 from covnet.errors import CovnetError, listing
 from covnet.models.clinical import Clinical, unknown_values
 
 MAX_CATEGORIES = 20
-_DISGUISE = 0.98  # balanced accuracy
+# A column that reaches this balanced accuracy by itself is taken to be the label in another form.
+_LABEL_LEAK_ACCURACY = 0.98
 _MIN_PATIENTS_PER_VALUE = 3
 
 
 def _heading(cohort: Cohort, name: str) -> str:
-    """Return a column's heading, unless some of merged tables have the column under another."""
+    """Return a column's heading. Refuse a column that merged tables have under two headings."""
     heading = find_column(name, cohort.headings)
-    for own in dict.fromkeys(tuple(i.columns) for i in cohort.items if heading not in i.columns):
+    lacking = (tuple(item.columns) for item in cohort.items if heading not in item.columns)
+    for headings in dict.fromkeys(lacking):
         other = None
         with suppress(CovnetError):  # a table without the column has missing values
-            other = find_column(name, own)
+            other = find_column(name, headings)
         if other:
             raise CovnetError(
                 f"The column {name!r} is {heading!r} in one table and {other!r} in another. Give "
@@ -34,10 +37,19 @@ def _heading(cohort: Cohort, name: str) -> str:
     return heading
 
 
+def _check_unambiguous(items: Sequence[Item], heading: str) -> None:
+    """Refuse a column in which a separator could mark thousands or decimals."""
+    for item in items:
+        for typed_heading, message in item.ambiguous.items():
+            if heading_key(typed_heading) == heading_key(heading):
+                raise CovnetError(message)
+
+
 def _check_numbers(cohort: Cohort, names: Sequence[str]) -> None:
     """Refuse an unknown column, and text in a column of numbers."""
     for name in names:
         heading = _heading(cohort, name)
+        _check_unambiguous(cohort.items, heading)
         values = [item.columns.get(heading, "") for item in cohort.items]
         if not is_numeric(values):
             continue
@@ -67,7 +79,8 @@ def check_inputs(cohort: Cohort, names: Sequence[str]) -> None:
     _check_numbers(cohort, names)
     table = cohort.table.loc[cohort.rows("train")].drop_duplicates(["patient", "label"])
     for name in names:
-        if _alone(cohort.column(name)[table.index], table["label"]) >= _DISGUISE:
+        accuracy = _accuracy_alone(cohort.column(name)[table.index], table["label"])
+        if accuracy >= _LABEL_LEAK_ACCURACY:
             raise CovnetError(
                 f"The column {name!r} gives the label away: by itself it gives the class of "
                 "all or nearly all training patients. Take it out of the branch's `columns`."
@@ -75,16 +88,21 @@ def check_inputs(cohort: Cohort, names: Sequence[str]) -> None:
 
 
 def refused_values(items: Sequence[Item], encoders: Sequence[Clinical]) -> dict[int, str]:
-    """Return the places of the scans whose values a model does not know, with the reasons."""
+    """Return the indices of the scans whose values a model does not know, with the reasons."""
     if not (encoders and (described := [item for item in items if item.columns])):
         return {}
     headings = dict.fromkeys(heading for item in described for heading in item.columns)
-    columns = {h: np.array([item.columns.get(h, "") for item in items], object) for h in headings}
+    for name in dict.fromkeys(name for encoder in encoders for name in encoder.columns):
+        _check_unambiguous(items, find_column(name, headings))
+    columns = {
+        heading: np.array([item.columns.get(heading, "") for item in items], object)
+        for heading in headings
+    }
     return unknown_values(encoders, columns)
 
 
 def without_unknown_values(cohort: Cohort, encoders: Sequence[Clinical]) -> Cohort:
-    """Leave out the odd scan with a value that a model does not know, and refuse more of them.
+    """Leave out a few scans with values that a model does not know, and refuse many of them.
 
     A value that many patients have is another way to write the column. Results without those
     patients would describe another population.
@@ -99,28 +117,39 @@ def without_unknown_values(cohort: Cohort, encoders: Sequence[Clinical]) -> Coho
     if patients.max() >= MIN_PATIENTS or 2 * patients.sum() >= table["patient"].nunique():
         lines = (f"{count:,} patient(s): {reason}" for reason, count in patients[:5].items())
         raise CovnetError(f"The model cannot answer for this table.{listing(lines)}")
-    # A report shows a reason's first sentence, so that one must not hold the value.
-    left_out = [
-        (cohort.items[item].source.path, f"It has a value that the model does not know. {reason}")
-        for item, reason in dict(zip(table["item"][~kept], reasons[~kept], strict=True)).items()
-    ]
+    message = "It has a value that the model does not know."
+    left_out, excluded = [], []
+    for _, rows in table[~kept].groupby("item"):
+        first = rows.iloc[0]
+        item = cohort.items[first["item"]]
+        left_out.append((item.source.path, f"{message} {reasons[rows.index[0]]}"))
+        # Of slices with different labels, the last class is the positive one or the highest grade.
+        label = max(rows["label"], key=cohort.classes.index)
+        place = first["path"], first["scan"], first["patient"]
+        excluded.append(
+            Exclusion(*place, label, item.part, Reason.UNKNOWN_VALUE, message, item.columns)
+        )
     report("Left out", left_out)
-    return replace(cohort.select(kept), left_out=(*cohort.left_out, *left_out))
+    return replace(
+        cohort.select(kept),
+        left_out=(*cohort.left_out, *left_out),
+        excluded=(*cohort.excluded, *excluded),
+    )
 
 
-def _alone(values: pd.Series, labels: pd.Series) -> float:
+def _accuracy_alone(values: pd.Series, labels: pd.Series) -> float:
     """Return the balanced accuracy of the simplest rule from a column to the labels."""
     from sklearn.metrics import balanced_accuracy_score
     from sklearn.tree import DecisionTreeClassifier
 
     if is_numeric(values):
         numbers = np.array([math.nan if (n := number(text)) is None else n for text in values])
-        clues, leaves = numbers[:, None], labels.nunique()
+        inputs, leaves = numbers[:, None], labels.nunique()
     else:
-        clues = pd.get_dummies(values.map(categories(values))).to_numpy(float)
-        leaves = max(clues.shape[1], 2)
+        inputs = pd.get_dummies(values.map(categories(values))).to_numpy(float)
+        leaves = max(inputs.shape[1], 2)
     if len(labels) < _MIN_PATIENTS_PER_VALUE * leaves:
         return 0.0
     tree = DecisionTreeClassifier(max_leaf_nodes=leaves, class_weight="balanced", random_state=0)
     truth = labels.to_numpy(str)
-    return float(balanced_accuracy_score(truth, tree.fit(clues, truth).predict(clues)))
+    return float(balanced_accuracy_score(truth, tree.fit(inputs, truth).predict(inputs)))

@@ -25,11 +25,11 @@ def spelling(name: str) -> str:
     """
     text = identifier(_MINUS.sub("\0", name))
 
-    def counts(at: int, letter: str) -> bool:
+    def is_kept(at: int, letter: str) -> bool:
         in_number = text[:at][-1:].isdigit() and text[at + 1 : at + 2].isdigit()
         return in_number or letter == "\0" or unicodedata.category(letter)[0] in "LMNS"
 
-    kept = "".join(letter for at, letter in enumerate(text) if counts(at, letter))
+    kept = "".join(letter for at, letter in enumerate(text) if is_kept(at, letter))
     return re.sub(r"(?<=\d)[ _]", "-", kept or text).replace("\0", "-")
 
 
@@ -73,37 +73,38 @@ def order_classes(labels: Iterable[str], positive: str | None) -> list[str]:
             raise CovnetError(f"--data.positive is for two classes; the data has {shown}.")
         return classes
     if positive is None:
-        found = [a for a, b in (classes, classes[::-1]) if _is_positive(a, b)]
+        positives = [name for name, other in (classes, classes[::-1]) if _is_positive(name, other)]
     else:
-        found = [name for name in classes if spelling(name) == spelling(positive)]
-    if len(found) != 1:
+        positives = [name for name in classes if spelling(name) == spelling(positive)]
+    if len(positives) != 1:
         cause = (
             "The class names do not say which is positive"
             if positive is None
             else f"The positive class {positive!r} is not in the data"
         )
         raise CovnetError(f"{cause}. Pass --data.positive with one of: {shown}.")
-    return sorted(classes, key=lambda name: name == found[0])
+    return sorted(classes, key=lambda name: name == positives[0])
 
 
 def order_grades(labels: Iterable[str], order: Sequence[str]) -> list[str]:
     """Return the class names in an order that the user has given, in any spelling."""
-    known = {spelling(label): label for label in labels}
-    if len(known) < 2 or sorted(map(spelling, order)) != sorted(known):
+    by_spelling = {spelling(label): label for label in labels}
+    if len(by_spelling) < 2 or sorted(map(spelling, order)) != sorted(by_spelling):
         raise CovnetError(
-            f"data.order lists {', '.join(order)}, and the data has {', '.join(known.values())}. "
-            "List each of at least two classes once."
+            f"data.order lists {', '.join(order)}, and the data has "
+            f"{', '.join(by_spelling.values())}. List each of at least two classes once."
         )
-    return [known[spelling(name)] for name in order]
+    return [by_spelling[spelling(name)] for name in order]
 
 
 def match_classes(labels: Iterable[str], classes: Sequence[str]) -> dict[str, str]:
     """Map another dataset's labels to a model's classes of the same name."""
-    known = {spelling(name): name for name in classes}
+    by_spelling = {spelling(name): name for name in classes}
     labels = sorted(set(labels))
-    if strangers := [label for label in labels if spelling(label) not in known]:
+    if unknown := [label for label in labels if spelling(label) not in by_spelling]:
         raise CovnetError(
-            f"The model has no class named {', '.join(strangers)}. Classes are matched by name: "
-            f"rename them to {', '.join(classes)}."
+            f"The model has no class named {', '.join(unknown)}. Classes are matched by name. Map "
+            f"them with --data.rename, as in --data.rename='{{{unknown[0]}: {classes[-1]}}}'. The "
+            f"model's classes are {', '.join(classes)}."
         )
-    return {label: known[spelling(label)] for label in labels}
+    return {label: by_spelling[spelling(label)] for label in labels}

@@ -4,13 +4,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
 
 from covnet.columns import MISSING, plain
+from covnet.data.exclusions import Reason
+from covnet.data.given_masks import attach_masks, without_masks
 from covnet.data.items import Finder, Item, subfolders
 from covnet.data.splits import PART_NAMES
 from covnet.data.tables.classes import Spellings, is_common_class, spelling
@@ -18,6 +20,7 @@ from covnet.data.tables.matching import KEYS, NARROWING, Tags
 from covnet.data.tables.sheets import read_sheet
 from covnet.errors import CovnetError
 from covnet.imaging import Source
+from covnet.imaging.formats import IMAGE_SUFFIXES
 from covnet.imaging.identifiers import identifier
 from covnet.imaging.names import path_key
 
@@ -28,6 +31,9 @@ _HEADINGS = {
     "part": ["part", "split"],
 }
 _UNKNOWN_PATIENT = rf"{MISSING}|-*|unknown|anon(ymous|ymi[sz]ed)?"
+_SKIP_MISSING = "(--data.skip_missing=true leaves such rows out)"
+
+Row = Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -50,127 +56,194 @@ class LabelTable:
 
     def items(self, root: Path, find: Finder) -> list[Item]:
         """Return the scans that the table describes, in file order. Its paths start at `root`."""
-        table, columns, match = self._read()
-        everything = find.search(root).sources if match == "path" else find(root)
-        tags = Tags(everything, None if match == "path" else match)
-        lookup = (
-            _by_path([root, self.path.parent], everything, find) if match == "path" else tags.find
-        )
-        others = {tag: column for tag, column in columns.items() if tag not in ("path", match)}
-        if match == "path":  # the patient column then holds the user's own ids
-            others.pop("PatientID", None)
-        usable = {tag: c for tag, c in others.items() if tags.occur(tag, table[c].tolist())}
-        own = {
-            name: table.attrs["headings"][name]
-            for name in table
-            if name not in (*_HEADINGS, *columns)
-        }
-        missing, spelt = _missing_labels(table.get("label", pd.Series())), Spellings()
-
-        def items_of(row: dict[str, str], where: str) -> list[Item]:
-            if not row[columns[match]]:
-                raise CovnetError(f"the {match} is empty")
-            if self.labelled and row["label"] in missing:
-                raise _AbsentError(
-                    f"the label is {row['label'] or 'empty'}, which is not a class", "label"
-                )
-            part = PART_NAMES.get(plain(row.get("part", "")))
-            if self.labelled and "part" in row and part is None:
-                raise CovnetError(f"the part {row['part']!r} is not train, val or test")
-            given = {tag: row[column] for tag, column in usable.items() if row[column]}
-            if (candidates := lookup(row[columns[match]])) is None:
-                return []
-            if not (sources := tags.narrow(candidates, given)):
-                # A tag's value identifies a person, so the row number has to do.
-                wanted = row["path"] if match == "path" else f"this {' and '.join([match, *given])}"
-                raise _AbsentError(f"no usable scan under {root} has {wanted}", "scan")
-            unchecked = [tag for tag in others.keys() - {*usable, "PatientID"} if row[others[tag]]]
-            if unchecked and sum(source.kind == "dicom" for source in sources) > 1:
-                raise CovnetError(
-                    f"several studies fit, and no header has the table's {unchecked[0]}"
-                )
-            patient = row.get("patient", "")
-            known = None if re.fullmatch(_UNKNOWN_PATIENT, identifier(patient)) else patient
-            label, values = (
-                spelt(row.get("label", "")),
-                {h: row[str(name)] for name, h in own.items()},
-            )
-            own_row = partial(
-                Item, label=label, patient=known, part=part, columns=values, row=where
-            )
-            named = row.get("path", "")
-            return [own_row(s, in_scan_folder=_is_in_scan(s, named, label)) for s in sources]
-
+        rows = _Rows(self, root, find)
         items: dict[Path, Item] = {}
-        for number, row in table.iterrows():
-            faults, where = len(find.faults), f"{self.path}, row {number}"
+        unlabelled: dict[Path, Item] = {}
+        for number, cells in rows.table.iterrows():
+            row = {str(name): cell for name, cell in cells.items()}
+            earlier_faults, where = len(find.faults), f"{self.path}, row {number}"
             try:
-                for item in items_of({str(name): cell for name, cell in row.items()}, where):
-                    if _claims(earlier := items.setdefault(item.source.path, item)) != _claims(
-                        item
-                    ):
-                        at = str(earlier.row).rpartition(", ")[2]
-                        find.faults.append(f"contradicts {at} about {item.source.path}")
-            except _AbsentError as error:
-                if self.skip_missing:
-                    find.left_out.append((Path(where), f"The table's row has no {error.args[1]}."))
+                if rows.lacks_label(row):
+                    unlabelled |= {item.source.path: item for item in rows.unlabelled(row, where)}
                 else:
-                    find.faults.append(
-                        f"{error.args[0]} (--data.skip_missing=true leaves such rows out)"
-                    )
+                    for item in rows.labelled(row, where, rows.ambiguous.get(number, {})):
+                        _add(item, items, find)
             except CovnetError as error:
                 find.faults.append(str(error))
-            find.faults[faults:] = [f"{where}: {fault}" for fault in find.faults[faults:]]
+            new_faults = find.faults[earlier_faults:]
+            find.faults[earlier_faults:] = [f"{where}: {fault}" for fault in new_faults]
         if self.labelled:
-            unlisted = (source.path for source in everything if source.path not in items)
-            find.left_out += [
-                (path, "It has no row with a label in the table.") for path in unlisted
-            ]
-        return [items[key] for key in sorted(items, key=path_key)]
+            for item in without_masks(attach_masks([Item(scan, "") for scan in rows.scans])):
+                if item.source.path not in items and item.source.path not in unlabelled:
+                    find.omit(item, Reason.NO_ROW, "It has no row with a label in the table.")
+        for path, item in unlabelled.items():
+            if path not in items:
+                find.omit(item, Reason.NO_LABEL, "The table's row has no label.")
+        return [items[path] for path in sorted(items, key=path_key)]
 
-    def _read(self) -> tuple[pd.DataFrame, dict[str, str], str]:
+    def read(self) -> tuple[pd.DataFrame, dict[str, str], str]:
         """Return the table, its column for `path` and for each DICOM tag, and what to match by."""
-        if strangers := sorted(self.headings.keys() - _HEADINGS.keys()):
+        if unknown := sorted(self.headings.keys() - _HEADINGS.keys()):
             raise CovnetError(
-                f"data.columns names the path, patient or part, and not {strangers[0]!r}."
+                f"data.columns names the path, patient or part, and not {unknown[0]!r}."
             )
-        given = (*KEYS, *NARROWING, self.match)
-        tags = [tag for tag in given if tag and tag not in ("path", "PatientID")]
+        keywords = (*KEYS, *NARROWING, self.match)
+        tags = [tag for tag in keywords if tag and tag not in ("path", "PatientID")]
         required = {name: [heading] for name, heading in self.headings.items()}
         if self.labelled:
             required.setdefault("label", _HEADINGS["label"])
-        optional = {name: own for name, own in _HEADINGS.items() if name != "label"}
+        optional = {name: headings for name, headings in _HEADINGS.items() if name != "label"}
         table = read_sheet(self.path, required, optional | {tag: [tag] for tag in tags})
         columns = {"path": "path", **{tag: tag for tag in tags}, "PatientID": "patient"}
         columns = {name: column for name, column in columns.items() if column in table}
-        choices = [n for n in ([self.match] if self.match else ["path", *KEYS]) if n in columns]
-        if not choices:
+        candidates = [self.match] if self.match else ["path", *KEYS]
+        if (match := next((name for name in candidates if name in columns), None)) is None:
             raise CovnetError(
                 f"{self.path} has no {self.match or 'path'!r} column. Name its heading with "
                 "--data.columns.path, or the DICOM tag that the table has with --data.match."
             )
-        return table, columns, choices[0]
+        return table, columns, match
 
 
-class _AbsentError(CovnetError):
-    """A row that lacks its scan or its label: the message, and which of the two."""
+class _Rows:
+    """Turns the rows of a label table into items.
+
+    Attributes:
+        table: The cells.
+        ambiguous: For each row number, the messages about its numbers that have two readings.
+        scans: All scans under the root.
+    """
+
+    def __init__(self, settings: LabelTable, root: Path, find: Finder) -> None:
+        self._settings, self._root, self._find = settings, root, find
+        self.table, columns, self._match = settings.read()
+        self.ambiguous = self.table.attrs.pop("ambiguous")
+        headings: dict[str, str] = self.table.attrs.pop("headings")
+        by_path = self._match == "path"
+        self.scans = find.search(root).sources if by_path else find(root)
+        self._tags = Tags(self.scans, None if by_path else self._match)
+        self._by_path = _by_path([root, settings.path.parent], self.scans)
+        self._key_column = columns[self._match]
+        # Beside paths, the patient column holds the user's own ids, and not those of the headers.
+        no_tags = ("path", self._match, *(["PatientID"] if by_path else []))
+        self._tag_columns = {tag: name for tag, name in columns.items() if tag not in no_tags}
+        self._tags_in_headers = [
+            tag
+            for tag, name in self._tag_columns.items()
+            if self._tags.occur(tag, self.table[name].tolist())
+        ]
+        for_finding = {self._key_column, "path", *self._tag_columns.values()}
+        self._cell_headings = {
+            str(name): headings[str(name)] for name in self.table if name not in for_finding
+        }
+        self._other_headings = {
+            name: heading for name, heading in self._cell_headings.items() if name not in _HEADINGS
+        }
+        self._missing_labels = _missing_labels(self.table.get("label", pd.Series()))
+        self._first_spelling = Spellings()
+
+    def lacks_label(self, row: Row) -> bool:
+        """Say whether a row that names a scan should have a label, and has none."""
+        is_missing = self._settings.labelled and row["label"] in self._missing_labels
+        return is_missing and bool(row[self._key_column])
+
+    def unlabelled(self, row: Row, where: str) -> list[Item]:
+        """Return the items of a row without a label, only so that they can be counted."""
+        if not self._settings.skip_missing:
+            raise CovnetError(
+                f"the label is {row['label'] or 'empty'}, which is not a class {_SKIP_MISSING}"
+            )
+        try:
+            # These scans are not used, so their faults go to a finder that nobody reads.
+            sources = self._sources(row, Finder(self._find.search))
+        except CovnetError:
+            sources = None
+        return [self._item(source, row, "", where) for source in sources or [_absent(row, where)]]
+
+    def labelled(self, row: Row, where: str, ambiguous: Mapping[str, str]) -> list[Item]:
+        """Return an item for each scan of a row."""
+        if not row[self._key_column]:
+            raise CovnetError(f"the {self._match} is empty")
+        if self._settings.labelled and "part" in row and plain(row["part"]) not in PART_NAMES:
+            raise CovnetError(f"the part {row['part']!r} is not train, val or test")
+        if (sources := self._sources(row, self._find)) is None:
+            return []
+        if sources:
+            label = self._first_spelling(row.get("label", ""))
+            items = (self._item(source, row, label, where) for source in sources)
+            return [replace(item, ambiguous=ambiguous) for item in items]
+        if not self._settings.skip_missing:
+            # A tag's value identifies a person, so the message names only the tag.
+            tags = " and ".join([self._match, *self._narrowing_tags(row)])
+            wanted = row["path"] if self._match == "path" else f"this {tags}"
+            raise CovnetError(f"no usable scan under {self._root} has {wanted} {_SKIP_MISSING}")
+        item = self._item(_absent(row, where), row, row.get("label", ""), where)
+        self._find.omit(item, Reason.NO_SCAN, "The table's row has no scan.")
+        return []
+
+    def _narrowing_tags(self, row: Row) -> dict[str, str]:
+        cells = {tag: row[self._tag_columns[tag]] for tag in self._tags_in_headers}
+        return {tag: cell for tag, cell in cells.items() if cell}
+
+    def _sources(self, row: Row, find: Finder) -> list[Source] | None:
+        """Return the scans of a row, or None if `find` has noted why they cannot be read."""
+        key = row[self._key_column]
+        candidates = self._by_path(key, find) if self._match == "path" else self._tags.find(key)
+        if candidates is None:
+            return None
+        sources = self._tags.narrow(candidates, self._narrowing_tags(row))
+        unchecked = [
+            tag
+            for tag, name in self._tag_columns.items()
+            if row[name] and tag not in (*self._tags_in_headers, "PatientID")
+        ]
+        if unchecked and sum(source.kind == "dicom" for source in sources) > 1:
+            raise CovnetError(f"several studies fit, and no header has the table's {unchecked[0]}")
+        return sources
+
+    def _item(self, source: Source, row: Row, label: str, where: str) -> Item:
+        patient = row.get("patient", "")
+        return Item(
+            source,
+            label,
+            patient=None if re.fullmatch(_UNKNOWN_PATIENT, identifier(patient)) else patient,
+            part=PART_NAMES.get(plain(row.get("part", ""))),
+            columns={heading: row[name] for name, heading in self._other_headings.items()},
+            cells={heading: row[name] for name, heading in self._cell_headings.items()},
+            in_scan_folder=bool(source.files) and _is_in_scan(source, row.get("path", ""), label),
+            row=where,
+        )
 
 
-def _is_in_scan(source: Source, named: str, label: str) -> bool:
-    """Say whether a row names the folder of an image, and that is not the folder of a class."""
-    name = re.split(r"[/\\]", named.rstrip("/\\"))[-1]
-    if source.kind != "image" or identifier(name) == identifier(source.path.name):
-        return False
-    folder = source.path.parent.name
-    return folder.isdigit() or not (is_common_class(folder) or spelling(folder) == spelling(label))
+def _absent(row: Row, where: str) -> Source:
+    """Return a source without files for a row that has no scan, so that the row can be counted."""
+    is_image = row.get("path", "").lower().endswith(IMAGE_SUFFIXES)
+    return Source(Path(where), "image" if is_image else "nifti", ())
+
+
+def _add(item: Item, items: dict[Path, Item], find: Finder) -> None:
+    """Add an item, unless an earlier row has its scan. Two rows for one scan must agree."""
+    earlier = items.setdefault(item.source.path, item)
+    if _claims(earlier) != _claims(item):
+        earlier_row = str(earlier.row).rpartition(", ")[2]
+        find.faults.append(f"contradicts {earlier_row} about {item.source.path}")
 
 
 def _claims(item: Item) -> tuple[str | None, ...]:
     return item.label, item.part, identifier(item.patient or "")
 
 
+def _is_in_scan(source: Source, row_path: str, label: str) -> bool:
+    """Say whether a row names the folder of an image, and that is not the folder of a class."""
+    name = re.split(r"[/\\]", row_path.rstrip("/\\"))[-1]
+    if source.kind != "image" or identifier(name) == identifier(source.path.name):
+        return False
+    folder = source.path.parent.name
+    return folder.isdigit() or not (is_common_class(folder) or spelling(folder) == spelling(label))
+
+
 def _missing_labels(labels: pd.Series) -> set[str]:
-    """Return the labels that stand for none. `NA` and `-` can be one of two real classes."""
+    """Return the cells that mean "no label". `NA` and `-` can also be one of two real classes."""
     missing = {text for text in set(labels) if re.fullmatch(f"|{MISSING}", identifier(text))}
     classes = {spelling(text) for text in set(labels) - missing}
     doubtful = {"na"} if "+" in classes else {"na", "-"}
@@ -180,17 +253,17 @@ def _missing_labels(labels: pd.Series) -> set[str]:
 
 
 def _by_path(
-    roots: list[Path], everything: list[Source], find: Finder
-) -> Callable[[str], list[Source] | None]:
-    """Return a search by a row's path. It gives None if `find` has noted why there is no scan."""
-    # The search of the whole tree knows more about who is who than the search of one row.
-    by_files = {source.files: source for source in everything}
+    roots: list[Path], scans: list[Source]
+) -> Callable[[str, Finder], list[Source] | None]:
+    """Return a search by a row's path. It gives None if the finder has noted why there is none."""
+    # The search of the whole tree has seen all DICOM ids, so its patients are the ones to use.
+    by_files = {source.files: source for source in scans}
 
     @cache
-    def in_context(source: Source) -> Source:
+    def from_whole_tree(source: Source) -> Source:
         return by_files.get(source.files, source)
 
-    inside = subfolders(roots[0])  # unzipping may have added a level
+    inside = subfolders(roots[0])  # Unzipping may have added a level.
     bases = [*roots, *(inside if len(inside) == 1 else [])]
 
     @cache
@@ -201,18 +274,18 @@ def _by_path(
         return names
 
     def on_disk(path: Path) -> Path:
-        """Windows, macOS and spreadsheets all respell names."""
+        """Find a path whose letter case or accents Windows, macOS or a spreadsheet has changed."""
         if path.exists() or path == path.parent:
             return path
         folder = on_disk(path.parent)
         names = spellings(folder).get(identifier(path.name), [])
         return folder / (names[0] if len(names) == 1 else path.name)
 
-    def lookup(text: str) -> list[Source] | None:
+    def lookup(text: str, find: Finder) -> list[Source] | None:
         paths = (on_disk(Path(os.path.normpath(base / text.replace("\\", "/")))) for base in bases)
         if (path := next(filter(Path.exists, paths), None)) is None:
             return []
-        sources = list(map(in_context, find(path)))
+        sources = list(map(from_whole_tree, find(path)))
         return None if not sources and find.search(path).failed else sources
 
     return lookup

@@ -3,6 +3,7 @@
 import csv
 import io
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path, PureWindowsPath
@@ -11,12 +12,15 @@ from zipfile import BadZipFile
 import pandas as pd
 
 from covnet.columns import plain, under_common_headings
+from covnet.data.tables.separators import NumberCell, without_separators
 from covnet.errors import CovnetError, suggestion
 from covnet.imaging.identifiers import identifier
 from covnet.storage.text import read_text
 
-_HEADER_WITHIN = 20  # rows that are not empty
-_END = "\x03"  # a last line, which an unclosed quote swallows
+# The header must be among this many rows at the top, not counting empty ones.
+_HEADER_WITHIN = 20
+# This line is added at the end. If a quote is not closed, it ends up inside a cell.
+_END = "\x03"
 
 Rows = dict[int, list[str]]
 """The rows that hold anything, by the number that a spreadsheet shows."""
@@ -29,31 +33,44 @@ def read_sheet(
 
     Titles above the header, empty rows and spaces around cells are passed over. Columns that are
     not asked for keep their own headings, and those that spell one heading differently become one.
-    The others' headings are in `attrs["headings"]`.
+    Their numbers lose any thousands separators.
+
+    `attrs["headings"]` has each column's heading as it was typed. `attrs["ambiguous"]` has, for
+    each row number, a message for each heading under which the row's number has two readings.
 
     Args:
         path: The file.
         required: Each column that must exist, with the headings that it may have.
         optional: The same for columns that may be absent.
     """
-    column_of = {plain(h): column for column, hs in {**optional, **required}.items() for h in hs}
+    column_of = {
+        plain(heading): column
+        for column, headings in {**optional, **required}.items()
+        for heading in headings
+    }
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
-    tables, cells = [], set[str]()
-    for delimiter, rows in _sheets(path) if is_workbook else _cuts(path):
+    tables, top_cells = [], set[str]()
+    for delimiter, rows in _sheets(path) if is_workbook else _splittings(path):
         for number, row in islice(rows.items(), _HEADER_WITHIN):
-            cells.update(row)
+            top_cells.update(row)
             named = {column_of[plain(cell)] for cell in row if plain(cell) in column_of}
             if named and set(required) <= named:
                 header = _header(f"{path}, row {number}", row, column_of)
-                body = {n: own for n, own in rows.items() if n > number and own != row}
+                body = {at: cells for at, cells in rows.items() if at > number and cells != row}
                 if delimiter:
                     _check_cells(path, body, header, delimiter, list(required or named))
-                tables.append(_table(body, header, set(column_of.values())))
-                tables[-1].attrs["headings"] = dict(zip(header, row, strict=True))
+                asked = set(column_of.values())
+                others = {at: row[at] for at, name in enumerate(header) if name not in asked}
+                ambiguous = _remove_separators(path, body, others, delimiter)
+                tables.append(table := _table(body, header, asked))
+                table.attrs = {
+                    "headings": dict(zip(header, row, strict=True)),
+                    "ambiguous": ambiguous,
+                }
                 break
     if not tables:
         first = [headings[0] for headings in required.values()] or list(optional)[:1]
-        close = "".join(suggestion(heading, cells) for heading in first if heading not in cells)
+        close = "".join(suggestion(name, top_cells) for name in first if name not in top_cells)
         wanted = " and ".join(map(repr, first))
         raise CovnetError(
             f"{path} has no header row with the columns {wanted}.{close or ' Add one.'}"
@@ -85,14 +102,14 @@ def _sheets(path: Path) -> Iterator[tuple[str, Rows]]:
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
             whole = load_workbook(path, data_only=True)
-            # Only the streaming reader passes over the empty cells ahead of a stray one.
+            # A stray cell can make a sheet huge. Only the streaming reader skips the empty cells.
             streamed = load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
     except (OSError, BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise CovnetError(f"Cannot read {path} as an Excel workbook: {error}") from error
     for sheet in streamed.worksheets:
         sheet.reset_dimensions()
         rows = {
-            number: ["" if value is None else str(value).strip() for value in values]
+            number: list(map(_cell_text, values))
             for number, values in enumerate(sheet.iter_rows(values_only=True), 1)
             if any(value is not None for value in values)
         }
@@ -105,8 +122,14 @@ def _sheets(path: Path) -> Iterator[tuple[str, Rows]]:
         yield "", rows
 
 
-def _cuts(path: Path) -> Iterator[tuple[str, Rows]]:
-    """Yield a text file as each delimiter would cut it."""
+def _cell_text(value: object) -> str:
+    if isinstance(value, float):
+        return NumberCell(value)
+    return "" if value is None else str(value).strip()
+
+
+def _splittings(path: Path) -> Iterator[tuple[str, Rows]]:
+    """Yield the rows of a text file, once for each delimiter that it may have."""
     text = f"{read_text(path)}\n{_END}"
     for delimiter in ",;\t|":
         rows: Rows = {}
@@ -122,15 +145,14 @@ def _cuts(path: Path) -> Iterator[tuple[str, Rows]]:
 
 
 def _header(where: str, row: list[str], column_of: Mapping[str, str]) -> list[str]:
-    taken = set(
-        column_of.values()
-    )  # A column headed `label` need not be the one that was asked for.
+    # If another column is the label, one that is headed `label` needs a name of its own.
+    taken = set(column_of.values())
     header = [column_of.get(plain(cell), f"{cell}_" if cell in taken else cell) for cell in row]
     for column in dict.fromkeys(column_of.values()):
-        rivals = [cell for cell, name in zip(row, header, strict=True) if name == column]
-        if len(rivals) > 1:
+        candidates = [cell for cell, name in zip(row, header, strict=True) if name == column]
+        if len(candidates) > 1:
             raise CovnetError(
-                f"{where}: the columns {' and '.join(map(repr, rivals))} could each be the "
+                f"{where}: the columns {' and '.join(map(repr, candidates))} could each be the "
                 f"{column}. Rename the one that is not."
             )
     return header
@@ -161,14 +183,38 @@ def _check_cells(
             )
 
 
+def _remove_separators(
+    path: Path, body: Rows, headings: Mapping[int, str], delimiter: str
+) -> dict[int, dict[str, str]]:
+    """Remove thousands separators from some columns in place, and describe what stays ambiguous."""
+    for row in body.values():
+        row += [""] * (max(headings, default=-1) + 1 - len(row))
+    columns = {at: [row[at] for row in body.values()] for at in headings}
+    numbers, ambiguous = list(body), defaultdict[int, dict[str, str]](dict)
+    for at, column in without_separators(columns, delimiter).items():
+        for row, cell in zip(body.values(), column.cells, strict=True):
+            row[at] = cell
+        for index in column.ambiguous:
+            cell = column.cells[index]
+            ambiguous[numbers[index]][headings[at]] = (
+                f"{path}, row {numbers[index]}: in the column {headings[at]!r}, the separator in "
+                f"{cell!r} could mark thousands or decimals. Write thousands without a separator, "
+                "or give decimals a fourth digit, or save the numbers in an Excel workbook."
+            )
+    return dict(ambiguous)
+
+
 def _table(body: Rows, header: list[str], asked: set[str]) -> pd.DataFrame:
     places = {name: at for at, name in reversed(list(enumerate(header))) if name}
     columns = sorted(places, key=places.__getitem__)
-    records = {n: {c: "".join(row[places[c] :][:1]) for c in columns} for n, row in body.items()}
+    records = [
+        {name: str(row[places[name]]) if places[name] < len(row) else "" for name in columns}
+        for row in body.values()
+    ]
     others = under_common_headings(
-        [{c: cell for c, cell in record.items() if c not in asked} for record in records.values()]
+        [{name: cell for name, cell in record.items() if name not in asked} for record in records]
     )
-    columns = [c for c in columns if c in asked or not others or c in others[0]]
-    rows = [record | own for record, own in zip(records.values(), others, strict=True)]
-    table = pd.DataFrame(rows, list(records), columns, dtype=str)
+    columns = [name for name in columns if name in asked or not others or name in others[0]]
+    rows = [record | merged for record, merged in zip(records, others, strict=True)]
+    table = pd.DataFrame(rows, list(body), columns, dtype=str)
     return table[(table[[name for name in columns if name in asked]] != "").any(axis=1)]
