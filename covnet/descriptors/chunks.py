@@ -11,7 +11,7 @@ _PIXELS_PER_THREAD = 210_000
 def split(x: Tensor, maps: int = 1) -> Sequence[Tensor]:
     """Cut ``(B, ..., H, W)`` along the batch; a GPU or a compiler does best with it whole.
 
-    ``maps`` says how many planes the work makes of each image at once.
+    ``maps`` is the number of image-sized arrays that the work holds for each image at once.
     """
     if x.device.type != "cpu" or torch.compiler.is_compiling():
         return (x,)
@@ -21,4 +21,9 @@ def split(x: Tensor, maps: int = 1) -> Sequence[Tensor]:
 
 def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor, maps: int = 1) -> Tensor:
     """Return ``function(x)`` for a function that treats each image on its own."""
-    return torch.cat([function(chunk) for chunk in split(x, maps)])
+    return joined([function(chunk) for chunk in split(x, maps)])
+
+
+def joined(chunks: Sequence[Tensor]) -> Tensor:
+    """Join chunks along the batch, without copying a single one."""
+    return chunks[0] if len(chunks) == 1 else torch.cat(list(chunks))

@@ -1,6 +1,6 @@
-"""Small tables on a device. Copying one to a GPU in every step would make the CPU wait."""
+"""Small tables on a device. Making one on a GPU in every step would make the CPU wait."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -8,14 +8,23 @@ import torch
 from torch import Tensor
 
 
+def made_once(make: Callable[..., Tensor], *arguments: Hashable, device: torch.device) -> Tensor:
+    """Return ``make(*arguments, device)``, which a GPU keeps. It must not be changed."""
+    if device.type == "cpu" or torch.compiler.is_compiling():
+        return make(*arguments, device)
+    return _kept(make, *arguments, device)
+
+
 def constant(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return numbers, or tuples of them, as a tensor that must not be changed."""
-    if device.type == "cpu" or torch.compiler.is_compiling():
-        return torch.tensor(values, dtype=dtype, device=device)
-    return _copied_once(tuple(values), dtype, device)
+    return made_once(_tensor, tuple(values), dtype, device=device)
+
+
+def _tensor(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
 
 
 @lru_cache(maxsize=256)
-def _copied_once(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _kept(make: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
     with torch.inference_mode(False):  # a later call may need gradients
-        return torch.tensor(values, dtype=dtype, device=device)
+        return make(*arguments)

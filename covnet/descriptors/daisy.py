@@ -9,7 +9,8 @@ from torch.nn.functional import pad
 
 from covnet.descriptors.checks import as_pair, check_counts, check_images
 from covnet.descriptors.chunks import in_chunks
-from covnet.descriptors.constants import constant
+from covnet.descriptors.constants import constant, made_once
+from covnet.descriptors.histogram import histogram
 from covnet.descriptors.precision import grey_planes
 
 _NORMALIZATIONS = ("l1", "l2", "daisy", "off")
@@ -64,10 +65,10 @@ def daisy(
     wanted = [(y + down, sigma) for down, _, sigma in petals for y in ys]
     distinct = {gaussian: row for row, gaussian in enumerate(dict.fromkeys(wanted))}
     rows = constant([distinct[gaussian] for gaussian in wanted], torch.int64, x.device)
-    blur_down = _blur_matrix(list(distinct), height, x.device)
-    blur_across = _blur_matrix(
-        [(column + across, sigma) for _, across, sigma in petals for column in xs], width, x.device
-    ).view(len(petals), len(xs), width)
+    columns = tuple((column + across, sigma) for _, across, sigma in petals for column in xs)
+    blur_down = made_once(_blur_matrix, tuple(distinct), height, device=x.device)
+    blur_across = made_once(_blur_matrix, columns, width, device=x.device)
+    blur_across = blur_across.view(len(petals), len(xs), width)
     tall, wide = _span(ys, radius), _span(xs, radius)
     blur_down, blur_across = blur_down[:, tall].contiguous(), blur_across[..., wide].contiguous()
 
@@ -158,7 +159,7 @@ def _petals(radius: int, rings: int, histograms: int) -> list[tuple[int, int, fl
     return petals
 
 
-def _blur_matrix(gaussians: list[_Gaussian], size: int, device: torch.device) -> Tensor:
+def _blur_matrix(gaussians: Sequence[_Gaussian], size: int, device: torch.device) -> Tensor:
     """Return ``(len(gaussians), size)`` float64 weights, mirrored at the image's edge."""
     centres, sigmas = constant(gaussians, torch.float64, device).T[..., None]
     widest = int(_TRUNCATE * max(sigma for _, sigma in gaussians) + 0.5)
@@ -166,8 +167,7 @@ def _blur_matrix(gaussians: list[_Gaussian], size: int, device: torch.device) ->
     weights = torch.exp(-0.5 * (taps / sigmas) ** 2).mul(taps.abs() <= _TRUNCATE * sigmas + 0.5)
     unfolded = (centres.long() + taps) % (2 * size)
     pixels = torch.minimum(unfolded, 2 * size - 1 - unfolded)
-    matrix = weights.new_zeros(len(gaussians), size).scatter_add(1, pixels, weights)
-    return matrix / weights.sum(1, keepdim=True)
+    return histogram(pixels, size, weights) / weights.sum(1, keepdim=True)
 
 
 def _orientation_maps(planes: Tensor, orientations: int) -> Tensor:

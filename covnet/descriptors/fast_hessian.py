@@ -21,12 +21,12 @@ def integrate(planes: Tensor) -> Tensor:
 
 def strongest_blobs(integral: Tensor, points: int, octaves: int, threshold: float) -> Tensor:
     """Return ``(B, points, 3)`` as x, y and scale, strongest first and padded with zeros."""
-    found = [
+    peaks = [
         _octave_peaks(integral, octave, threshold)
         for octave in range(octaves)
         if min(len(axis) for axis in _grid(integral, octave)) >= 3
     ]
-    images, strengths, blobs = (torch.cat(column) for column in zip(*found, strict=True))
+    images, strengths, blobs = (torch.cat(column) for column in zip(*peaks, strict=True))
     order = strengths.argsort(descending=True, stable=True)
     images, by_image = images[order].sort(stable=True)
     rank = torch.arange(len(images), device=integral.device)
@@ -72,7 +72,7 @@ def _determinant(integral: Tensor, lobe: int, rows: range, columns: range) -> Te
     xx = second(box(integral, 1, lobe - 1), 2)
     yy = box(second(integral, 1), 2, lobe - 1)
     xy = first(first(integral, 1), 2)
-    return (xx * yy).addcmul_(xy, xy, value=-(_MIXED_WEIGHT**2)).mul_((3.0 * lobe) ** -4)
+    return (xx * yy).addcmul(xy, xy, value=-(_MIXED_WEIGHT**2)).mul_((3.0 * lobe) ** -4)
 
 
 def _octave_peaks(integral: Tensor, octave: int, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -89,7 +89,7 @@ def _octave_peaks(integral: Tensor, octave: int, threshold: float) -> tuple[Tens
     is_peak = response[:, 1:-1, 1:-1, 1:-1] >= highest.clamp_min_(threshold)
     images, layer, row, column = is_peak.nonzero().unbind(1)
 
-    # The 3 x 3 x 3 values around each peak, whose own is number 13.
+    # The 3 x 3 x 3 values around each peak. The peak itself is number 13.
     near = torch.arange(3, device=integral.device)
     cubes = response[
         images[:, None, None, None],

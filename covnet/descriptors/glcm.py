@@ -19,13 +19,35 @@ from covnet.descriptors.regions import (
 )
 from covnet.descriptors.surrogate import with_surrogate
 
-NAMES = (
-    *("joint_max", "joint_avg", "joint_var", "joint_entr", "diff_avg", "diff_var", "diff_entr"),
-    *("sum_avg", "sum_var", "sum_entr", "energy", "contrast", "dissimilarity", "inv_diff"),
-    *("inv_diff_norm", "inv_diff_mom", "inv_diff_mom_norm", "inv_var", "corr", "auto_corr"),
-    *("clust_tend", "clust_shade", "clust_prom", "info_corr1", "info_corr2"),
-)
-_DIRECTIONS = ((0, 1), (1, 1), (1, 0), (1, -1))
+_MEANINGS = {
+    "joint_max": "dominance of one pair of neighbouring grey levels",
+    "joint_avg": "mean brightness",
+    "joint_var": "spread of the grey levels",
+    "joint_entr": "variety of neighbouring grey levels",
+    "diff_avg": "difference between neighbouring pixels",
+    "diff_var": "spread of the differences between neighbouring pixels",
+    "diff_entr": "variety of the differences between neighbouring pixels",
+    "sum_avg": "mean brightness of neighbouring pixels",
+    "sum_var": "spread of the local brightness",
+    "sum_entr": "variety of the local brightness",
+    "energy": "uniformity of the texture",
+    "contrast": "contrast between neighbouring pixels",
+    "dissimilarity": "dissimilarity of neighbouring pixels",
+    "inv_diff": "smoothness",
+    "inv_diff_norm": "smoothness, relative to the highest grey level",
+    "inv_diff_mom": "homogeneity",
+    "inv_diff_mom_norm": "homogeneity, relative to the highest grey level",
+    "inv_var": "small steps between neighbouring pixels",
+    "corr": "correlation between neighbouring pixels",
+    "auto_corr": "bright pixels next to bright ones",
+    "clust_tend": "clustering of similar grey levels",
+    "clust_shade": "bright clusters rather than dark ones",
+    "clust_prom": "clusters of unusual brightness",
+    "info_corr1": "independence of neighbouring pixels",
+    "info_corr2": "dependence between neighbouring pixels",
+}
+DIRECTIONS = ((0, 1), (1, 1), (1, 0), (1, -1))
+"""The steps down and across from a pixel to its neighbours in the plane, each pair once."""
 
 
 def glcm(
@@ -64,15 +86,14 @@ def glcm(
         partial(_matrices, levels=levels, distance=distance, smooth=s) for s in (False, True)
     )
     stacked = with_weights(x, mask)
-    # Cutting leaves a margin of one pixel, which a pair further apart may not fit into.
-    exact = partial(within_masks, hard) if distance == 1 else hard
+    exact = partial(within_masks, hard)
     matrices = soft(stacked) if smooth else with_surrogate(exact, soft, stacked)
     matrices = matrices.sum(1, keepdim=True) if merge else matrices
     has_pairs = shares((matrices.sum((2, 3)) > 0).double())
     numbers = torch.arange(1, levels + 1, device=x.device).double()
     highest = (numbers * (matrices.sum((1, 2)) > 0)).amax(1, keepdim=True).clamp_min(1)
     joint = shares(matrices.flatten(0, 1).flatten(1))
-    features = _features(joint, levels, highest.expand_as(has_pairs).reshape(-1, 1))
+    features = matrix_features(joint, levels, highest.expand_as(has_pairs).reshape(-1, 1))
     return (features.view(*has_pairs.shape, -1) * has_pairs[..., None]).sum(1).to(stacked.dtype)
 
 
@@ -84,7 +105,12 @@ class GLCM(nn.Module):
         torch.Size([2, 25])
     """
 
-    names = tuple(f"cm_{name}" for name in NAMES)
+    names = tuple(f"cm_{name}" for name in _MEANINGS)
+    """The IBSI's tags."""
+    canvas_names = tuple(f"canvas_{name}" for name in _MEANINGS)
+    """The names in a model, where the values come from windowed slices and not from HU."""
+    meanings = tuple(_MEANINGS.values())
+    """What each value measures, in plain words."""
 
     def __init__(self, levels: int = 32, distance: int = 1, merge: bool = False) -> None:
         super().__init__()
@@ -100,16 +126,22 @@ class GLCM(nn.Module):
 def _matrices(stacked: Tensor, levels: int, distance: int, smooth: bool) -> Tensor:
     planes, weights = stacked.unbind(1)
     bins = binned(planes * levels, levels, smooth=smooth)
-    offsets = ((down * distance, across * distance) for down, across in _DIRECTIONS)
-    return torch.stack([pair_votes(bins, levels, weights, *offset) for offset in offsets], 1)
+    offsets = [(down * distance, across * distance) for down, across in DIRECTIONS]
+    return pair_votes(bins, levels, weights, offsets)
 
 
-def _features(joint: Tensor, levels: int, highest: Tensor) -> Tensor:
-    """Describe ``(N, levels²)`` probabilities, given the ``(N, 1)`` highest level of the region."""
-    k = torch.arange(levels, dtype=torch.int32, device=joint.device)
+def matrix_features(joint: Tensor, levels: int, highest: Tensor) -> Tensor:
+    """Return the ``(N, 25)`` features of symmetric co-occurrence matrices.
+
+    Args:
+        joint: ``(N, levels²)`` float64 probabilities.
+        levels: The side of a matrix.
+        highest: ``(N, 1)``, the highest grey level of the region, counted from 1.
+    """
+    k = torch.arange(levels, device=joint.device)
     marginal = joint.unflatten(1, (levels, levels)).sum(2)
     by_difference, by_sum = (
-        histogram(index.flatten().expand_as(joint).clone(), count, joint)
+        histogram(index.flatten().expand_as(joint), count, joint)
         for index, count in (((k[:, None] - k).abs(), levels), (k[:, None] + k, 2 * levels - 1))
     )
     gap = k.double()
@@ -125,8 +157,8 @@ def _features(joint: Tensor, levels: int, highest: Tensor) -> Tensor:
     tendency, contrast = moment(by_sum, total, 2), by_gap(gap**2)
     covariance = (tendency - contrast) / 4
     # Both of the IBSI's mixed entropies equal twice that of the marginal.
-    joint_entropy, own_entropy = entropy(joint), entropy(marginal)
-    information = 2 * own_entropy - joint_entropy
+    joint_entropy, marginal_entropy = entropy(joint), entropy(marginal)
+    information = 2 * marginal_entropy - joint_entropy
     return torch.stack(
         [
             *(joint.amax(1), mean, variance, joint_entropy),
@@ -137,7 +169,7 @@ def _features(joint: Tensor, levels: int, highest: Tensor) -> Tensor:
             by_gap(ratio(torch.ones_like(gap), gap**2)),
             *(ratio(covariance, variance, otherwise=1), covariance + mean**2),
             *(tendency, moment(by_sum, total, 3), moment(by_sum, total, 4)),
-            *(ratio(-information, own_entropy), root(1 - (-2 * information).exp())),
+            *(ratio(-information, marginal_entropy), root(1 - (-2 * information).exp())),
         ],
         1,
     )

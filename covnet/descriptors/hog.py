@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from covnet.descriptors.checks import as_pair, check_counts, check_images
 from covnet.descriptors.chunks import in_chunks
+from covnet.descriptors.constants import constant, made_once
 from covnet.descriptors.histogram import histogram
 from covnet.descriptors.precision import grey_planes
 from covnet.descriptors.surrogate import with_surrogate
@@ -17,8 +18,8 @@ from covnet.descriptors.surrogate import with_surrogate
 # scikit-image's constants for L2-Hys.
 _NORM_EPSILON = 1e-5
 _CLIP = 0.2
-# A quarter of a grey level under every smooth magnitude. Without it, normalising a flat block
-# would amplify gradients by up to 1e10.
+# In the smooth form, no magnitude is below a quarter of a grey level. Otherwise normalising a flat
+# block would amplify gradients by up to 1e10.
 _FAINT = 1e-3
 # Slopes at exactly 45°, 90° or 135° can lie on a bin's edge. Turning them by this angle puts them
 # in the bin above, as scikit-image does.
@@ -124,9 +125,7 @@ def _hard_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Ten
     rows, columns = planes.shape[1] // cell[0], planes.shape[2] // cell[1]
     half = (orientations + 1) // 2
     edges = [math.tan(math.pi * edge / orientations) for edge in range(1, half)]
-    first_slot = torch.arange(rows * columns, dtype=torch.int32, device=planes.device) * 2 * half
-    first_slot = first_slot.view(rows, 1, columns, 1).expand(-1, cell[0], -1, cell[1])
-    first_slot = first_slot.reshape(rows * cell[0], columns * cell[1])
+    first_slot = made_once(_first_slots, rows, columns, cell, 2 * half, device=planes.device)
 
     def vote(chunk: Tensor) -> Tensor:
         down, across = _slopes(chunk, cell)
@@ -140,12 +139,21 @@ def _hard_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Ten
         tangent.abs_()
         for edge in edges:
             slot.add_(torch.ge(tangent, edge, out=passed), alpha=2)
-        return histogram(slot.int().add_(first_slot), rows * columns * 2 * half, magnitude)
+        return histogram(slot.add_(first_slot), rows * columns * 2 * half, magnitude)
 
     acute, obtuse = in_chunks(vote, planes).view(-1, rows, columns, half, 2).unbind(4)
     # With an odd number of bins, the two halves overlap in the one that holds 90°.
     rest = orientations - half
     return (pad(acute, (0, rest)) + pad(obtuse.flip(3), (rest, 0))) / (cell[0] * cell[1])
+
+
+def _first_slots(
+    rows: int, columns: int, cell: tuple[int, int], slots: int, device: torch.device
+) -> Tensor:
+    """Return, for each pixel, where its cell's slots begin in the histogram of the whole image."""
+    first = torch.arange(0, rows * columns * slots, slots, dtype=torch.float64, device=device)
+    first = first.view(rows, 1, columns, 1).expand(-1, cell[0], -1, cell[1])
+    return first.reshape(rows * cell[0], columns * cell[1])
 
 
 def _soft_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Tensor:
@@ -174,63 +182,66 @@ def _pullback(
     cell: tuple[int, int],
     block: tuple[int, int],
 ) -> Tensor:
-    """Return the gradient of the smooth form, in a few passes over one map per bin."""
+    """Return the gradient of the smooth form, in a few passes over one map per bin.
+
+    A name that starts with ``d_`` holds the gradient of the loss with respect to that quantity.
+    """
     down, across = _slopes(planes, cell)
     count, height, width = down.shape
     strips = (count, height // cell[0], cell[0], width)
     # One block for all maps: the allocator would hand many small ones back to the system.
-    work = planes.new_empty(orientations + 7, count, height, width)
-    inverse, cosine, sine, total, magnitude, of_cosine, of_sine = work[orientations:]
-    votes = work[:orientations]
+    work = planes.new_empty(orientations + 8, count, height, width)
+    votes, d_direction = work[:orientations], work[-2:]
+    inverse, cosine, sine, total, magnitude, lead, d_cosine, d_sine = work[orientations:]
 
     torch.mul(across, across, out=cosine)
     torch.addcmul(cosine, down, down, out=inverse).add_(_FAINT**2).reciprocal_()
     cosine.addcmul_(down, down, value=-1).mul_(inverse)
     torch.mul(across, down, out=sine).mul_(inverse).mul_(2)
     kappa = (orientations / math.pi) ** 2
-    centres = [(k + 0.5) * 2 * math.pi / orientations for k in range(orientations)]
-    # The softmax in base 2, whose exponential is the quicker. No closeness exceeds `ceiling`.
+    angles = [(k + 0.5) * 2 * math.pi / orientations for k in range(orientations)]
+    directions = [(math.cos(angle), math.sin(angle)) for angle in angles]
+    centres = constant(directions, planes.dtype, planes.device)[..., None, None, None]
+    # The softmax is in base 2, whose exponential is the quicker. Its exponents are shifted by
+    # their largest possible value, so that none overflows.
     scale = kappa / math.log(2)
-    ceiling = torch.mul(inverse, scale * _FAINT**2, out=magnitude).sub_(scale)
-    total.zero_()
-    for vote, centre in zip(votes, centres, strict=True):
-        torch.add(ceiling, cosine, alpha=scale * math.cos(centre), out=vote)
-        total.add_(vote.add_(sine, alpha=scale * math.sin(centre)).exp2_())
+    shift = torch.mul(inverse, scale * _FAINT**2, out=magnitude).sub_(scale)
+    torch.addcmul(shift, cosine, centres[:, 0], value=scale, out=votes)
+    torch.sum(votes.addcmul_(sine, centres[:, 1], value=scale).exp2_(), 0, out=total)
     votes.mul_(torch.div(torch.rsqrt(inverse, out=magnitude), total, out=total))
 
     area = cell[0] * cell[1]
     cells = votes.view(-1, *strips).sum(3).unflatten(3, (-1, cell[1])).sum(4) / area
     with torch.enable_grad():
         blocks = _normalise_blocks(cells.requires_grad_().permute(1, 2, 3, 0), block)
-    of_cells = torch.autograd.grad(blocks, cells, upstream)[0] / area
-    of_votes = of_cells[..., None, :, None].expand(-1, -1, -1, 1, -1, cell[1]).flatten(4)
+    d_cells = torch.autograd.grad(blocks, cells, upstream)[0] / area
+    d_votes = d_cells[..., None, :, None].expand(-1, -1, -1, 1, -1, cell[1]).flatten(4)
 
-    # Each vote's share of the gradient. Their sum belongs to the magnitude, and what a vote has
-    # more than the mean belongs to the angle, through the softmax.
+    # The mean gradient of a pixel's votes belongs to its magnitude. What a vote's gradient has
+    # more than that mean belongs to the angle, through the softmax.
     radial = total.zero_()
-    for vote, of_vote in zip(votes, of_votes, strict=True):
-        radial.view(strips).addcmul_(vote.view(strips), of_vote)
+    for vote, d_vote in zip(votes, d_votes, strict=True):
+        radial.view(strips).addcmul_(vote.view(strips), d_vote)
     mean = torch.div(radial, magnitude, out=magnitude).view(strips)
-    term = torch.empty_like(mean)
-    work[-2:].zero_()
-    for vote, of_vote, centre in zip(votes, of_votes, centres, strict=True):
-        lead = torch.sub(of_vote, mean, out=term).view_as(vote)
-        of_cosine.addcmul_(lead, vote, value=2 * kappa * math.cos(centre))
-        of_sine.addcmul_(lead, vote, value=2 * kappa * math.sin(centre))
-    radial.addcmul_(of_cosine, cosine, value=-1).addcmul_(of_sine, sine, value=-1)
-    of_across = torch.add(radial, of_cosine, out=cosine).mul_(across).addcmul_(of_sine, down)
-    of_down = radial.sub_(of_cosine).mul_(down).addcmul_(of_sine, across)
-    return _spread_slopes(of_down.mul_(inverse), of_across.mul_(inverse), planes)
+    d_direction.zero_()
+    for vote, d_vote, (centre_cosine, centre_sine) in zip(votes, d_votes, directions, strict=True):
+        torch.sub(d_vote, mean, out=lead.view(strips))
+        d_cosine.addcmul_(lead, vote, value=2 * kappa * centre_cosine)
+        d_sine.addcmul_(lead, vote, value=2 * kappa * centre_sine)
+    radial.addcmul_(d_cosine, cosine, value=-1).addcmul_(d_sine, sine, value=-1)
+    d_across = torch.add(radial, d_cosine, out=cosine).mul_(across).addcmul_(d_sine, down)
+    d_down = radial.sub_(d_cosine).mul_(down).addcmul_(d_sine, across)
+    return _spread_slopes(d_down.mul_(inverse), d_across.mul_(inverse), planes)
 
 
-def _spread_slopes(of_down: Tensor, of_across: Tensor, planes: Tensor) -> Tensor:
+def _spread_slopes(d_down: Tensor, d_across: Tensor, planes: Tensor) -> Tensor:
     """Return the gradient of the images, given those of their `_slopes`."""
     gradient = torch.zeros_like(planes)
-    for target, source in ((gradient, of_down), (gradient.mT, of_across.mT)):
+    for target, source in ((gradient, d_down), (gradient.mT, d_across.mT)):
         inner = source[:, 1 : target.shape[1] - 1]
         rows, columns = inner.shape[1:]
-        target[:, 2 : rows + 2, :columns] += inner
-        target[:, :rows, :columns] -= inner
+        target[:, 2 : rows + 2, :columns].add_(inner)
+        target[:, :rows, :columns].sub_(inner)
     return gradient
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,10 @@ from torch.nn.functional import pad, softplus
 
 from covnet.descriptors.checks import check_counts, check_images, check_positive
 from covnet.descriptors.chunks import in_chunks
-from covnet.descriptors.constants import constant
+from covnet.descriptors.constants import constant, made_once
 from covnet.descriptors.histogram import histogram
 from covnet.descriptors.precision import grey_planes
-from covnet.descriptors.regions import shares, with_weights
+from covnet.descriptors.regions import TINY, shares, with_weights
 from covnet.descriptors.surrogate import with_surrogate
 
 # A neighbour this close to the centre ties with it. The margin is above float32's rounding in
@@ -24,8 +24,9 @@ _TIE = 3e-7
 _SOFTNESS = 2 / 255
 # Patterns are summed in float32, which holds whole numbers of this many bits.
 _MAX_POINTS = 24
-# Up to here it is quicker to count every pattern than to classify every pixel.
+# Up to this many points, it is quicker to count every pattern than to classify every pixel.
 _MAX_POINTS_COUNTED = 12
+# Up to this many points, the product of all neighbours' odds fits into float32.
 _MAX_POINTS_IN_FLOAT32 = 8
 
 
@@ -67,13 +68,13 @@ def lbp(
 
     hard = partial(_hard_shares, points=points, radius=radius)
     soft = partial(_soft_shares, points=points, radius=radius)
-    pullback = partial(_pullback, points=points, radius=radius) if mask is None else None
+    pullback = partial(_pullback, points=points, radius=radius)
     planes = grey_planes(x) if mask is None else with_weights(x, mask)
-    found = soft(planes) if smooth else with_surrogate(hard, soft, planes, pullback)
+    values = soft(planes) if smooth else with_surrogate(hard, soft, planes, pullback, maps=2)
     if not invariant:
-        return found
-    runs = found[:, 1:-2].unflatten(1, (points - 1, points)).sum(2)
-    return torch.cat([found[:, :1], runs, found[:, -2:]], 1)
+        return values
+    runs = values[:, 1:-2].unflatten(1, (points - 1, points)).sum(2)
+    return torch.cat([values[:, :1], runs, values[:, -2:]], 1)
 
 
 class LBP(nn.Module):
@@ -106,7 +107,7 @@ def invariant_codes(planes: Tensor) -> Tensor:
     """Return each pixel's rotation-invariant code from 0 to 9, for 8 neighbours at radius 1."""
     ones = {pattern: pattern.bit_count() for pattern in _uniform_patterns(8)}
     codes = constant([ones.get(pattern, 9) for pattern in range(256)], torch.int32, planes.device)
-    return codes.index_select(0, _patterns(planes, 8, 1).flatten()).view_as(planes)
+    return codes.index_select(0, _patterns(planes, 8, 1).int().flatten()).view_as(planes)
 
 
 def _check_options(points: int, radius: float) -> None:
@@ -153,16 +154,16 @@ def _uniform_patterns(points: int) -> list[int]:
 
 
 def _patterns(planes: Tensor, points: int, radius: float) -> Tensor:
-    """Return each pixel's bit pattern, ``(B, H, W)`` int32."""
+    """Return each pixel's bit pattern as a whole number, ``(B, H, W)`` in floating point."""
     centre = planes - _TIE
     # Comparing into a float tensor is vectorised on the CPU; comparing into a bool one is not.
     pattern, bit = torch.zeros_like(planes), torch.empty_like(planes)
     for point, neighbour in enumerate(_neighbours(planes, points, radius)):
         pattern.add_(torch.ge(neighbour, centre, out=bit), alpha=1 << point)
-    return pattern.int()
+    return pattern
 
 
-def _apart(planes: Tensor) -> tuple[Tensor, Tensor | None]:
+def _images_and_weights(planes: Tensor) -> tuple[Tensor, Tensor | None]:
     """Separate images from the weights that may be stacked on them."""
     return (planes, None) if planes.ndim == 3 else (planes[:, 0], planes[:, 1])
 
@@ -171,15 +172,16 @@ def _hard_shares(planes: Tensor, points: int, radius: float) -> Tensor:
     uniform = constant(_uniform_patterns(points), torch.int32, planes.device)
 
     def count(chunk: Tensor) -> Tensor:
-        images, weights = _apart(chunk)
+        images, weights = _images_and_weights(chunk)
         patterns = _patterns(images, points, radius)
         weights = None if weights is None else weights.double()
         if points <= _MAX_POINTS_COUNTED:
             return histogram(patterns, 1 << points, weights).index_select(1, uniform)
         ordered, order = uniform.sort()
+        patterns = patterns.int()
         rank = torch.searchsorted(ordered, patterns)
         codes = torch.where(ordered[rank] == patterns, order[rank], len(uniform))
-        return histogram(codes.int(), len(uniform) + 1, weights)[:, :-1]
+        return histogram(codes, len(uniform) + 1, weights)[:, :-1]
 
     return _shares(in_chunks(count, planes), planes)
 
@@ -188,9 +190,9 @@ def _soft_shares(planes: Tensor, points: int, radius: float) -> Tensor:
     """Return the expected shares when each bit is 1 with a sigmoid's probability."""
     # Logarithms are in base 2, whose exponential is the quicker.
     width = _SOFTNESS * math.log(2)
-    images, weights = _apart(planes)
+    images, weights = _images_and_weights(planes)
     logits = [(near - images).flatten(1) / width for near in _neighbours(images, points, radius)]
-    # A pattern's log chance is that of all zeros plus the logits of its ones.
+    # A pattern's log probability is that of all zeros plus the logits of its ones.
     zeros = -softplus(torch.stack(logits), beta=math.log(2)).sum(0)
     zeros = zeros if weights is None else zeros + weights.detach().flatten(1).log2()
     counts, runs = [zeros.exp2().sum(1)], [zeros] * points
@@ -204,60 +206,103 @@ def _soft_shares(planes: Tensor, points: int, radius: float) -> Tensor:
 def _pullback(planes: Tensor, upstream: Tensor, points: int, radius: float) -> Tensor:
     """Return the gradient of the smooth form.
 
-    A pattern's chance changes with a neighbour's logit by that chance times (bit - probability).
-    So each neighbour needs the weighted chances of the runs of ones that cover it, and those
-    differ from the previous neighbour's by the runs that start here or have just ended.
+    The derivative of a pattern's probability with respect to a neighbour's logit is that
+    probability times (the pattern's bit - the probability of that bit). A pattern's probability is
+    the product of the odds of its ones, divided by the product of (1 + odds) over all neighbours.
     """
-    # Chances are products of odds, which need no exponential each. They are scaled to use the
-    # whole range of the type, and the odds are bounded so that none leaves it: beyond 1e9.
-    dtype = planes.dtype if points <= _MAX_POINTS_IN_FLOAT32 else torch.float64
-    exponent = math.frexp(torch.finfo(dtype).max)[1] - 6
-    bound = 2 * exponent / points
-    zeros, odds = torch.full_like(planes, 2.0**exponent, dtype=dtype), []
-    chance, own = torch.empty_like(zeros), torch.empty_like(zeros)
-    for near in _neighbours(planes, points, radius):
-        logit = (near - planes).to(dtype).mul_(1 / (_SOFTNESS * math.log(2)))
-        odds.append(logit.clamp_(-bound, bound).exp2_())
-        zeros.div_(torch.add(odds[-1], 1, out=chance))
+    images, weights = _images_and_weights(planes)
+    dtype = images.dtype if points <= _MAX_POINTS_IN_FLOAT32 else torch.float64
+    # The odds are bounded at no less than 2²⁴, and the patterns' weights are scaled down, so that
+    # no product leaves the range of the type.
+    exponent = math.frexp(torch.finfo(dtype).max)[1]
+    bound, scale = 1.5 * exponent / points, 2.0 ** (-0.625 * exponent)
 
-    lead = (upstream[:, :-1] - upstream[:, -1:]).T.to(dtype)[..., None, None]
-    peak = lead.abs().amax(0).clamp_min(torch.finfo(dtype).tiny)
-    weights = (lead / peak).unbind()
-    steps, total = [torch.zeros_like(zeros) for _ in odds], zeros * weights[0]
-    for turn in range(points):
-        start = -turn % points
-        for length in range(1, points):
-            end, weight = (start + length) % points, weights[1 + (length - 1) * points + turn]
-            if length == 1:
-                torch.mul(torch.mul(zeros, odds[start], out=chance), weight, out=own)
-            else:
-                own.addcmul_(chance.mul_(odds[end - 1]), weight)
-            if end:
-                steps[end].addcmul_(chance, weight, value=-1)
-            else:  # only the longer runs from this start cover neighbour 0
-                steps[0].sub_(own)
-        total.add_(own)
-        for point in {start, 0}:
-            steps[point].add_(own)
-    all_ones = chance.mul_(odds[0]).mul_(weights[-1])
-    total.add_(all_ones)
-    covering = all_ones
-    for step, own_odds in zip(steps, odds, strict=True):
-        covering.add_(step)
-        probability = own_odds.div_(torch.add(own_odds, 1, out=own))
-        torch.addcmul(covering, probability, total, value=-1, out=step)
-    gradient = _spread_neighbours(steps, radius) * 2.0**-exponent
-    return gradient.mul_(peak / (planes[0].numel() * _SOFTNESS)).to(planes.dtype)
+    # The ring goes round almost twice, so that any rotation of the neighbours is a slice of it.
+    # It shares one block with the other maps, as the allocator would hand small ones back to the
+    # system after each chunk.
+    work = images.new_empty(4 * points - 1, *images.shape, dtype=dtype)
+    ring, covering, scratch = work.split([2 * points - 1, points, points])
+    odds = ring[:points]
+    scaled = images.to(dtype) / (_SOFTNESS * math.log(2))
+    for neighbour, logit in zip(_neighbours(scaled, points, radius), odds, strict=True):
+        torch.sub(neighbour, scaled, out=logit)
+    odds.clamp_(-bound, bound).exp2_()
+    ring[points:] = odds[:-1]
+
+    # The last share is 1 minus the others, so its gradient is subtracted from theirs.
+    by_pattern = (upstream[:, :-1] - upstream[:, -1:]).T.to(dtype)[..., None, None]
+    peak = by_pattern.abs().amax(0).clamp_min(torch.finfo(dtype).tiny)
+    total = _weighted_odds(ring, by_pattern / peak * scale, covering, scratch)
+
+    denominators = odds.add_(1)
+    d_logits = covering.addcdiv_(total, denominators)
+    first, second = (half.prod(0) for half in denominators.chunk(2))
+    factor = first.mul_(scale).mul_(second).reciprocal_()
+    if weights is None:
+        all_votes: Tensor | int = images[0].numel()
+    else:
+        factor.mul_(weights)
+        all_votes = weights.sum((1, 2), keepdim=True).clamp_min(TINY)
+    gradient = _spread_neighbours(d_logits.mul_(factor), radius) / all_votes * (peak / _SOFTNESS)
+    gradient = gradient.to(planes.dtype)
+    return gradient if weights is None else torch.stack([gradient, torch.zeros_like(gradient)], 1)
 
 
-def _spread_neighbours(of_neighbours: list[Tensor], radius: float) -> Tensor:
-    """Return the gradient of the images, given that of each neighbour's lead over its centre."""
-    points, (count, height, width) = len(of_neighbours), of_neighbours[0].shape
+def _weighted_odds(ring: Tensor, by_pattern: Tensor, covering: Tensor, scratch: Tensor) -> Tensor:
+    """Sum the uniform patterns' weights, each times the product of the odds of its ones.
+
+    Horner's rule sums the runs of ones that start at each neighbour, and those that end just before
+    it. The runs that cover a neighbour differ from those that cover the previous one by these two.
+
+    Args:
+        ring: ``(2 * points - 1, B, H, W)``, the odds of the neighbours, going round the circle.
+        by_pattern: ``(patterns, B, 1, 1)`` weights, in the order of the codes.
+        covering: ``(points, B, H, W)``. It gets, for each neighbour, the sum over the patterns
+            in which that neighbour is 1, minus the sum over all patterns.
+        scratch: Of the same shape. It is overwritten.
+
+    Returns:
+        ``(B, H, W)``, the sum over all patterns.
+    """
+    points = (len(ring) + 1) // 2
+    odds = ring[:points]
+    order = made_once(_codes_of_runs, points, device=ring.device)
+    at_start, at_end = by_pattern.index_select(0, order).unflatten(0, (2, points - 1, points))
+    # The CPU vectorises an operation only if at most one argument is constant along a row.
+    starting, ending = (runs[0].repeat(1, 1, 1, ring.shape[3]) for runs in (at_start, at_end))
+    first, second = (half.prod(0) for half in odds.chunk(2))
+    all_ones = first.mul_(by_pattern[-1]).mul_(second)
+    covering_first = second.zero_()
+    for step, length in enumerate(range(points - 1, 0, -1)):
+        if step:
+            ahead, behind = ring.narrow(0, length, points), ring.narrow(0, step, points)
+            starting = torch.addcmul(at_start[step], starting, ahead, out=covering)
+            ending = torch.addcmul(at_end[step], ending, behind, out=scratch)
+        # The runs from this start cover neighbour 0 if they are at least this long.
+        start = (1 - length) % points
+        covering_first.add_(starting[start]).mul_(odds[start])
+    total = torch.mul(starting, odds, out=covering).sum(0).add_(all_ones).add_(by_pattern[0])
+    covering.addcmul_(ending, ring[points - 1 :], value=-1)
+    torch.add(covering_first, all_ones, out=covering[0]).sub_(total)
+    for previous, change in pairwise(covering):
+        change.add_(previous)
+    return total
+
+
+def _codes_of_runs(points: int, device: torch.device) -> Tensor:
+    """List the codes of the runs of ones by length, longest first: by start, and again by end."""
+    lengths = torch.arange(points - 1, 0, -1, device=device)[:, None]
+    neighbours = torch.arange(points, device=device)
+    turns = torch.stack([-neighbours.expand(points - 1, -1), lengths - neighbours]) % points
+    return (1 + (lengths - 1) * points + turns).flatten()
+
+
+def _spread_neighbours(d_differences: Tensor, radius: float) -> Tensor:
+    """Return the gradient of the images, given that of each neighbour minus its centre."""
+    points, _, height, width = d_differences.shape
     margin = math.ceil(radius)
-    padded = of_neighbours[0].new_zeros(count, height + 2 * margin, width + 2 * margin)
-    centres = padded[:, margin:-margin, margin:-margin]
-    for gradient, offsets in zip(of_neighbours, _offsets(points, radius), strict=True):
-        centres.sub_(gradient)
+    padded = pad(d_differences.sum(0).neg_(), (margin,) * 4)
+    for gradient, offsets in zip(d_differences, _offsets(points, radius), strict=True):
         down, across = (
             [
                 (margin + at, 1 - abs(offset - at))
@@ -268,12 +313,12 @@ def _spread_neighbours(of_neighbours: list[Tensor], radius: float) -> Tensor:
         for (top, vertical), (left, horizontal) in product(down, across):
             window = padded[:, top : top + height, left : left + width]
             window.add_(gradient, alpha=vertical * horizontal)
-    return centres
+    return padded[:, margin:-margin, margin:-margin]
 
 
 def _shares(uniform_counts: Tensor, planes: Tensor) -> Tensor:
     """Append the count of all other patterns, and divide by that of all votes."""
-    weights, counted = _apart(planes)[1], uniform_counts.sum(1, keepdim=True)
+    weights, counted = _images_and_weights(planes)[1], uniform_counts.sum(1, keepdim=True)
     if weights is None:
         pixels = planes.shape[1] * planes.shape[2]
         return torch.cat([uniform_counts, pixels - counted], dim=1).to(planes.dtype) / pixels

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import product
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from covnet.descriptors.constants import constant
 from covnet.descriptors.histogram import histogram
 from covnet.descriptors.precision import grey_planes
 
@@ -32,49 +35,65 @@ def within_masks(count: Callable[[Tensor], Tensor], stacked: Tensor) -> Tensor:
     if stacked.device.type != "cpu" or torch.compiler.is_compiling():
         return count(stacked)
 
-    def span(votes: Tensor) -> slice:
-        places = votes.nonzero()[:, 0].tolist() or [0]
-        return slice(max(places[0] - 1, 0), places[-1] + 2)
+    def span(weights: Tensor) -> slice:
+        occupied = weights.nonzero()[:, 0].tolist() or [0]
+        return slice(occupied[0], occupied[-1] + 1)
 
-    each = stacked.split(1)
-    return torch.cat([count(x[..., span(x[0, 1].sum(1)), span(x[0, 1].sum(0))]) for x in each])
+    images = stacked.split(1)
+    return torch.cat([count(x[..., span(x[0, 1].sum(1)), span(x[0, 1].sum(0))]) for x in images])
 
 
-def binned(places: Tensor, count: int, *, smooth: bool) -> Bins:
-    """Put places into ``count`` bins, of which bin ``k`` reaches from ``k`` to ``k + 1``."""
+def binned(positions: Tensor, count: int, *, smooth: bool) -> Bins:
+    """Put positions into ``count`` bins, of which bin ``k`` reaches from ``k`` to ``k + 1``."""
     if not smooth:
-        return [(places.clamp(0, count - 1).int(), None)]
-    centred = (places - 0.5).clamp(0, count - 1)
+        return [(positions.clamp(0, count - 1).int(), None)]
+    centred = (positions - 0.5).clamp(0, count - 1)
     lower = centred.detach().floor().clamp(max=count - 2)
-    return [(lower.int(), 1 + lower - centred), (lower.int() + 1, centred - lower)]
+    number, upper_share = lower.int(), centred - lower
+    return [(number, 1 - upper_share), (number + 1, upper_share)]
 
 
 def votes(weights: Tensor, *axes: tuple[Bins, int]) -> Tensor:
     """Sum ``(B, ...)`` weights by the bins of some axes, each given with its length, in float64."""
+    lengths = [length for _, length in axes]
     sums = []
     for choice in product(*(bins for bins, _ in axes)):
-        index, own, length = torch.zeros_like(choice[0][0]), weights, 1
-        for (number, share), (_, count) in zip(choice[::-1], axes[::-1], strict=True):
-            index, length = index.add_(number, alpha=length), length * count
-            own = own if share is None else own * share
-        sums.append(histogram(index, length, own.double()))
-    return torch.stack(sums).sum(0).view(-1, *(count for _, count in axes))
+        index, shared = choice[0][0], weights
+        for (number, _), length in zip(choice[1:], lengths[1:], strict=True):
+            index = number.add(index, alpha=length)
+        for _, share in choice:
+            shared = shared if share is None else shared * share
+        sums.append(histogram(index, math.prod(lengths), shared.double()))
+    return reduce(torch.add, sums).view(-1, *lengths)
 
 
-def pair_votes(bins: Bins, count: int, weights: Tensor, down: int, across: int) -> Tensor:
-    """Return the symmetric ``(B, count, count)`` co-occurrence of pixels at one offset."""
+def pair_votes(
+    bins: Bins, count: int, weights: Tensor, offsets: Sequence[tuple[int, int]]
+) -> Tensor:
+    """Return the symmetric co-occurrence matrices ``(B, offsets, count, count)`` of pixels.
+
+    Args:
+        bins: The bins of ``(B, H, W)`` pixels.
+        count: The number of bins.
+        weights: ``(B, H, W)``. A pair's vote is the product of its two weights.
+        offsets: How far down and across a pixel's partner lies, for each matrix.
+    """
     height, width = weights.shape[1:]
+    margin = max([abs(step) for offset in offsets for step in offset])
 
-    def cut(planes: Tensor, sign: int) -> Tensor:
-        top, left = max(sign * down, 0), max(sign * across, 0)
-        return planes[:, top : top + height - abs(down), left : left + width - abs(across)]
+    def partners(planes: Tensor) -> Tensor:
+        """Beyond the image's edge, the weight is 0."""
+        padded = pad(planes, (margin,) * 4)
+        corners = [(margin + down, margin + across) for down, across in offsets]
+        return torch.stack([padded[:, y : y + height, x : x + width] for y, x in corners], 1)
 
-    ends = (
-        [(cut(number, sign), None if share is None else cut(share, sign)) for number, share in bins]
-        for sign in (-1, 1)
-    )
-    counts = votes(cut(weights, -1) * cut(weights, 1), *((end, count) for end in ends))
-    return counts + counts.transpose(1, 2)
+    # Each offset gets its own range of bins, so that one histogram holds all matrices.
+    matrix = constant(range(len(offsets)), torch.int32, weights.device)[:, None, None]
+    first = [(n[:, None], share if share is None else share[:, None]) for n, share in bins]
+    second = [(partners(n), share if share is None else partners(share)) for n, share in bins]
+    axes = ([(matrix, None)], len(offsets)), (first, count), (second, count)
+    counts = votes(weights[:, None] * partners(weights), *axes)
+    return counts + counts.mT
 
 
 def shares(counts: Tensor) -> Tensor:

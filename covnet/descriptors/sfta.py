@@ -81,7 +81,7 @@ def _check_options(thresholds: int) -> None:
 def _threshold(planes: Tensor, thresholds: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return the uint8 grey levels ``(B, H, W)``, their histograms and their Otsu thresholds."""
     levels = in_chunks(lambda chunk: (chunk * _WHITE).clamp_(0, _WHITE).round_().byte(), planes)
-    counts = in_chunks(lambda chunk: histogram(chunk.int(), _WHITE + 1), levels)
+    counts = in_chunks(lambda chunk: histogram(chunk, _WHITE + 1), levels)
     return levels, counts, otsu_thresholds(counts, thresholds)
 
 
@@ -93,10 +93,12 @@ def _regions(above: list[Tensor]) -> list[Tensor]:
 def _hard_features(planes: Tensor, thresholds: int) -> Tensor:
     greys, counts, cuts = _threshold(planes, thresholds)
     levels = torch.arange(_WHITE + 1, device=planes.device)
-    held = torch.stack(_regions([counts * (levels > cut[:, None]) for cut in cuts.T]), dim=1)
+    region_counts = torch.stack(
+        _regions([counts * (levels > cut[:, None]) for cut in cuts.T]), dim=1
+    )
 
     # With a bit for each region, one pass over the pixels serves all regions.
-    regions = held.shape[1]
+    regions = region_counts.shape[1]
     packed = torch.zeros_like(greys, dtype=torch.uint8 if regions <= 8 else torch.int16)
     if torch.compiler.is_exporting():  # onnxruntime 1.20 has few operations on small integers
         greys, packed = greys.long(), packed.long()
@@ -107,12 +109,17 @@ def _hard_features(planes: Tensor, thresholds: int) -> Tensor:
     everywhere = (1 << regions) - 1
     patterns = torch.arange(everywhere + 1, device=planes.device)
     bits = constant([1 << bit for bit in range(regions)], patterns.dtype, planes.device)
-    crossed = (patterns[:, None] & bits == 0).double()
+    is_crossed = (patterns[:, None] & bits == 0).double()
     boxes = [
-        in_chunks(lambda chunk: histogram(chunk.int(), everywhere + 1), clear).double() @ crossed
+        in_chunks(lambda chunk: histogram(chunk, everywhere + 1), clear).double() @ is_crossed
         for clear in _clear_boxes(packed, torch.bitwise_and, everywhere)
     ]
-    return _features(boxes, (held * levels).sum(2).double() / _WHITE, held.sum(2).double(), planes)
+    return _features(
+        boxes,
+        (region_counts * levels).sum(2).double() / _WHITE,
+        region_counts.sum(2).double(),
+        planes,
+    )
 
 
 def _soft_features(planes: Tensor, thresholds: int) -> Tensor:

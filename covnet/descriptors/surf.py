@@ -9,6 +9,7 @@ from covnet.descriptors.checks import check_counts, check_images, check_positive
 from covnet.descriptors.chunks import in_chunks
 from covnet.descriptors.constants import constant
 from covnet.descriptors.fast_hessian import SMALLEST_SIDE, integrate, strongest_blobs
+from covnet.descriptors.histogram import histogram
 from covnet.descriptors.precision import grey_planes
 from covnet.descriptors.surrogate import with_surrogate
 
@@ -52,7 +53,10 @@ def surf(x: Tensor, points: int = 24, octaves: int = 3, threshold: float = 1e-5)
         angles = _orientations(integral, blobs.detach())
         return torch.cat([blobs, angles[..., None]], dim=2).flatten(1).to(planes.dtype)
 
-    # As its own stand-in it is run again for the gradient, so no layer of responses is kept.
+    # The number of peaks depends on the data, and torch cannot trace that inside a custom gradient.
+    if torch.compiler.is_compiling():
+        return describe(grey_planes(x))
+    # The backward pass runs the detector again, so the forward pass keeps no filter responses.
     return with_surrogate(lambda planes: in_chunks(describe, planes), describe, grey_planes(x))
 
 
@@ -111,8 +115,11 @@ def _orientations(integral: Tensor, blobs: Tensor) -> Tensor:
     sectors = (angles * (_SECTORS / (2 * math.pi))).round().long() % _SECTORS
     starts = torch.arange(_SECTORS, device=integral.device)
     windows = ((starts[:, None] - starts) % _SECTORS < _WINDOW).double()
-    empty = integral.new_zeros(*blobs.shape[:2], _SECTORS)
-    across, down = (empty.scatter_add(2, sectors, part) @ windows for part in (across, down))
+    across, down = (
+        histogram(sectors.flatten(0, 1), _SECTORS, part.flatten(0, 1)).view(*blobs.shape[:2], -1)
+        @ windows
+        for part in (across, down)
+    )
     length, best = (across * across + down * down).max(2, keepdim=True)
     # Padding has no responses, and the arctangent of nothing has no gradient.
     across = torch.where(length > 0, across.gather(2, best), 1.0)

@@ -15,6 +15,7 @@ from covnet.descriptors import (
     daisy,
     first_order,
     glcm,
+    histogram,
     hog,
     hu_moments,
     lbp,
@@ -27,6 +28,8 @@ from tests.descriptors.images import masked, noise, textures
 
 LENGTHS = {"hu": 7, "hog": 8100, "lbp": 59, "daisy": 9800, "sfta": 21, "surf": 96, "nhr": 128}
 LENGTHS |= {"glcm": 25, "first_order": 41, "texture": 858}
+SHORT_GRAPHS = {"texture": {"size": 16, "scales": 1}, "surf": {"octaves": 1}}
+SHORT_GRAPHS |= {"sfta": {"thresholds": 1}, "lbp": {"points": 5}}
 
 
 @pytest.fixture(params=DESCRIPTORS)
@@ -136,6 +139,7 @@ def test_the_gradient_is_that_of_the_smooth_form(describe):
         partial(lbp, points=2),
         partial(lbp, points=5, radius=1.5),
         partial(lbp, points=24, radius=3),
+        lambda x, **options: lbp(x, mask=masked(noise(*x.shape)), **options),
     ],
 )
 @pytest.mark.parametrize("contrast", [0.02, 1])
@@ -169,9 +173,9 @@ def test_following_the_gradient_brings_exact_values_nearer(describe):
     assert losses[-1] < 0.7 * losses[0]
 
 
-@pytest.mark.parametrize("name", ["hu", "hog", "lbp", "daisy"])
+@pytest.mark.parametrize("name", DESCRIPTORS)
 def test_compiles_as_one_graph(name):
-    module = DESCRIPTORS[name]()
+    module = DESCRIPTORS[name](**SHORT_GRAPHS.get(name, {}))
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     assert_alike(values_and_gradient(compiled, textures()), values_and_gradient(module, textures()))
 
@@ -195,6 +199,12 @@ def test_uses_nothing_that_tf32_changes_or_deterministic_cuda_refuses(module):
     for name, dtype in recorder.calls:
         assert not any(word in name for word in refused)
         assert dtype == torch.float64 or not name.endswith(("mm", "mv", "dot"))
+
+
+def test_the_fixed_point_sums_of_a_gpu_give_the_same_results(module, monkeypatch):
+    expected = values_and_gradient(module, textures())
+    monkeypatch.setattr(histogram, "_adds_in_order", lambda device: False)
+    assert_alike(values_and_gradient(module, textures()), expected, tolerance=2e-6)
 
 
 def test_makes_its_tensors_on_the_device_of_the_images(module):
