@@ -31,7 +31,6 @@ from covnet.inference.runtime import Runtime
 from covnet.pretrained import create_timm
 from covnet.segmentation import (
     builtin_masker,
-    fluid,
     fuzzy_lungs,
     has_lungs,
     involvement,
@@ -132,8 +131,7 @@ class Benchmark:
         for file in sorted((self.data / "coronacases" / "images").iterdir()):
             scan = read_scan(file)
             truth = read_mask(file.parents[1] / "lesions" / file.name, scan) > 0
-            lungs, lesions = self.masker.segment(scan.slices)
-            found.append(dice(lesions & ~fluid(scan.hu, lungs), truth))
+            found.append(dice(self.masker.segment(scan.slices)[1], truth))
         yield ["Lesion Dice on the patients of `coronacases/`", listed(found)]
         yield from self._healthy()
         yield from self._series()

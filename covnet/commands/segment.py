@@ -11,23 +11,23 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from covnet.data.intake import SHORT, Reading
+from covnet.data.intake import Reading
 from covnet.data.items import Item
 from covnet.errors import CovnetError
-from covnet.imaging import free_name
+from covnet.imaging import Scan, free_name
 from covnet.inference.checkpoints import load
 from covnet.inference.inputs import for_each_scan, read_chest
 from covnet.inference.predictor import needs_of
 from covnet.inference.runtime import Runtime
-from covnet.segmentation import Involvement, Masker, involvement, overlay
-from covnet.segmentation.measuring.density import DENSITIES, densities
-from covnet.segmentation.measuring.fluid import fluid, solid
-from covnet.segmentation.measuring.grading import midline
+from covnet.segmentation import Findings, Involvement, Masker, examine, overlay
+from covnet.segmentation.inference.masker import Marks
+from covnet.segmentation.measuring.density import DENSITIES
+from covnet.segmentation.measuring.findings import measure
 from covnet.storage.atomic import atomic_path
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import write_csv
 
-_SIDE = 256  # the images of one scan may differ in size
+_JOINED_SIDE = 256  # The images of one scan may differ in size, so they are joined at this one.
 
 
 @dataclass(frozen=True)
@@ -43,59 +43,63 @@ class Segmentations:
     failures: list[str]
 
 
-class _Marks(NamedTuple):
-    """Slices with their masks, the fluid that was taken out of those, and any HU and volumes."""
+class _ImageOfScan(NamedTuple):
+    """One of several images that make up a scan, at the size at which they are joined."""
 
     slices: Tensor
-    lungs: Tensor
-    lesions: Tensor
-    fluid: Tensor
+    marks: Marks
     hu: Tensor | None
-    voxel_ml: Tensor | None = None
+    cautions: list[str]
 
-    def shrunk(self) -> "_Marks":
-        """Return an image at the size at which a scan's images are joined."""
+    @classmethod
+    def of(cls, reading: Reading, findings: Findings) -> "_ImageOfScan":
+        """Resample an image and its masks to the nearest pixels."""
+        scan = reading.scan
         rows, columns = (
-            torch.linspace(0, n - 1, _SIDE).round().long() for n in self.lungs.shape[1:]
+            torch.linspace(0, side - 1, _JOINED_SIDE).round().long()
+            for side in scan.slices.shape[2:]
         )
-        return _Marks(*(x if x is None else x[..., rows[:, None], columns] for x in self[:5]))  # type: ignore[arg-type]
-
-    def measured(self, cautions: list[str]) -> dict[str, object]:
-        """Return a row's measurements, and its cautions with those that the masks raise."""
-        slices, lungs, lesions, water, hu, voxel_ml = self
-        row, cautions = asdict(involvement(lungs, lesions, voxel_ml)), list(cautions)
-        if water.any():
-            cautions.append("what is as dense as water was taken for fluid, and left out")
-        if (split := midline(lungs)) in (0, lungs.size(2)):
-            row["left_share" if split else "right_share"] = float("nan")
-            cautions.append("only one aerated lung was found and measured")
-        rest = lungs & ~solid(slices, lungs | water)
-        if not rest.any() or involvement(rest, lesions, voxel_ml).grade != row["grade"]:
-            cautions.append("the grade depends on airless areas, which may be fluid")
-            row["grade"] = ""
-        if SHORT in cautions:
-            row["grade"] = ""
-        row |= {} if hu is None else densities(hu, lungs, lesions, voxel_ml)
-        return row | {"caution": "; ".join(cautions)}
+        pixels = (..., rows[:, None], columns)
+        marks = Marks(findings.lungs[pixels], findings.lesions[pixels], findings.left_out[pixels])
+        hu = None if scan.hu is None else scan.hu[pixels]
+        return cls(scan.slices[pixels], marks, hu, reading.cautions)
 
 
-class _Marked(NamedTuple):
-    """An input's scan and file name, with its measures or, if it is a part of a scan, its marks."""
+class _Segmented(NamedTuple):
+    """One input: its scan, the name of its files, and either its columns or its part of a scan."""
 
     scan: Path
     name: str
-    cautions: list[str]
-    found: dict[str, object] | _Marks
+    content: dict[str, object] | _ImageOfScan
 
 
-def _row(parts: list[_Marked]) -> dict[str, object]:
-    scan, name, _, found = parts[0]
-    if isinstance(found, _Marks):
-        each = zip(*(part.found for part in parts), strict=True)
-        joined = (None if any(x is None for x in own) else torch.cat(own) for own in each)
-        cautions = dict.fromkeys(text for part in parts for text in part.cautions)
-        found = _Marks(*joined).measured(list(cautions))  # type: ignore[arg-type]
-    return {"path": str(scan), **found, "name": name}
+def _columns(findings: Findings) -> dict[str, object]:
+    caution = "; ".join(findings.cautions)
+    return {**asdict(findings.involvement), "caution": caution, **findings.densities}
+
+
+def _measure_together(images: list[_ImageOfScan]) -> Findings:
+    slices = torch.cat([image.slices for image in images])
+    marks = Marks(*map(torch.cat, zip(*(image.marks for image in images), strict=True)))
+    known_hu = [image.hu for image in images if image.hu is not None]
+    hu = torch.cat(known_hu) if len(known_hu) == len(images) else None
+    return measure(slices, marks, hu, None, [text for image in images for text in image.cautions])
+
+
+def _row(inputs_of_scan: list[_Segmented]) -> dict[str, object]:
+    scan, name, content = inputs_of_scan[0]
+    if isinstance(content, _ImageOfScan):
+        images = [part.content for part in inputs_of_scan if isinstance(part.content, _ImageOfScan)]
+        content = _columns(_measure_together(images))
+    return {"path": str(scan), "name": name, **content}
+
+
+def _write_masks(scan: Scan, findings: Findings, folder: Path, name: str) -> None:
+    scan.write_mask(findings.lungs, folder / f"{name}_lungs")
+    scan.write_mask(findings.lesions, folder / f"{name}_lesions")
+    sheet = Image.fromarray(overlay(scan.slices, findings.lungs, findings.lesions))
+    with atomic_path(folder / f"{name}_overlay.png") as scratch:
+        sheet.save(scratch, compress_level=1)  # The default level takes four times as long.
 
 
 def segment(
@@ -123,28 +127,21 @@ def segment(
         raise CovnetError(f"{run} is a classifier. Give `builtin` or the run of a U-Net.")
     runtime = Runtime.choose(accelerator, precision)
     runtime.place(model)
-    taken: set[str] = set()
+    used_names: set[str] = set()
 
-    def mark(item: Item, found: Reading) -> _Marked:
-        scan = found.scan
+    def segment_input(item: Item, reading: Reading) -> _Segmented:
         with runtime.inference():
-            lungs, lesions = model.segment(scan.slices)
-        water = torch.zeros_like(lungs) if scan.hu is None else fluid(scan.hu, lungs)
-        lungs, lesions = lungs & ~water, lesions & ~water
-        volumes = None if scan.voxel_volumes is None else scan.voxel_volumes / 1000
-        marks = _Marks(scan.slices, lungs, lesions, water, scan.hu, volumes)
-        row, name = marks.measured(found.cautions), free_name(item.source.path, taken)
-        scan.write_mask(lungs, folder.path / f"{name}_lungs")
-        scan.write_mask(lesions, folder.path / f"{name}_lesions")
-        with atomic_path(folder.path / f"{name}_overlay.png") as scratch:
-            Image.fromarray(overlay(scan.slices, lungs, lesions)).save(scratch)
+            findings = examine(model, reading.scan, reading.field, reading.cautions)
+        path = item.source.path
+        name = free_name(path, used_names)
+        _write_masks(reading.scan, findings, folder.path, name)
         if item.in_scan_folder:
-            return _Marked(item.source.path.parent, name, found.cautions, marks.shrunk())
-        return _Marked(item.source.path, name, found.cautions, row)
+            return _Segmented(path.parent, name, _ImageOfScan.of(reading, findings))
+        return _Segmented(path, name, _columns(findings))
 
     read = partial(read_chest, needs=needs_of(model), orientation=orientation, choose=False)
-    outcome = for_each_scan(inputs, read, mark)
-    rows = [_row(list(own)) for _, own in groupby(outcome.results, lambda marked: marked.scan)]
+    outcome = for_each_scan(inputs, read, segment_input)
+    rows = [_row(list(parts)) for _, parts in groupby(outcome.results, lambda part: part.scan)]
     columns = [
         "path",
         *(field.name for field in fields(Involvement)),

@@ -24,7 +24,8 @@ from covnet.imaging import (
 from covnet.imaging.thinning import positions_in, thinned
 from covnet.segmentation import (
     BUILTIN_VERSION,
-    OTHER_WINDOW,
+    Caution,
+    Unsuitable,
     is_open,
     learned_lung_area,
     lung_area,
@@ -38,10 +39,9 @@ T = TypeVar("T")
 OpenLungs = Literal["builtin", "lung_area", "hog_svm", "all"]
 
 A_MASK = "It is a mask, not CT."
-SHORT = "it covers only a small part of the lungs"
-"""The caution for a volume whose lungs cannot be whole."""
 _TURNED = "Its anatomy contradicts the orientation that its header or you gave. Correct that."
-_MIN_LENGTH_MM, _MIN_LENGTH_OVER_WIDTH = 80, 0.25  # the second suits a small child
+# A volume is too short for whole lungs if it is below both lengths. The second suits an infant.
+_MIN_LENGTH_MM, _MIN_LENGTH_OVER_WIDTH = 80, 0.25
 _IMAGES_PER_VOLUME = 50
 _EFFORT_PER_WORKER = 32
 _LONG_EFFORT = 2000
@@ -49,7 +49,7 @@ _LONG_EFFORT = 2000
 
 @dataclass(frozen=True)
 class Intake:
-    """The rules by which a model takes in scans, in training and ever after.
+    """The rules by which a model takes in scans, both in training and in inference.
 
     Attributes:
         canvas: What makes the slices batchable.
@@ -78,10 +78,10 @@ class Intake:
         return 0.0 if self.open_lungs == "all" else float(self.slice_step)
 
     def refusal(self, oddity: str | None, is_open: Sequence[bool]) -> str | None:
-        """Return why a scan gets no answer, if it gets none, from what `take` found."""
-        if oddity and not (oddity == OTHER_WINDOW and self.any_window is not False):
+        """Return why a scan gets no answer, or None, from the `oddity` and `open` of a reading."""
+        if oddity and not (oddity == Unsuitable.OTHER_WINDOW and self.any_window is not False):
             return oddity
-        return None if any(is_open) or self.open_lungs == "all" else "It shows no lungs."
+        return None if any(is_open) or self.open_lungs == "all" else Unsuitable.NO_LUNGS
 
 
 class Reading(NamedTuple):
@@ -90,11 +90,12 @@ class Reading(NamedTuple):
     Attributes:
         scan: The slices.
         positions: Their places in the whole scan. The range stops at that scan's length.
-        masks: The item's own masks on those slices, if they were asked for.
+        masks: The masks that came with the item, on those slices, if they were asked for.
         oddity: Why it is not an axial chest CT in a lung window, if it was screened.
         stepped: Which of the slices lie on the model's step.
         open: Which of those have at least half the lung area of the best. A loose image has.
         cautions: Why an answer would be doubtful, although the scan is a chest CT.
+        field: The field of view of `scan`, unless it has been applied to the slices already.
     """
 
     scan: Scan
@@ -104,6 +105,7 @@ class Reading(NamedTuple):
     stepped: slice
     open: list[bool]
     cautions: list[str]
+    field: Field | None = None
 
 
 def take(
@@ -121,56 +123,69 @@ def take(
         item: The scan.
         intake: The model's rules.
         reading: How files become slices, in the model's window.
-        masks: Read its own masks too.
+        masks: Also read the masks that came with it.
         every_slice: Also keep the slices between the steps.
         choose: Look for the open lungs. Otherwise all slices count as open.
     """
-    step, own = 0 if every_slice else intake.step, {}
+    step, given_masks = 0 if every_slice else intake.step, {}
     if masks and (item.lungs or item.lesions):
         scan = read_scan(item.source, reading)
         positions = positions_in(scan, step)
-        own = {kind: mask[list(positions)] for kind, mask in read_masks(item, scan).items()}
+        given_masks = {kind: mask[list(positions)] for kind, mask in read_masks(item, scan).items()}
         scan = thinned(scan, positions)
     else:
         scan, positions = read_thinned(item.source, reading, step)
-    # The rules for lungs expect a lung window, whatever window the model reads in.
-    seen = scan.slices if scan.hu is None or reading.window == LUNG_WINDOW else lung_window(scan.hu)
     on_step = positions_in(scan, intake.step if every_slice else 0)
-    seen = seen[stepped := slice(on_step.start, None, on_step.step)]
-    view = Field.of(seen)
-    oddity, cautions = _screened(scan, seen) if item.screened else (None, [])
+    stepped = slice(on_step.start, None, on_step.step)
+    # The rules for lungs expect a lung window, whatever window the model reads in.
+    other_window_hu = None if reading.window == LUNG_WINDOW else scan.hu
+    slices = (scan.slices if other_window_hu is None else lung_window(other_window_hu))[stepped]
+    view = Field.of(slices)
+    oddity, cautions = _screened(scan, slices, view) if item.screened else (None, [])
     if view.outside is not None:
-        cautions.append("the field of view cuts the lungs")
-    if item.screened and scan.spacing and positions.stop > 1:
-        between, _, across = scan.spacing
-        least = min(_MIN_LENGTH_MM, _MIN_LENGTH_OVER_WIDTH * across * view.crop(seen).size(3))
-        cautions += [SHORT] * (between * len(scan.slices) < least)
-    areas = torch.ones(len(seen))
-    if choose and item.source.kind != "image":  # `hog_svm` learns from the rule of lung area
-        if intake.open_lungs in ("builtin", "all"):
-            areas = learned_lung_area(seen, builtin_weights(intake.segmenter_version))
-        else:
-            areas = lung_area(seen)
+        cautions.append(Caution.FIELD_CUTS_LUNGS)
+    if item.screened and positions.stop > 1 and _is_short(scan, view):
+        cautions.append(Caution.PART_OF_LUNGS)
+    if not choose or item.source.kind == "image":
+        areas = torch.ones(len(slices))
+    elif intake.open_lungs in ("builtin", "all"):
+        areas = learned_lung_area(slices, builtin_weights(intake.segmenter_version), view)
+    else:  # `hog_svm` learns from the rule of lung area, so it needs these areas too.
+        areas = lung_area(slices)
     if intake.usual_field:
         scan = replace(scan, slices=view.show(scan.slices), hu=None)
-        own = {kind: view.crop(mask) for kind, mask in own.items()}
-    return Reading(scan, positions, own, oddity, stepped, is_open(areas).tolist(), cautions)
+        given_masks = {kind: view.crop(mask) for kind, mask in given_masks.items()}
+    # A field holds a grey level of the lung window, so it does not fit slices in another window.
+    unused_view = None if intake.usual_field or other_window_hu is not None else view
+    open_slices = is_open(areas).tolist()
+    return Reading(
+        scan, positions, given_masks, oddity, stepped, open_slices, cautions, unused_view
+    )
 
 
-def _screened(scan: Scan, seen: Tensor) -> tuple[str | None, list[str]]:
+def _is_short(scan: Scan, view: Field) -> bool:
+    """Say whether a volume is too short to hold whole lungs."""
+    if scan.spacing is None:
+        return False
+    slice_mm, _, column_mm = scan.spacing
+    width_mm = column_mm * view.crop(scan.slices).size(3)
+    return slice_mm * len(scan.slices) < min(_MIN_LENGTH_MM, _MIN_LENGTH_OVER_WIDTH * width_mm)
+
+
+def _screened(scan: Scan, slices: Tensor, view: Field) -> tuple[str | None, list[str]]:
     """Return why a scan is no upright chest CT in a lung window, or else any cautions."""
     length = scan.spacing and scan.spacing[0] * len(scan.slices)
-    if oddity := A_MASK if is_mask(seen) else unsuitable(seen, length=length):
+    if oddity := A_MASK if is_mask(slices) else unsuitable(slices, length=length, field=view):
         return oddity, []
     if scan.kind == "image":
         return None, []
     from covnet.imaging.volumes.anatomy import DARK_GREY, possible_orientations
 
-    possible = possible_orientations(seen[:, 0].numpy(), DARK_GREY)
+    possible = possible_orientations(slices[:, 0].numpy(), DARK_GREY)
     if not any(code[1] == "P" and code[0] in "SI" for code in possible):
         return _TURNED, []
-    doubts = {"I": "its header may swap head and feet", "L": "its header may swap left and right"}
-    return None, [text for letter, text in doubts.items() if letter not in "".join(possible)]
+    doubts = {"I": Caution.HEAD_AND_FEET, "L": Caution.LEFT_AND_RIGHT}
+    return None, [caution for letter, caution in doubts.items() if letter not in "".join(possible)]
 
 
 @contextmanager

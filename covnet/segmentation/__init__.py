@@ -1,5 +1,6 @@
 """Lung and lesion masks, the built-in segmenter, open-lung slices and lesion share."""
 
+from covnet.segmentation.cautions import Caution
 from covnet.segmentation.classical.masks import (
     CLASSICAL_MASKS,
     fuzzy_lungs,
@@ -8,17 +9,18 @@ from covnet.segmentation.classical.masks import (
 )
 from covnet.segmentation.classical.open_lungs import OpenLungSVM, has_lungs, is_open, lung_area
 from covnet.segmentation.inference.builtin import (
-    OTHER_WINDOW,
+    Unsuitable,
     builtin_masker,
     learned_lung_area,
     unsuitable,
 )
+from covnet.segmentation.inference.framing import lung_box
 from covnet.segmentation.inference.masker import Masker
-from covnet.segmentation.inference.one_box import lung_box, segment
+from covnet.segmentation.inference.one_box import segment
 from covnet.segmentation.inference.weights_file import BUILTIN_VERSION
 from covnet.segmentation.measuring.density import densities
 from covnet.segmentation.measuring.drawing import overlay
-from covnet.segmentation.measuring.fluid import fluid
+from covnet.segmentation.measuring.findings import Findings, examine
 from covnet.segmentation.measuring.grading import Involvement, involvement
 from covnet.segmentation.training.augmentation import MaskAugmentation
 from covnet.segmentation.training.loss import segmentation_loss
@@ -27,16 +29,18 @@ from covnet.segmentation.unet import UNet, UNetSpec
 __all__ = [
     "BUILTIN_VERSION",
     "CLASSICAL_MASKS",
-    "OTHER_WINDOW",
+    "Caution",
+    "Findings",
     "Involvement",
     "MaskAugmentation",
     "Masker",
     "OpenLungSVM",
     "UNet",
     "UNetSpec",
+    "Unsuitable",
     "builtin_masker",
     "densities",
-    "fluid",
+    "examine",
     "fuzzy_lungs",
     "has_lungs",
     "involvement",

@@ -11,6 +11,7 @@ from covnet.segmentation import (
     UNet,
     UNetSpec,
     builtin_masker,
+    fuzzy_lungs,
     is_open,
     learned_lung_area,
     unsuitable,
@@ -48,12 +49,13 @@ def test_it_finds_the_lungs_and_lesions_of_a_phantom(masker, phantom, dice):
 
 
 def test_a_slice_does_not_depend_on_its_batch_and_needs_only_tensors(masker, phantom):
-    slices = phantom.slices[:3, :, 10:, :]
+    slices = phantom.slices[:3, :, 10:, :].contiguous()  # A trace keeps its input's strides.
     together = masker.probabilities(slices)
     torch.testing.assert_close(masker.probabilities(slices[1:2]), together[1:2], atol=1e-3, rtol=0)
     # A trace of blank slices would keep their frames, if those ever left the tensors.
     traced = make_fx(lambda x: masker.probabilities(x))(torch.zeros_like(slices))
-    torch.testing.assert_close(traced(slices), together, atol=1e-3, rtol=0)
+    with torch.no_grad():
+        torch.testing.assert_close(traced(slices), together, atol=1e-3, rtol=0)
 
 
 def test_probabilities_are_float32_under_autocast(masker, phantom):
@@ -82,6 +84,14 @@ def test_phantoms_are_chests_with_open_lungs(size, diseased):
     assert unsuitable(lung_window(hu)[:, None]) is None
 
 
+def test_slices_without_air_are_open_only_where_they_join_aerated_lung(phantom):
+    white = phantom.slices.masked_fill(phantom.lungs[:, None], 0.85)
+    joined = torch.cat([phantom.slices[:3], white[3:]])
+    assert is_open(learned_lung_area(joined))[2:5].all()
+    apart = torch.cat([phantom.slices[:3], torch.zeros_like(white[:1]), white[3:]])
+    assert not is_open(learned_lung_area(apart))[3:].any()
+
+
 def test_other_images_are_refused_with_a_reason(phantom):
     assert "blank" in unsuitable(torch.full((1, 1, 64, 64), 0.5))
     assert "blank" in unsuitable(torch.zeros(0, 1, 64, 64))
@@ -92,12 +102,17 @@ def test_other_images_are_refused_with_a_reason(phantom):
     assert learned_lung_area(torch.zeros(0, 1, 8, 8)).shape == (0,)
 
 
-def test_a_real_series_has_no_stray_marks_and_wrong_views_are_refused(real_data, masker):
+def test_a_real_series_keeps_its_consolidated_slices_and_has_no_stray_marks(real_data, masker):
     scan = read_scan(real_data / "dicom")
     lungs, _ = masker.segment(scan.slices)
     assert not lungs[23:, 175:250, 110:390].any()  # The stomach and the bowel.
     assert not lungs[27:, :275].any()
     assert not lungs[:, 440:].any()  # The table.
+
+    painted = lung_window(scan.hu.masked_fill(fuzzy_lungs(scan.slices), 0))
+    painted[:15] = scan.slices[:15]
+    assert is_open(learned_lung_area(painted))[15:21].all()
+    assert unsuitable(painted) is None
 
     assert "coronal" in unsuitable(scan.slices[:, :, 250:300:10].transpose(0, 2))
     assert "window" in unsuitable(((scan.hu + 160) / 400).clamp(0, 1))

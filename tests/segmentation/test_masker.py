@@ -32,15 +32,6 @@ def test_gas_apart_from_the_lungs_is_dropped_from_a_volume(grey_reader, scan):
     assert masker.segment(slices)[0][:, 64, 56].tolist() == [True] * 4 + [False] * 2
 
 
-@pytest.mark.parametrize(("count", "run", "kept"), [(16, 1, False), (16, 2, True), (6, 1, True)])
-def test_a_bulge_needs_a_neighbour_in_a_dense_volume(grey_reader, scan, count, run, kept):
-    slices = scan[0][:1].repeat(count, 1, 1, 1)
-    slices[2 : 2 + run, 0, 56:72, 105:135] = 0.3
-    lungs, _ = Masker(grey_reader, Canvas(96), 64).segment(slices)
-    assert lungs[2, 64, 128] == kept
-    assert lungs[:, 64, 99].all()
-
-
 def test_a_single_image_gives_the_same_masks_as_its_mirror_image(phantom, dice):
     masker = builtin_masker()
     lesions = masker.segment(phantom.slices[2:3])[1]

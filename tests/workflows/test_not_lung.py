@@ -1,5 +1,7 @@
 """Heads, fields of view, fluid and wrong headers, through the commands."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -12,8 +14,9 @@ from covnet.data.phantom import draw_patient
 from covnet.imaging import find_scans, lung_window, read_mask, read_scan
 from covnet.inference.inputs import read_chest
 from covnet.inference.predictor import needs_of
-from covnet.segmentation import densities, fluid, involvement, unsuitable
-from covnet.segmentation.inference.air import airless, drop_domes
+from covnet.segmentation import Caution, builtin_masker, densities, examine, involvement, unsuitable
+from covnet.segmentation.inference.air import drop_domes
+from covnet.segmentation.measuring.density import noise_hu
 from tests.imaging.chests import whole_chest
 from tests.runs import contents
 from tests.scans import write_dicom, write_nifti
@@ -44,6 +47,11 @@ def widened(hu, times):
 def in_circle(hu, radius=1.0, shift=0.0):
     rows, columns = np.ogrid[-1 : 1 : hu.shape[1] * 1j, -1 : 1 : hu.shape[2] * 1j]
     return np.where(np.hypot(rows, columns - shift) > radius, -3024, hu)
+
+
+def closed(hu):
+    """Add an empty slice at each end, since a phantom's lungs are open in every slice."""
+    return np.pad(hu, [(1, 1), (0, 0), (0, 0)], constant_values=-1000)
 
 
 def with_fluid(where, density=10):
@@ -90,15 +98,19 @@ def test_the_rim_of_a_round_field_is_no_lesion(framed, measured):
     assert "field of view cuts" in row.caution
 
 
-def test_fluid_is_no_lesion(measured):
-    plain, rows, columns = measured(HU), *np.ogrid[:128, :128]
-    effusion = measured(with_fluid(rows > 72))
-    assert effusion.lesion_ml < plain.lesion_ml
-    one_lung = measured(with_fluid(columns > 64))
-    assert np.isnan(one_lung.left_share)
-    assert one_lung.right_share == pytest.approx(plain.right_share, abs=0.05)
-    assert "only one" in one_lung.caution
-    assert plain.caution == ""
+@pytest.mark.parametrize("density", [0, 15, 35, 50])
+@pytest.mark.parametrize("where", [np.s_[:, 64:], np.s_[64:, :64]], ids=["lung", "lobe"])
+def test_an_airless_lung_or_lobe_never_lowers_the_grade(where, density, measured):
+    region = np.zeros(HU.shape[1:], bool)
+    region[where] = True
+    row = measured(closed(with_fluid(region, density)))
+    assert (row.grade, Caution.AIRLESS_AREAS in row.caution) == ("", True)
+
+
+def test_a_whole_chest_gets_a_grade_and_no_caution(measured):
+    row = measured(closed(HU))
+    truth = involvement(torch.from_numpy(PATIENT.lungs), torch.from_numpy(PATIENT.lesions))
+    assert (row.grade, row.caution) == (truth.grade, "")
 
 
 def test_lungs_without_air_get_no_answer(measured):
@@ -134,36 +146,48 @@ def test_a_mirrored_chest_is_cautioned_by_both_commands(measured, trained, tmp_p
     assert "swap left" in covnet.predict(trained, tmp_path / "1.nii").scans["caution"][0]
 
 
-def test_a_part_without_air_is_no_lung():
-    lungs = torch.zeros(5, 12, 12, dtype=torch.bool)
-    lungs[[0, 1, 3, 4], 2:10, 2:10] = True
-    air = ~lungs
-    air[3, 4:8, 4:8] = True
-    assert (lungs & ~airless(lungs, air)).flatten(1).any(1).tolist() == [0, 0, 0, 1, 1]
-
-
-def test_a_side_without_air_is_no_lung_although_it_touches_the_other():
-    lungs = torch.zeros(3, 20, 30, dtype=torch.bool)
-    lungs[:, 2:18, 2:13] = lungs[:, 2:18, 17:28] = lungs[:, 3, 13:17] = True
-    air = torch.zeros_like(lungs)
-    air[..., :13] = True
-    kept = lungs & ~airless(lungs, air)
-    assert kept[..., :13].equal(lungs[..., :13])
-    assert not kept[..., 17:].any()
-
-
-def test_noise_does_not_break_fluid_into_pieces():
-    hu = torch.from_numpy(np.random.default_rng(0).normal(12, 12, (4, 1, 128, 128)))
-    lungs = torch.zeros(4, 128, 128, dtype=torch.bool)
-    lungs[:, 30:100, 70:110] = True
-    assert fluid(hu, lungs).sum() > 0.98 * lungs.sum()
-
-
 def test_a_short_volume_gets_a_caution_and_no_grade(measured, trained, tmp_path):
     row = measured(HU[4:7], (5.0, 2.6, 2.6))
-    assert (row.grade, row.caution) == ("", "it covers only a small part of the lungs")
-    assert "small part" in covnet.predict(trained, tmp_path / "0.nii").scans["caution"][0]
-    assert measured(HU, (6.0, 0.9, 0.9)).grade == measured(HU).grade != ""  # an infant
+    assert (row.grade, row.caution) == ("", Caution.PART_OF_LUNGS)
+    assert Caution.PART_OF_LUNGS in covnet.predict(trained, tmp_path / "0.nii").scans["caution"][0]
+    assert measured(closed(HU), (6.0, 0.9, 0.9)).grade == measured(closed(HU)).grade != ""  # infant
+
+
+@pytest.mark.parametrize(
+    ("part", "caution"),
+    [
+        (np.s_[:6], Caution.PART_OF_LUNGS),
+        (np.s_[6:], Caution.PART_OF_LUNGS),
+        (np.s_[:, 40:88, 38:90], Caution.FIELD_CUTS_LUNGS),
+    ],
+)
+def test_a_part_of_the_lungs_gets_a_caution_and_no_grade(part, caution, measured):
+    row = measured(closed(HU)[part])
+    assert (row.grade, caution in row.caution) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("fact", "named"),
+    [
+        ({"sharp_kernel": "B70F"}, "B70F"),
+        ({"hu_estimated": True}, "estimated"),
+        ({"kev": 40}, "40"),
+    ],
+)
+def test_what_biases_the_densities_is_named_and_costs_no_grade(fact, named, tmp_path):
+    scan = read_scan(write_nifti(tmp_path / "a.nii", closed(HU), spacing=SPACING))
+    findings = examine(builtin_masker(), replace(scan, **fact))
+    (caution,) = findings.cautions
+    assert caution.startswith("laa950")
+    assert named in caution
+    assert findings.involvement.grade
+
+
+def test_noise_is_measured_and_named_as_a_bias_of_the_densities(measured):
+    noise = np.random.default_rng(0).normal(0, 70, HU.shape)
+    lungs = torch.from_numpy(PATIENT.lungs)
+    assert noise_hu(torch.from_numpy(noise - 800)[:, None], lungs) == pytest.approx(70, rel=0.05)
+    assert "biased by noise" in measured(HU + noise).caution
 
 
 def test_an_orientation_that_the_anatomy_contradicts_is_refused(tmp_path):
@@ -219,6 +243,6 @@ def test_real_heads_abdomens_and_fluid(real_data, measured):
     assert both.lesion_ml == pytest.approx(plain.lesion_ml, rel=0.05)
     inside = ndimage.binary_fill_holes(chest > -400, np.ones((3, 3, 3)) * [[[0]], [[1]], [[0]]])
     behind = inside & (chest < -200) & (np.arange(256)[:, None] > 150)
-    assert measured(np.where(behind, 10, chest)).grade == "CT-1"
-    denser = measured(np.where(behind, 45, chest))
-    assert (denser.grade, "may be fluid" in denser.caution) == ("", True)
+    for density in (10, 45):
+        row = measured(np.where(behind, density, chest))
+        assert (row.grade, "may be fluid" in row.caution) == ("", True)

@@ -3,14 +3,9 @@
 import cv2
 import numpy as np
 import torch
-import torch.nn.functional as F
-from scipy import ndimage
 from torch import Tensor
 
-from covnet.segmentation.measuring.grading import midline
-
 _DOME = 0.04  # of the lungs' height: about a centimetre
-_MIN_AERATED = 0.05  # of a lung
 # From the darkest grey level to that of soft tissue: about -250 HU.
 _AERATED_BELOW = 0.75
 
@@ -29,28 +24,16 @@ def aerated(slices: Tensor, below: float = _AERATED_BELOW) -> Tensor:
 
 
 def widen(maps: Tensor) -> Tensor:
-    """Return the maximum around each pixel of ``(..., H, W)``, as float32."""
-    return F.max_pool2d(maps.float(), 3, stride=1, padding=1)
+    """Return the maximum of the 3×3 pixels around each pixel of ``(..., H, W)``, in its type."""
+    rows = torch.cat([maps[..., :1, :], maps, maps[..., -1:, :]], dim=-2)
+    rows = rows[..., :-2, :].maximum(rows[..., 1:-1, :]).maximum(rows[..., 2:, :])
+    columns = torch.cat([rows[..., :1], rows, rows[..., -1:]], dim=-1)
+    return columns[..., :-2].maximum(columns[..., 1:-1]).maximum(columns[..., 2:])
 
 
 def interior(masks: Tensor) -> Tensor:
-    """Take the outermost pixels off bool masks ``(..., H, W)``. They may lie in the air outside."""
-    return widen(~masks) == 0
-
-
-def airless(lungs: Tensor, air: Tensor) -> Tensor:
-    """Return the connected parts of a mask ``(N, H, W)``, and any side, with next to no `air`."""
-    marked, held = lungs.numpy(), (interior(lungs) & air).numpy()
-
-    def empty(labels: np.ndarray) -> np.ndarray:
-        sizes, own = (np.bincount(labels[m], minlength=labels.max() + 1) for m in (marked, held))
-        return np.asarray((own < _MIN_AERATED * sizes)[labels])
-
-    found = empty(ndimage.label(marked)[0])
-    # A side that is full of fluid can touch the other lung.
-    sides = np.arange(lungs.size(2)) >= midline(lungs & ~torch.from_numpy(found))
-    marked, held = marked & ~found, held & ~found
-    return torch.from_numpy(found | empty(np.broadcast_to(sides.astype(int), marked.shape)))
+    """Return bool masks ``(..., H, W)`` without their outermost pixels."""
+    return ~widen(~masks)
 
 
 def drop_domes(lungs: Tensor, lesions: Tensor, air: Tensor) -> None:

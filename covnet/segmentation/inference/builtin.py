@@ -3,14 +3,16 @@
 Each function takes `weights`, another file that `scripts.train_segmenter` wrote.
 """
 
+from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from covnet.imaging import Canvas
-from covnet.segmentation.classical.open_lungs import has_lungs, lung_area
+from covnet.segmentation.classical.open_lungs import has_lungs, is_open, lung_area
 from covnet.segmentation.inference.field import Field
 from covnet.segmentation.inference.masker import Masker
 from covnet.segmentation.inference.polarity import is_inverted
@@ -20,34 +22,66 @@ from covnet.segmentation.probes import spread
 
 _BATCH = 8
 _PROBED_SLICES = 16
-_VOLUME_SLICES = 8
-# Shares of the slice. One image may show only the tips of the lungs; a volume must show more.
+_VOLUME_SLICES = 8  # A scan with fewer slices is judged as a single image is.
+# The least share of a slice that must be lung. One image may show only the tips of the lungs.
 _MIN_IN_IMAGE = 0.01
 _MIN_IN_VOLUME = 0.03
-# Refusing a real chest costs more than answering for an odd image, which can still be cautioned.
+# The least probability that a scan is an axial chest. It is low, because refusing a real chest
+# costs more than answering for an odd image, which can still get a caution.
 _MIN_PROBABILITY = 0.2
-# A photograph often has a speck that passes for lung, so little lung needs a clear chest.
+# A photograph often has a speck that passes for lung, so little lung needs a higher probability.
 _LITTLE_LUNG, _MIN_WITH_LITTLE_LUNG = 0.06, 0.6
-# Nor is a photograph's large dark area enough.
+# So does very much lung, since a photograph can have a large dark area.
 _MUCH_LUNG, _MIN_WITH_MUCH_LUNG = 0.45, 0.8
 # The view of a small image is hard to tell, so it is refused only in a clear case.
 _SMALL_SIDE, _MIN_IF_SMALL = 128, 0.02
 _BLANK_RANGE = 0.05
-_MIN_LUNG_MM, _MIN_LUNG_SHARE = 80, 1 / 3
-_NEARLY = 0.9
+# An abdomen ends near its largest lung area, and has less lung than this length. Where the spacing
+# is unknown, it has lung in less than this share of its slices.
+_NEARLY_LARGEST, _MIN_LUNG_MM, _MIN_LUNG_SHARE = 0.9, 80, 1 / 3
 
-OTHER_WINDOW = "It does not look like a lung window."
-"""The one reason of :func:`unsuitable` under which a scan is still an axial chest CT."""
-_NO_LUNGS = "It shows no lungs."
-_LUNGS_AT_EDGE = "It shows only a small part of the lungs, as a scan of the abdomen or neck does."
-_INVERTED = "It does not look like a chest CT with dark air: its grey levels may be inverted."
-_REASONS = {
-    "reformat": "It looks like a coronal or sagittal view, not an axial one.",
-    "window": OTHER_WINDOW,
-    "other": "It does not look like a chest CT.",
+
+class Unsuitable(StrEnum):
+    """Why :func:`unsuitable` refuses a scan. Its value is the sentence that users read.
+
+    Under `OTHER_WINDOW` alone, the scan is still an axial chest CT.
+    """
+
+    BLANK = "It is blank."
+    INVERTED = "It does not look like a chest CT with dark air: its grey levels may be inverted."
+    REFORMAT = "It looks like a coronal or sagittal view, not an axial one."
+    OTHER_WINDOW = "It does not look like a lung window."
+    NOT_CHEST = "It does not look like a chest CT."
+    NO_LUNGS = "It shows no lungs."
+    LUNGS_AT_END = "It shows only a small part of the lungs, as a scan of the abdomen or neck does."
+
+
+_WRONG_VIEWS = {
+    "reformat": Unsuitable.REFORMAT,
+    "window": Unsuitable.OTHER_WINDOW,
+    "other": Unsuitable.NOT_CHEST,
 }
-
 _shared_weights = lru_cache(maxsize=2)(read_weights)
+
+
+class _FirstPass(NamedTuple):
+    """What the segmenter's first pass says about each of some slices.
+
+    Attributes:
+        aerated_areas: ``(N,)``, the share of the slice that is lung, as far as it holds air.
+        marked_areas: ``(N,)``, the share that is lung or an opacity, with or without air.
+        views: ``(N, 4)``, the probabilities of `VIEWS`.
+    """
+
+    aerated_areas: Tensor
+    marked_areas: Tensor
+    views: Tensor
+
+    @property
+    def view(self) -> Tensor:
+        """The probabilities of `VIEWS` for the scan. Slices with more lung show the view better."""
+        votes = (self.aerated_areas + 1e-6) / (self.aerated_areas + 1e-6).sum()
+        return (votes[:, None] * self.views).sum(0)
 
 
 def builtin_masker(weights: Path = BUILTIN_WEIGHTS) -> Masker:
@@ -55,20 +89,35 @@ def builtin_masker(weights: Path = BUILTIN_WEIGHTS) -> Masker:
     return read_weights(weights).masker
 
 
-def learned_lung_area(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> Tensor:
-    """The share ``(N,)`` of each slice ``(N, 1, H, W)`` that is lung, for :func:`is_open`.
+def learned_lung_area(
+    slices: Tensor, weights: Path = BUILTIN_WEIGHTS, field: Field | None = None
+) -> Tensor:
+    """Return the share ``(N,)`` of each slice of a scan that is lung, for :func:`is_open`.
 
-    Unlike :func:`lung_area`, it counts consolidated lung. It takes the segmenter's first, small
-    pass alone, in float32 on the CPU, so that every machine chooses the same slices.
+    Unlike :func:`lung_area`, it counts consolidated lung. A slice without any air counts if open
+    slices join it to aerated lung, which is not so for a brain. It takes the segmenter's first,
+    small pass alone, in float32 on the CPU, so that every machine chooses the same slices.
+
+    Args:
+        slices: ``(N, 1, H, W)`` in [0, 1], in order.
+        weights: The segmenter's file.
+        field: The scan's field of view, if the caller has found it already.
     """
     if not len(slices):
         return slices.new_zeros(0)
-    return _look(Field.of(slices).show(slices), weights)[0].to(slices.device)
+    aerated, marked, _ = _first_pass((field or Field.of(slices)).show(slices), weights)
+    is_wide = is_open(marked)
+    stretches = (~is_wide).cumsum(0)  # Neighbouring wide slices share a number.
+    is_lung = is_wide & torch.isin(stretches, stretches[is_wide & (aerated >= marked)])
+    return marked.where(is_lung, aerated).maximum(aerated).to(slices.device)
 
 
 def unsuitable(
-    slices: Tensor, weights: Path = BUILTIN_WEIGHTS, length: float | None = None
-) -> str | None:
+    slices: Tensor,
+    weights: Path = BUILTIN_WEIGHTS,
+    length: float | None = None,
+    field: Field | None = None,
+) -> Unsuitable | None:
     """Say in one sentence why a scan is not an axial chest CT in a lung window; None if it is.
 
     It looks at no more than 16 evenly spread slices. Passing is no proof.
@@ -77,52 +126,56 @@ def unsuitable(
         slices: ``(N, 1, H, W)`` in [0, 1]: one image, or the slices of one volume.
         weights: The segmenter's file.
         length: A volume's millimetres from its first slice to its last, if they are known.
+        field: The scan's field of view, if the caller has found it already.
     """
     probes = slices[spread(len(slices), _PROBED_SLICES)]
     if not probes.numel() or probes.max() - probes.min() < _BLANK_RANGE:
-        return "It is blank."
-    if is_inverted(probes) and _look(1 - probes, weights)[0].max() >= _MIN_IN_IMAGE:
-        return _INVERTED
-    areas, marked, views = _look(Field.of(slices).show(probes), weights)
-    least = _MIN_IN_VOLUME if len(slices) >= _VOLUME_SLICES else _MIN_IN_IMAGE
-    # The slices with the most lung show the view best.
-    votes = (areas + 1e-6) / (areas + 1e-6).sum()
-    view = (votes[:, None] * views).sum(0)
-    if view[0] < _least_probability(max(slices.shape[2:]), float(areas.max()), float(marked.max())):
-        return _REASONS[VIEWS[1 + int(view[1:].argmax())]]
-    if areas.max() < least:
-        return _NO_LUNGS
-    return _LUNGS_AT_EDGE if len(slices) >= _VOLUME_SLICES and _is_at_edge(areas, length) else None
+        return Unsuitable.BLANK
+    if is_inverted(probes) and _first_pass(1 - probes, weights)[0].max() >= _MIN_IN_IMAGE:
+        return Unsuitable.INVERTED
+    first_pass = _first_pass((field or Field.of(slices)).show(probes), weights)
+    view, areas, is_volume = (
+        first_pass.view,
+        first_pass.aerated_areas,
+        len(slices) >= _VOLUME_SLICES,
+    )
+    if view[0] < _least_probability(first_pass, max(slices.shape[2:])):
+        return _WRONG_VIEWS[VIEWS[1 + int(view[1:].argmax())]]
+    if areas.max() < (_MIN_IN_VOLUME if is_volume else _MIN_IN_IMAGE):
+        return Unsuitable.NO_LUNGS
+    return Unsuitable.LUNGS_AT_END if is_volume and _are_at_end(areas, length) else None
 
 
-def _is_at_edge(areas: Tensor, length: float | None) -> bool:
-    """Whether the scan ends where its lungs are largest, and holds only a short piece of them."""
-    present = areas > areas.max() / 4
-    share = float(present.float().mean())
+def _are_at_end(areas: Tensor, length: float | None) -> bool:
+    """Say whether the scan ends where its lungs are largest, and holds only a short piece."""
+    has_lung = areas > areas.max() / 4
+    share = float(has_lung.float().mean())
     is_short = share * length < _MIN_LUNG_MM if length else share < _MIN_LUNG_SHARE
-    return bool(areas[[0, -1]].max() >= _NEARLY * areas.max()) and is_short and not present.all()
+    ends_wide = bool(areas[[0, -1]].max() >= _NEARLY_LARGEST * areas.max())
+    return ends_wide and is_short and not has_lung.all()
 
 
-def _least_probability(side: int, area: float, marked: float) -> float:
+def _least_probability(first_pass: _FirstPass, side: int) -> float:
+    """Return how probable the view of an axial chest must be for a scan to be accepted."""
     if side <= _SMALL_SIDE:
         return _MIN_IF_SMALL
-    if marked > _MUCH_LUNG:
+    if first_pass.marked_areas.max() > _MUCH_LUNG:
         return _MIN_WITH_MUCH_LUNG
-    return _MIN_WITH_LITTLE_LUNG if area < _LITTLE_LUNG else _MIN_PROBABILITY
+    has_little_lung = first_pass.aerated_areas.max() < _LITTLE_LUNG
+    return _MIN_WITH_LITTLE_LUNG if has_little_lung else _MIN_PROBABILITY
 
 
 @torch.no_grad()
-def _look(slices: Tensor, path: Path) -> tuple[Tensor, Tensor, Tensor]:
-    """Each slice's area of aerated and of marked lung, and its probabilities of `VIEWS`."""
+def _first_pass(slices: Tensor, path: Path) -> _FirstPass:
     weights = _shared_weights(path)
     canvas = Canvas(weights.masker.scout or weights.masker.canvas.size)
     with torch.autocast("cpu", enabled=False):
         parts = (describe(weights.masker.unet, canvas(part).cpu()) for part in slices.split(_BATCH))
-        both, features = map(torch.cat, zip(*parts, strict=True))
+        areas, features = map(torch.cat, zip(*parts, strict=True))
         views = weights.views(features).softmax(1)
-    areas, marked = both.T
+    aerated, marked = areas.T
     if max(slices.shape[2:]) < canvas.size:
-        # The U-Net can overlook the lungs of a thumbnail, so the classical rule has a say too.
-        plain = [float(lung_area(one)) * has_lungs(one) for one in slices.split(1)]
-        areas = areas.maximum(torch.tensor(plain))
-    return areas, marked, views
+        # The U-Net can overlook the lungs of a thumbnail, so the classical rule counts too.
+        classical = [float(lung_area(image)) * has_lungs(image) for image in slices.split(1)]
+        aerated = aerated.maximum(torch.tensor(classical))
+    return _FirstPass(aerated, marked, views)

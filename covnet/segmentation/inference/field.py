@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covnet.imaging import resize
 from covnet.segmentation.inference.air import tissue_level
-from covnet.segmentation.inference.one_box import Box
+from covnet.segmentation.inference.framing import Box
 from covnet.segmentation.probes import spread
 
 _SIDE = 128

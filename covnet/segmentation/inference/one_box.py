@@ -1,53 +1,25 @@
-"""Applying a U-Net that was trained on crops to `lung_box`, as users' own U-Nets are."""
+"""Applying a U-Net that knows only crops to `lung_box`, with one box for a whole scan.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+`Masker` comes here only if its `scout` is None. That is so for stored U-Nets of formats 1 and 2,
+and for those of format 3 that were trained without augmentation. No new run gives such a U-Net.
+"""
 
-import numpy as np
 import torch
-from scipy import ndimage
-from torch import Tensor, nn
+from torch import Tensor
 
 from covnet.imaging import Canvas
 from covnet.segmentation.classical.masks import fuzzy_lungs, outside_air
+from covnet.segmentation.inference.framing import Box, lung_box
+from covnet.segmentation.inference.parts import small_parts
+from covnet.segmentation.inference.passes import MIRRORS, evaluating, mean_of_views
 from covnet.segmentation.probes import spread
 from covnet.segmentation.unet import UNet
 from covnet.tf32 import without_tf32
 
-Box = tuple[slice, slice]
-
 _BATCH = 4
-MIRRORS: tuple[tuple[int, ...], ...] = ((), (-1,), (-2,), (-2, -1))
-_SCOUTS = 12
-_SCOUT_MARGIN = 0.2
+_PROBED_SLICES = 12
+_ROUGH_MARGIN = 0.2
 _NEIGHBOUR_WEIGHT = 0.4
-_SHARE_OF_LARGEST = 0.05
-
-
-def lung_box(lungs: Tensor, margin: float = 0.04) -> Box:
-    """The rows and columns that hold every lung of ``(..., H, W)``; all, if there is none.
-
-    :func:`segment` shows the U-Net this box, so training slices should be cropped to it too.
-
-    Args:
-        lungs: A bool mask.
-        margin: Added on each side, as a share of the box's height or width.
-
-    Example:
-        >>> lungs = torch.zeros(100, 100, dtype=torch.bool)
-        >>> lungs[20:70, 0:50] = True
-        >>> lung_box(lungs)
-        (slice(18, 72, None), slice(0, 52, None))
-    """
-    shadow = lungs.reshape(-1, *lungs.shape[-2:]).any(0)
-
-    def span(occupied: Tensor) -> slice:
-        indices = occupied.nonzero()[:, 0].tolist() or [0, len(occupied) - 1]
-        start, stop = indices[0], indices[-1] + 1
-        extra = round(margin * (stop - start))
-        return slice(max(start - extra, 0), min(stop + extra, len(occupied)))
-
-    return span(shadow.any(1)), span(shadow.any(0))
 
 
 @without_tf32()
@@ -76,35 +48,23 @@ def segment(
 
 
 def boxed_probabilities(unet: UNet, canvas: Canvas, slices: Tensor) -> Tensor:
-    """The probabilities ``(N, 2, H, W)`` from one view of each slice's own box, on the CPU."""
+    """Return the probabilities ``(N, 2, H, W)`` of one view of each slice's box, on the CPU."""
     result = torch.zeros(len(slices), 2, *slices.shape[-2:])
     with evaluating(unet):
         for index in range(len(slices)):
-            one = slices[index : index + 1]
-            box = _find_box(unet, canvas, one)
+            image = slices[index : index + 1]
+            box = _find_box(unet, canvas, image)
             target = result[index : index + 1, :, box[0], box[1]]
-            maps = _maps(unet, canvas, one, box, views=1).float()
+            maps = _maps(unet, canvas, image, box, views=1).float()
             target.copy_(canvas.restore(maps, (target.size(2), target.size(3))))
     return result
 
 
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Put a module in eval mode and turn gradients off, and restore both afterwards."""
-    was_training = module.training
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        module.train(was_training)
-
-
 def _find_box(unet: UNet, canvas: Canvas, slices: Tensor) -> Box:
-    # Grey alone misses dense lung, so it only tells the U-Net roughly where to look.
-    scouts = slices[spread(len(slices), _SCOUTS)]
-    rough = lung_box(fuzzy_lungs(scouts), _SCOUT_MARGIN)
-    return lung_box(_mark(unet, canvas, scouts, rough, views=1)[0])
+    # The classical mask misses dense lung, so it only tells the U-Net roughly where to look.
+    probes = slices[spread(len(slices), _PROBED_SLICES)]
+    rough = lung_box(fuzzy_lungs(probes), _ROUGH_MARGIN)
+    return lung_box(_mark(unet, canvas, probes, rough, views=1)[0])
 
 
 def _mark(
@@ -116,7 +76,7 @@ def _mark(
     for target, part in zip(maps.split(_BATCH), slices.split(_BATCH), strict=True):
         target.copy_(_maps(unet, canvas, part, box, views))
     # On the canvas, labelling the parts takes a fraction of the memory of the scan's own grid.
-    maps[:, 0].masked_fill_(strays(maps[:, 0] > 0.5), 0)
+    maps[:, 0].masked_fill_(small_parts(maps[:, 0] > 0.5), 0)
     # Vessels and grazed ribs pass for lesion on one slice; a lesion tends to go on in the next.
     order = torch.arange(len(maps))
     above, below = (maps[(order + step).clamp(0, len(maps) - 1), 1] for step in (-1, 1))
@@ -131,22 +91,9 @@ def _mark(
 
 
 def _maps(unet: UNet, canvas: Canvas, slices: Tensor, box: Box, views: int) -> Tensor:
-    """The probabilities of lung and lesion within the box, on the canvas."""
+    """Return the probabilities of lung and lesion within the box, on the canvas."""
     batch = canvas(slices[..., box[0], box[1]]).to(unet.mean)
     maps = mean_of_views(unet, batch, views).cpu()
     # In a crop, air beside the neck looks like lung; only the whole slice tells them apart.
     maps[:, :1] *= 1 - canvas(outside_air(slices)[..., box[0], box[1]].float()).cpu()
     return maps
-
-
-def mean_of_views(unet: UNet, batch: Tensor, views: int) -> Tensor:
-    """The mean probabilities of a batch as it is and in up to three mirrored views."""
-    mirrored = [unet(batch.flip(axes)).flip(axes).sigmoid() for axes in MIRRORS[:views]]
-    return torch.stack(mirrored).mean(0)
-
-
-def strays(lungs: Tensor) -> Tensor:
-    """The connected parts of a mask ``(N, H, W)`` that are small beside its largest."""
-    labels, _ = ndimage.label(lungs.numpy())
-    sizes = np.bincount(labels[lungs.numpy()], minlength=1)
-    return lungs & torch.from_numpy((sizes < _SHARE_OF_LARGEST * sizes.max())[labels])

@@ -1,20 +1,28 @@
 """The densities of the lungs and their lesions."""
 
+import cv2
 import numpy as np
 from torch import Tensor
 
 from covnet.imaging.window import AIR
-from covnet.segmentation.measuring.grading import midline
+from covnet.segmentation.measuring.grading import midline as find_midline
+from covnet.segmentation.probes import spread
 
 _EMPHYSEMA_BELOW, _CONSOLIDATION_FROM = -950, -300
 _HU = np.arange(AIR, 3072)
+_PROBED_SLICES = 8
+_SECOND_DIFFERENCE = np.array([1, -2, 1], np.float32)
 _MEASURES = ("mean_hu", "laa950", "perc15_hu", "ground_glass_share", "consolidation_share")
 DENSITIES = tuple(side + name for side in ("", "right_", "left_") for name in _MEASURES)
 """The keys of :func:`densities`."""
 
 
 def densities(
-    hu: Tensor, lungs: Tensor, lesions: Tensor, voxel_ml: Tensor | None = None
+    hu: Tensor,
+    lungs: Tensor,
+    lesions: Tensor,
+    voxel_ml: Tensor | None = None,
+    midline: int | None = None,
 ) -> dict[str, float]:
     """Measure both lungs together and each alone, lesions included. A missing lung's are NaN.
 
@@ -23,24 +31,45 @@ def densities(
         lungs: Bool ``(N, H, W)``.
         lesions: Bool ``(N, H, W)``. Only those within the lungs count.
         voxel_ml: The volume of a voxel in each slice, where the spacing is uneven.
+        midline: The first column of the left lung. By default it is found in `lungs`.
 
     Example:
         >>> import torch
         >>> hu = torch.tensor([[[[-980, -500, 40, -900, -100]]]])
-        >>> found = densities(hu, hu[:, 0] < 0, hu[:, 0] > -600)
-        >>> found["mean_hu"], found["right_laa950"], found["left_consolidation_share"]
+        >>> measures = densities(hu, hu[:, 0] < 0, hu[:, 0] > -600)
+        >>> measures["mean_hu"], measures["right_laa950"], measures["left_consolidation_share"]
         (-620.0, 0.5, 0.5)
     """
-    split, volumes = midline(lungs), np.zeros((2, 2, len(_HU)))
-    for index, (values,) in enumerate(hu.numpy()):
+    midline = find_midline(lungs) if midline is None else midline
+    histograms = np.zeros((2, 2, len(_HU)))  # By side, then for lung and lesion.
+    planes = zip(hu[:, 0].numpy(), lungs.numpy(), lesions.numpy(), strict=True)
+    for index, (values, lung, lesion) in enumerate(planes):
         weight = 1.0 if voxel_ml is None else float(voxel_ml[index])
-        masks = lungs[index].numpy(), (lungs[index] & lesions[index]).numpy()
-        for side, columns in zip(volumes, (slice(split), slice(split, None)), strict=True):
-            for histogram, mask in zip(side, masks, strict=True):
-                own = values[:, columns][mask[:, columns]].clip(_HU[0], _HU[-1])
-                histogram += weight * np.bincount(own - AIR, minlength=len(_HU))
-    found = (value for side in (volumes.sum(0), *volumes) for value in _measured(*side))
-    return dict(zip(DENSITIES, found, strict=True))
+        for side, columns in zip(histograms, (slice(midline), slice(midline, None)), strict=True):
+            for histogram, mask in zip(side, (lung, lung & lesion), strict=True):
+                inside = values[:, columns][mask[:, columns]].clip(_HU[0], _HU[-1])
+                histogram += weight * np.bincount(inside - AIR, minlength=len(_HU))
+    measures = (value for side in (histograms.sum(0), *histograms) for value in _measured(*side))
+    return dict(zip(DENSITIES, measures, strict=True))
+
+
+def noise_hu(hu: Tensor, lungs: Tensor) -> float:
+    """Estimate the standard deviation of the noise in the lungs, from a few slices.
+
+    Immerkær's 3×3 filter (1996) cancels smooth anatomy. Its median ignores the edges of vessels.
+
+    Args:
+        hu: Hounsfield units ``(N, 1, H, W)``.
+        lungs: Bool ``(N, H, W)``, which mark something.
+    """
+    with_lung = np.flatnonzero(lungs.numpy().any((1, 2)))
+    residuals = []
+    for index in with_lung[spread(len(with_lung), _PROBED_SLICES)]:
+        plane = hu[index, 0].float().numpy()
+        filtered = cv2.sepFilter2D(plane, -1, _SECOND_DIFFERENCE, _SECOND_DIFFERENCE)
+        residuals.append(np.abs(filtered[lungs[index].numpy()]))
+    # The filter multiplies white noise by 6, and a normal variable's median size is 0.6745 σ.
+    return float(np.median(np.concatenate(residuals))) / (6 * 0.6745)
 
 
 def _measured(lung: np.ndarray, lesion: np.ndarray) -> list[float]:

@@ -35,10 +35,9 @@ def overlay(slices: Tensor, lungs: Tensor, lesions: Tensor) -> NDArray[np.uint8]
         An RGB image ``(height, width, 3)``.
     """
     lung_masks, lesion_masks = lungs.cpu().numpy(), lesions.cpu().numpy()
-    candidates = (
-        np.flatnonzero(lung_masks.any((1, 2))) if lung_masks.any() else np.arange(len(slices))
-    )
-    burden = lesion_masks.sum((1, 2))
+    with_lung = np.flatnonzero(lung_masks.any((1, 2)))
+    candidates = with_lung if len(with_lung) else np.arange(len(slices))
+    burden = np.array([np.count_nonzero(plane) for plane in lesion_masks])
     tiles = []
     for stretch in np.array_split(candidates, min(len(candidates), _MAX_TILES)):
         index = int(stretch[burden[stretch].argmax()])

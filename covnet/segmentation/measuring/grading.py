@@ -11,10 +11,13 @@ from torch import Tensor
 
 from covnet.errors import CovnetError
 
+Floats = NDArray[np.float64]
+
 # The least share for CT-1 to CT-4. The first is a floor against stray pixels.
 _GRADE_STARTS = (0.005, 0.25, 0.5, 0.75)
+# Between two lungs, the count of lung per column falls below this share of the lower peak.
 _VALLEY_DEPTH = 0.8
-_MIN_GAP = 0.03  # of the lungs
+_MIN_GAP = 0.03  # The volume of that valley, as a share of the lungs.
 
 
 @dataclass(frozen=True)
@@ -64,49 +67,76 @@ def involvement(
     """
     if lungs.shape != lesions.shape:
         raise ValueError(f"Masks differ in shape: {tuple(lungs.shape)}, {tuple(lesions.shape)}")
-    lung, lesion = _column_counts(lungs), _column_counts(lesions & lungs)
-    weights = np.ones(len(lung)) if voxel_ml is None else _per_slice(voxel_ml, len(lung))
-    lung, lesion = weights @ lung, weights @ lesion
-    if not lung.any():
+    weights = slice_weights(voxel_ml, len(lungs) if lungs.ndim > 2 else 1)
+    lung_columns, lesion_columns = (column_sums(mask, weights) for mask in (lungs, lesions & lungs))
+    return involvement_of_columns(
+        lung_columns, lesion_columns, midline(lungs), in_ml=voxel_ml is not None
+    )
+
+
+def involvement_of_columns(
+    lungs: Floats, lesions: Floats, midline: int, *, in_ml: bool = False
+) -> Involvement:
+    """Return the :func:`involvement` from the amounts of lung and lesion in each column.
+
+    Args:
+        lungs: ``(W,)``, from :func:`column_sums`.
+        lesions: Likewise.
+        midline: The first column of the left lung.
+        in_ml: Whether the amounts are millilitres.
+    """
+    if not lungs.any():
         raise CovnetError("No lungs found, so there is no share to grade. Is this a chest CT?")
-    split = midline(lungs)
     both, right, left = (
-        float(lesion[side].sum() / (lung[side].sum() or 1))
-        for side in (slice(None), slice(split), slice(split, None))
+        float(lesions[side].sum() / (lungs[side].sum() or 1))
+        for side in (slice(None), slice(midline), slice(midline, None))
     )
     grade = f"CT-{bisect_right(_GRADE_STARTS, max(right, left))}"
-    if voxel_ml is None:
+    if not in_ml:
         return Involvement(both, right, left, grade)
-    return Involvement(both, right, left, grade, float(lung.sum()), float(lesion.sum()))
+    return Involvement(both, right, left, grade, float(lungs.sum()), float(lesions.sum()))
 
 
-def _per_slice(voxel_ml: float | Sequence[float] | Tensor, count: int) -> NDArray[np.float64]:
+def slice_weights(voxel_ml: float | Sequence[float] | Tensor | None, count: int) -> Floats:
+    """Return what one voxel of each slice counts for: its volume, or 1 if that is unknown."""
+    if voxel_ml is None:
+        return np.ones(count)
     values = np.asarray(voxel_ml.cpu() if isinstance(voxel_ml, Tensor) else voxel_ml, np.float64)
     if values.shape not in ((), (count,)) or not (np.isfinite(values) & (values > 0)).all():
         raise ValueError(f"Give one positive voxel volume, or one for each of {count} slices")
     return np.broadcast_to(values, count)
 
 
-def _column_counts(mask: Tensor) -> NDArray[np.float64]:
-    """The marked voxels ``(N, W)`` in each column of each slice."""
-    # NumPy sums bools without first widening the whole volume.
-    return np.asarray(mask.cpu().numpy().reshape(-1, *mask.shape[-2:]).sum(1), np.float64)
+def column_sums(mask: Tensor, weights: Floats | None = None) -> Floats:
+    """Return the marked voxels ``(W,)`` in each column of a mask, with a weight for each slice."""
+    # NumPy sums bytes without first widening the whole volume, as torch would.
+    counts = _planes(mask).sum(1, dtype=np.uint16)
+    return np.asarray(counts.sum(0) if weights is None else weights @ counts, np.float64)
 
 
 def midline(lungs: Tensor) -> int:
-    """The first column of the left lung: the deepest valley in the count of lung per column."""
-    lung = _column_counts(lungs).sum(0)
-    rim = np.minimum(np.maximum.accumulate(lung), np.maximum.accumulate(lung[::-1])[::-1])
-    split = int((rim - lung).argmax())
-    if lung[split] < _VALLEY_DEPTH * rim[split] and (rim - lung).sum() > _MIN_GAP * lung.sum():
-        return split
-    # There is one lung. It is hollow towards the heart; or else its place in the image decides.
-    columns, hollow = np.arange(len(lung)), np.zeros(len(lung))
-    for plane in lungs.cpu().numpy().reshape(-1, *lungs.shape[-2:]).view(np.uint8):
+    """Return the first column of the left lung: the deepest valley in the lung of each column.
+
+    If there is only a right lung, that is the mask's width. If there is only a left one, it is 0.
+    """
+    lung = column_sums(lungs)
+    # The profile as it would be if every valley were filled to its lower side.
+    filled = np.minimum(np.maximum.accumulate(lung), np.maximum.accumulate(lung[::-1])[::-1])
+    valleys, least_gap = filled - lung, _MIN_GAP * lung.sum()
+    deepest = int(valleys.argmax())
+    if lung[deepest] < _VALLEY_DEPTH * filled[deepest] and valleys.sum() > least_gap:
+        return deepest
+    # There is one lung, which is concave towards the heart. If it is convex, the heart is taken to
+    # lie in the middle of the image.
+    columns, concavity = np.arange(len(lung)), np.zeros(len(lung))
+    for plane in _planes(lungs):
         if plane.any():
             hull = cv2.fillConvexPoly(plane * 0, cv2.convexHull(cv2.findNonZero(plane)), 1)
-            hollow += (hull > plane).sum(0)
-    heart = (
-        columns @ hollow / hollow.sum() if hollow.sum() > _MIN_GAP * lung.sum() else columns.mean()
-    )
+            concavity += (hull > plane).sum(0)
+    is_concave = concavity.sum() > least_gap
+    heart = columns @ concavity / concavity.sum() if is_concave else columns.mean()
     return len(lung) if columns @ lung <= heart * lung.sum() else 0
+
+
+def _planes(mask: Tensor) -> NDArray[np.uint8]:
+    return mask.bool().cpu().numpy().reshape(-1, *mask.shape[-2:]).view(np.uint8)

@@ -1,0 +1,21 @@
+"""The reasons to doubt a scan's masks or its grade."""
+
+from enum import StrEnum
+
+
+class Caution(StrEnum):
+    """A doubt about a scan. Its value is the text that users read."""
+
+    PART_OF_LUNGS = "it covers only a part of the lungs"
+    FIELD_CUTS_LUNGS = "the field of view cuts the lungs"
+    ONE_LUNG = "only one lung was found and measured"
+    FLUID_LEFT_OUT = "an opacity was taken for fluid, and is in neither mask"
+    AIRLESS_AREAS = "the grade depends on airless areas, which may be fluid or lung"
+    HEAD_AND_FEET = "its header may swap head and feet"
+    LEFT_AND_RIGHT = "its header may swap left and right"
+
+
+WITHOUT_GRADE = frozenset(
+    {Caution.PART_OF_LUNGS, Caution.FIELD_CUTS_LUNGS, Caution.ONE_LUNG, Caution.AIRLESS_AREAS}
+)
+"""The cautions under which a scan gets no grade, because its true grade could be another."""
