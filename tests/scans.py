@@ -5,12 +5,15 @@ patient's right on the left. Nothing here uses covnet, so the files are an indep
 """
 
 import itertools
+import zipfile
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
-from pydicom import uid
+from PIL import Image
+from pydicom import dcmread, uid
 from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.fileset import FileSet
 
 SPACING = (5.0, 0.8, 0.7)  # between slices, rows and columns
 ORIGIN = (-90.0, -120.0, 300.0)  # of the first voxel, in DICOM's LPS millimetres
@@ -96,3 +99,19 @@ def write_dicom(folder, hu, *, spacing=SPACING, name="{:03d}.dcm", edit=None, **
         files.append(folder / name.format(index))
         data.save_as(files[-1], enforce_file_format=True)
     return files
+
+
+def write_disc(folder, files):
+    """Write DICOM files as a hospital's disc, with a DICOMDIR, previews and a viewer."""
+    disc = FileSet()
+    for data in map(dcmread, files):
+        data.StudyID, data.StudyTime = "1", "120000"
+        disc.add(data)
+    disc.write(folder)
+    for name in ("IHE_PDI", "VIEWER"):
+        (folder / name).mkdir()
+    Image.fromarray((data.pixel_array // 8).astype(np.uint8)).save(folder / "IHE_PDI/I1.JPG")
+    (folder / "VIEWER/VIEWER.DAT").write_bytes(bytes(range(256)))
+    with zipfile.ZipFile(folder / "viewer-win32.zip", "w") as archive:
+        archive.writestr("viewer.exe", b"MZ")
+    return folder

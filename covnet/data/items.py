@@ -41,6 +41,7 @@ class Item:
             and part. The path and the DICOM tags that found the scan are not in it.
         ambiguous: The columns in which its row has a number that can be read in two ways, each
             with the message that refuses the column.
+        duplicate_masks: Further files with the name of one of its masks, in other formats.
     """
 
     source: Source
@@ -58,6 +59,12 @@ class Item:
     screened: bool = True
     cells: Mapping[str, str] = field(default_factory=dict)
     ambiguous: Mapping[str, str] = field(default_factory=dict)
+    duplicate_masks: tuple[Path, ...] = ()
+
+    @property
+    def masks(self) -> list[Path]:
+        """All of its mask files."""
+        return [path for path in (self.lungs, self.lesions, *self.duplicate_masks) if path]
 
     @property
     def labels(self) -> list[str]:

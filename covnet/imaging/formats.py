@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from covnet.imaging.images import has_pages
+from covnet.imaging import tiff
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.source import Kind
 
@@ -27,10 +27,11 @@ _OTHER_IMAGES = (
 _NO_SCANS = (
     *(".txt", ".md", ".csv", ".tsv", ".xls", ".xlsx", ".ods", ".json", ".xml", ".yaml", ".yml"),
     *(".pdf", ".doc", ".docx", ".rtf", ".htm", ".html", ".log", ".py", ".ipynb", ".ckpt"),
+    ".ctbl",  # the colour table that 3D Slicer saves with a mask
     # A hospital's disc carries its own viewer.
     *(".exe", ".dll", ".jar", ".ini", ".inf", ".ico", ".chm", ".css", ".js", ".db"),
 )
-_IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*")
+_IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", *tiff.MAGIC)
 # DICOM without its preamble opens with a little-endian tag of group 2 or 8.
 _BARE_DICOM = (b"\x02\0", b"\x08\0")
 
@@ -48,6 +49,11 @@ def is_dicom(path: Path) -> bool:
         return path.name.lower().endswith(_DICOM) or file.read(132)[128:] == b"DICM"
 
 
+def may_be_mask(path: Path) -> bool:
+    """Say whether a file is not merely a mask's companion, such as its data file or its notes."""
+    return path.is_file() and not path.name.lower().endswith((*_VOXELS, *_NO_SCANS))
+
+
 def kind_of(path: Path) -> Kind | Literal["zip"] | None:
     """The format of a file, or None if it is certainly not a scan.
 
@@ -57,7 +63,7 @@ def kind_of(path: Path) -> Kind | Literal["zip"] | None:
     name = path.name.lower()
     if not path.is_file():
         raise UnreadableError(path, "There is no such file or folder. Check the path or link.")
-    if name.endswith((".tif", ".tiff")) and has_pages(path):
+    if name.endswith((".tif", ".tiff")) and tiff.is_stack(path):
         return "tiff"
     if name.endswith(IMAGE_SUFFIXES):
         return "image"
@@ -85,7 +91,7 @@ def kind_of(path: Path) -> Kind | Literal["zip"] | None:
         if head[128:] == b"DICM":
             return "dicom"
         if head.startswith(_IMAGE_MAGIC):
-            return "image"
+            return "tiff" if head.startswith(tiff.MAGIC) and tiff.is_stack(path) else "image"
         # A DICOM file that is truncated within its preamble holds only zeros.
         if head.startswith(_BARE_DICOM) or (len(head) < 132 and not any(head[:128])):
             return "dicom"

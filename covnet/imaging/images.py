@@ -2,24 +2,22 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
-from torch import Tensor
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from covnet.imaging import tiff
 from covnet.imaging.options import ReadOptions
 from covnet.imaging.refusal import MAX_PIXELS, UnreadableError, check_size
 from covnet.imaging.scan import Scan, scan_of
 from covnet.imaging.units import Units, image_units_
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
-_DEEP_MODES = ("I", "F")
-# What takes an upright image back to its stored layout, by EXIF orientation.
+# The transposition that takes an upright image back to its stored layout, by EXIF orientation.
 _TO_STORED = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -51,21 +49,21 @@ class ImageGrid:
 
 def image_format(path: Path) -> str:
     """Name how a readable image is stored, such as `PNG RGBA`, whatever its suffix says."""
+    if tiff.is_deep(path):
+        return "TIFF of more than 8 bits"
     with Image.open(path, formats=_FORMATS) as image:
         return f"{image.format} {image.mode}"
 
 
-def has_pages(path: Path) -> bool:
-    """Say whether a file is a TIFF of several pages. Reading it reports any damage."""
-    with suppress(OSError, SyntaxError, ValueError), TiffImagePlugin.TiffImageFile(path) as image:
-        return bool(image.is_animated)
-    return False
+def is_deep_mode(image: Image.Image) -> bool:
+    """Say whether a decoded image has more than 8 bits for each pixel's grey level."""
+    return image.mode.startswith(("I", "F"))
 
 
 def read_image(path: Path, options: ReadOptions, *, exact: bool = False) -> Scan:
     """Read an image of any mode and depth as one grey slice."""
-    with _decoded(path) as (image, grid):
-        deep = image.mode.startswith(_DEEP_MODES)
+    with decoded(path) as (image, grid, _):
+        deep = is_deep_mode(image)
         values = np.array(image if deep else _grey(image), dtype=np.float32)[None]
     if not deep:
         values /= 255
@@ -73,32 +71,37 @@ def read_image(path: Path, options: ReadOptions, *, exact: bool = False) -> Scan
     return scan_of("image", values, units, grid, options, exact=exact)
 
 
-def read_image_mask(path: Path) -> Tensor:
-    """Read (1, H, W) labels: a palette image's indices, or any other image's grey levels."""
-    with _decoded(path) as (image, _):
-        as_stored = image.mode.startswith((*_DEEP_MODES, "P"))
-        return torch.from_numpy(np.array(image if as_stored else _grey(image), np.int32))[None]
-
-
 @contextmanager
-def _decoded(path: Path) -> Iterator[tuple[Image.Image, ImageGrid]]:
-    """Decode an image by its content, whatever its name, and turn it upright."""
+def decoded(path: Path) -> Iterator[tuple[Image.Image, ImageGrid, bool]]:
+    """Decode an image by its content, whatever its name, and turn it upright.
+
+    Yields:
+        The image, its stored layout, and whether it was compressed as JPEG.
+    """
     try:
+        if tiff.is_deep(path):
+            values, _, orientation = tiff.read_pages(path)
+            upright = Image.fromarray(values[0])
+            upright.getexif()[ExifTags.Base.Orientation] = orientation
+            yield ImageOps.exif_transpose(upright), ImageGrid(orientation), False
+            return
         # Given a path, Pillow maps an uncompressed TIFF into memory and scrambles a turned one.
         with path.open("rb") as file:
             # Our own limit is lower than the one that Pillow warns of.
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
                 image = Image.open(file, formats=_FORMATS)
             check_size(path, 1, image.height, image.width)
-            # The further frames of a camera's JPEG (MPO) are previews.
-            if image.format != "MPO" and getattr(image, "is_animated", False):
+            # The further frames of a camera's JPEG (MPO) are previews. So are a TIFF's here,
+            # because a TIFF stack is read as a volume.
+            if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
                 raise UnreadableError(
                     path, "It has several pages. Save one image per slice, or a NIfTI volume."
                 )
             deep_colour = image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[:1])
             image.load()
             grid = ImageGrid(image.getexif().get(ExifTags.Base.Orientation, 1))
-            yield _deep_grey(path) if deep_colour else ImageOps.exif_transpose(image), grid
+            upright = _deep_grey(path) if deep_colour else ImageOps.exif_transpose(image)
+            yield upright, grid, image.format in ("JPEG", "MPO")
     except Image.DecompressionBombError:
         raise UnreadableError(
             path, f"It is past the limit of {MAX_PIXELS:,} pixels. Scale it down."
@@ -113,14 +116,14 @@ def _decoded(path: Path) -> Iterator[tuple[Image.Image, ImageGrid]]:
 
 
 def _grey(image: Image.Image) -> Image.Image:
-    """Luma, with what is transparent as black as air."""
+    """Return the luma. Transparent pixels become black, as air is."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return image.convert("L")
 
 
 def _deep_grey(path: Path) -> Image.Image:
-    """Upright luma of 16-bit colour, of which Pillow keeps only the high bytes."""
+    """Return the upright luma of 16-bit colour. Pillow would keep only the high bytes."""
     import cv2
 
     pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH)

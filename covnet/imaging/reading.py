@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from covnet.imaging.finding import Search, find_scan
-from covnet.imaging.images import image_format, read_image, read_image_mask
+from covnet.imaging.image_masks import read_image_mask
+from covnet.imaging.images import image_format, read_image
 from covnet.imaging.options import ReadOptions
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.scan import Scan
@@ -92,15 +93,18 @@ def storage_format(source: Source) -> str:
         return f"{kind} {unpacked.path.suffix.lower()}"
 
 
-def read_mask(path: str | Path, like: Scan | None = None) -> Tensor:
+def read_mask(path: str | Path, like: Scan | None = None, label: int | None = None) -> Tensor:
     """Read a mask image or volume as (N, H, W) int32 labels.
 
     Labels are as stored: 0 and 255 in a PNG that `Scan.write_mask` wrote, 0 and 1 in a NIfTI.
+    A mask that JPEG or interpolation has blurred, or one in colour, gives the region that was
+    drawn. The background is always 0.
 
     Args:
         path: The mask.
         like: Its scan, on whose slices the labels are placed. Without it, the mask's own header
             is trusted, even if that is a placeholder.
+        label: The one value, or the one segment of a file from 3D Slicer, to keep. All else is 0.
 
     Raises:
         UnreadableError: If the mask cannot be read, or does not lie on the scan's grid.
@@ -115,11 +119,13 @@ def read_mask(path: str | Path, like: Scan | None = None) -> Tensor:
     else:
         from covnet.imaging.volumes.masks import read_volume_mask
 
-        labels = torch.from_numpy(read_volume_mask(source, like.grid if like else None))
+        labels = read_volume_mask(source, like.grid if like else None, label)
     if like and labels.shape != like.slices[:, 0].shape:
         raise UnreadableError(
             source.path,
-            f"The mask's shape {tuple(labels.shape)} differs from its scan's "
+            f"The mask's shape {labels.shape} differs from its scan's "
             f"{tuple(like.slices[:, 0].shape)}. Save it at the size of the scan.",
         )
-    return labels
+    if label is not None:
+        labels[labels != label] = 0
+    return torch.from_numpy(labels)

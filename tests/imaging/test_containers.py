@@ -10,15 +10,15 @@ import pydicom
 import pytest
 import SimpleITK as sitk
 from PIL import Image
-from pydicom.fileset import FileSet
 
 from covnet.imaging import ReadOptions, UnreadableError, archives, find_scans, read_mask, read_scan
 from tests.imaging.chests import whole_chest
 from tests.imaging.compression import recompress
 from tests.imaging.writers import write_with_itk
-from tests.scans import chest_hu, write_dicom
+from tests.scans import chest_hu, write_dicom, write_disc, write_nifti
 
 CHEST, HU = whole_chest(), chest_hu()
+ONE_STUDY = {"StudyInstanceUID": "1.2", "PatientID": "4711"}
 
 
 def assert_reads(path, hu):
@@ -58,12 +58,46 @@ def test_pickled_huge_and_uneven_arrays_are_refused(tmp_path):
             read_scan(tmp_path / name)
 
 
-def test_a_disc_is_named_by_its_index(tmp_path):
-    disc = FileSet()
-    for file in write_dicom(tmp_path / "files", HU, StudyID="1", StudyTime="120000"):
-        disc.add(file)
-    disc.write(tmp_path / "disc")
-    assert_reads(tmp_path / "disc/DICOMDIR", HU)
+@pytest.fixture
+def disc(tmp_path):
+    """A disc of one study, whose first series is a localiser."""
+    write_dicom(tmp_path / "scout", HU[:2], ImageType=["LOCALIZER"], SeriesNumber=1, **ONE_STUDY)
+    write_dicom(tmp_path / "files", HU, **ONE_STUDY)
+    return write_disc(tmp_path / "disc", [*tmp_path.glob("scout/*"), *tmp_path.glob("files/*")])
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [str, str.lower, "{}.;1".format, lambda name: name if name == "DICOMDIR" else f"anon{name}"],
+    ids=["as burnt", "lower case", "ISO 9660 versions", "renamed by an anonymiser"],
+)
+def test_a_disc_gives_only_its_scan(disc, rename):
+    for file in [path for path in disc.rglob("*") if path.is_file()]:
+        file.rename(file.with_name(rename(file.name)))
+    for path in (disc, disc / rename("DICOMDIR"), shutil.make_archive(f"{disc}s", "zip", disc)):
+        result = find_scans(path)
+        assert (len(result.sources), result.failed) == (1, [])
+        assert_reads(path, HU)
+
+
+def test_a_viewers_sample_series_is_not_on_the_disc(disc):
+    write_dicom(disc / "VIEWER/SAMPLE", HU + 1)
+    assert_reads(disc, HU)
+
+
+def test_a_disc_may_lack_a_whole_series_and_not_a_part_of_one(disc):
+    scout, series = sorted(disc.glob("PT*/ST*/SE*"))
+    shutil.rmtree(scout)
+    assert_reads(disc, HU)
+    max(series.iterdir()).unlink()
+    with pytest.raises(UnreadableError, match=r"DICOMDIR: It lists 6 files.* only 5"):
+        read_scan(disc)
+
+
+def test_a_stray_index_hides_no_scan(disc, tmp_path):
+    write_nifti(tmp_path / "other/a.nii", HU)
+    shutil.copy(disc / "DICOMDIR", tmp_path / "other")
+    assert_reads(tmp_path / "other", HU)
 
 
 def test_archives_are_read_know_their_patient_and_leave_nothing_behind(tmp_path, monkeypatch):

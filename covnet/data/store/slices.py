@@ -171,7 +171,7 @@ class SliceStore:
         return self.with_masks or item.slice_labels is not None
 
     def _source_key(self, item: Item) -> str:
-        masks = [path for path in (item.lungs, item.lesions) if path and self._reads_masks(item)]
+        masks = item.masks if self._reads_masks(item) else []
         stats = [(str(path.absolute()), path.stat()) for path in (*item.source.files, *masks)]
         # The change time catches an edit that restores the size and the modification time.
         files = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]

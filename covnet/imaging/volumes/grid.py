@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import nibabel as nib
 import numpy as np
+from isal import igzip
 from nibabel import orientations
 from numpy.typing import NDArray
 
@@ -130,9 +131,12 @@ class VolumeGrid:
     def save(self, mask: NDArray[np.uint8], path: Path) -> None:
         """Write a mask with the grid's axes, shape and affine."""
         voxels = self.as_stored(mask).reshape(self.header.get_data_shape())
-        second = isinstance(self.header, nib.Nifti2Header)
-        kind: type[nib.Nifti1Image] = nib.Nifti2Image if second else nib.Nifti1Image
-        kind(voxels, None, self.header, dtype=np.uint8).to_filename(path)
+        is_nifti2 = isinstance(self.header, nib.Nifti2Header)
+        kind: type[nib.Nifti1Image] = nib.Nifti2Image if is_nifti2 else nib.Nifti1Image
+        # ISA-L is several times as fast as zlib. Without a name and a time, equal masks are equal
+        # files.
+        with path.open("wb") as file, igzip.IGzipFile("", "wb", 1, file, mtime=0) as stream:
+            kind(voxels, None, self.header, dtype=np.uint8).to_stream(stream)
 
     @property
     def _to_stored(self) -> Any:

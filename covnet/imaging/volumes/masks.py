@@ -4,26 +4,28 @@ import itertools
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from covnet.imaging.drawn import Labels, drawn_labels
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.scan import Grid
 from covnet.imaging.source import Source
+from covnet.imaging.volumes import nrrd
 from covnet.imaging.volumes.grid import Affine, VolumeGrid
 from covnet.imaging.volumes.voxels import read_voxels
-
-Labels = NDArray[np.int32]
 
 _TOLERANCE = 0.25  # voxels
 
 
-def read_volume_mask(source: Source, scan: Grid | None) -> Labels:
-    """Read (N, H, W) labels, on the grid of a scan if one is given."""
-    values, grid = read_voxels(source)
-    if not np.isfinite(values.sum()):
-        raise UnreadableError(source.path, "Some of its labels are NaN or infinite. Set them to 0.")
-    # Scale factors leave labels slightly off.
-    labels = values.round(out=values).astype(np.int32)
+def read_volume_mask(source: Source, scan: Grid | None, label: int | None) -> Labels:
+    """Read (N, H, W) labels, on the grid of a scan if one is given.
+
+    Where segments overlap, the one with this `label` lies on top, and otherwise the first.
+    """
+    if source.kind == "nrrd":
+        labels, grid = _read_segments(source.path, label)
+    else:
+        values, grid = read_voxels(source)
+        labels = drawn_labels(values, source.path)
     if isinstance(scan, VolumeGrid):
         return _align(labels, grid, scan, source.path)
     # An image has no place in the patient, so nothing would show that its mask is turned.
@@ -34,30 +36,55 @@ def read_volume_mask(source: Source, scan: Grid | None) -> Labels:
     return labels
 
 
-def _align(labels: Labels, own: VolumeGrid, scan: VolumeGrid, path: Path) -> Labels:
+def _read_segments(path: Path, label: int | None) -> tuple[Labels, VolumeGrid]:
+    """Merge the layers of a NRRD file into one volume of labels."""
+    stored, segments, grid = nrrd.read_segments(path)
+    if not segments:
+        layers = [drawn_labels(grid.as_slices(layer, np.float32), path) for layer in stored]
+        if len(layers) == 1:
+            return layers[0], grid
+        segments = [
+            nrrd.Segment(index, int(value))
+            for index, layer in enumerate(layers)
+            for value in np.unique(layer[layer > 0])
+        ]
+    else:
+        layers = [grid.as_slices(layer, np.int32) for layer in stored]
+    # Each layer numbers its segments anew. If two share a value, all are numbered in their order.
+    numbers = [segment.value for segment in segments]
+    if len(set(numbers)) < len(numbers):
+        numbers = list(range(1, len(segments) + 1))
+    labels = np.zeros(grid.shape, np.int32)
+    on_top_first = sorted(zip(numbers, segments, strict=True), key=lambda pair: pair[0] != label)
+    for number, segment in reversed(on_top_first):
+        labels[layers[segment.layer] == segment.value] = number
+    return labels, grid
+
+
+def _align(labels: Labels, grid: VolumeGrid, scan: VolumeGrid, path: Path) -> Labels:
     """Move (N, H, W) labels from their own grid to a scan's. Labels are never resampled.
 
     Raises:
         UnreadableError: Unless the two have one header, or one grid is a part of the other.
     """
-    voxels = own.as_stored(labels)
-    if own.stored_shape == scan.stored_shape:
+    voxels = grid.as_stored(labels)
+    if grid.stored_shape == scan.stored_shape:
         # Where neither header gives an orientation, only the order of the voxels relates them.
-        unoriented = not (own.is_oriented or scan.is_oriented)
-        if unoriented or np.allclose(own.affines[0], scan.affines[0], atol=1e-3):
+        unoriented = not (grid.is_oriented or scan.is_oriented)
+        if unoriented or np.allclose(grid.affines[0], scan.affines[0], atol=1e-3):
             return scan.as_slices(voxels, np.int32)
-    if not own.is_oriented:
+    if not grid.is_oriented:
         cause = "The mask's header has no orientation, so it cannot be placed on its scan"
     elif scan.turned:
         cause = "The mask's header differs from its scan's, which gives no true orientation"
     else:
-        for source, target in itertools.product(own.affines, scan.affines):
+        for source, target in itertools.product(grid.affines, scan.affines):
             if (placed := _place(voxels, np.linalg.inv(target) @ source, scan)) is not None:
                 return placed
         cause = (
             "The mask's spacing, position or direction differs from its scan's"
-            if own.shape == scan.shape
-            else f"The mask's shape {own.shape} differs from its scan's {scan.shape}"
+            if grid.shape == scan.shape
+            else f"The mask's shape {grid.shape} differs from its scan's {scan.shape}"
         )
     raise UnreadableError(
         path,
@@ -81,10 +108,11 @@ def _place(voxels: Labels, to_scan: Affine, scan: VolumeGrid) -> Labels | None:
     start = (whole @ corners).min(1).astype(int)
     spare = scan.stored_shape - (start + voxels.shape)
     margins = np.stack([start, spare], 1)
-    # Two grids that each stick out of the other were shifted by mistake.
+    # If neither grid contains the other, one of them was probably shifted by mistake.
     if margins.min() < 0 < margins.max():
         return None
     kept = tuple(
-        slice(-a, n + b) for (a, b), n in zip(margins.clip(max=0), voxels.shape, strict=True)
+        slice(-before, length + after)
+        for (before, after), length in zip(margins.clip(max=0), voxels.shape, strict=True)
     )
     return scan.as_slices(np.pad(voxels[kept], margins.clip(min=0)), np.int32)

@@ -1,15 +1,16 @@
 """NRRD: a text header, with the voxels after it (.nrrd) or in a file of their own (.nhdr)."""
 
 import math
+import re
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import nrrd  # type: ignore[import-untyped]
 import numpy as np
 from numpy.typing import NDArray
 
-from covnet.imaging.refusal import UnreadableError, check_size, parsing
+from covnet.imaging.refusal import MaskError, UnreadableError, check_size, parsing
 from covnet.imaging.volumes.checks import check_shape, data_file_beside
 from covnet.imaging.volumes.grid import VolumeGrid
 from covnet.imaging.volumes.inflating import inflated
@@ -21,6 +22,8 @@ _SPACES = {
     **dict.fromkeys(["left-posterior-superior", "lps"], (-1, -1, 1)),
 }
 _SPATIAL = {"domain", "space", "none", "???"}
+_PER_AXIS = ("space directions", "spacings", "units")
+_SEGMENT_KEY = re.compile(r"Segment(\d+)_")
 _SKIPS = ("line skip", "lineskip", "byte skip", "byteskip")
 _MILLIMETRES = {
     **dict.fromkeys(["", "mm", "millimeter", "millimetre", "pixel"], 1.0),
@@ -28,6 +31,13 @@ _MILLIMETRES = {
     **dict.fromkeys(["m", "meter", "metre"], 1000.0),
     **dict.fromkeys(["um", "micron", "micrometer", "micrometre"], 0.001),
 }
+
+
+class Segment(NamedTuple):
+    """Where a segmentation from 3D Slicer stores one of its segments."""
+
+    layer: int
+    value: int
 
 
 def data_file(path: Path) -> Path:
@@ -40,25 +50,67 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
     """Decode a volume into (N, H, W) slices."""
     with parsing(path, "NRRD"), path.open("rb") as file:
         header = nrrd.read_header(file)
-        data = _data_file(path, header)
-        shape = tuple(map(int, header["sizes"]))
-        kinds = header.get("kinds", [])[:3]
-        check_shape(path, shape, grey={kind.lower() for kind in kinds} <= _SPATIAL)
-        check_size(path, math.prod(shape[2:]), shape[1], shape[0])
-        grid = _grid(path, header, shape[:3])
-        if (
-            header["encoding"] in ("gz", "gzip")
-            and data == path
-            and header.keys().isdisjoint(_SKIPS)
-        ):
-            # pynrrd inflates slowly, and without a limit. It is asked only for the type.
-            with TemporaryFile() as empty:
-                blank = {"encoding": "raw", "dimension": 1, "sizes": np.array([0])}
-                dtype = nrrd.read_data(header | blank, empty).dtype
-            voxels = inflated(file, math.prod(shape) * dtype.itemsize).view(dtype)
-        else:
-            voxels = nrrd.read_data(header, file, str(path))
-        return grid.as_slices(voxels.reshape(grid.stored_shape, order="F"), np.float32), grid
+        if _segments_in_header(header):
+            raise MaskError(path, "It is a segmentation from 3D Slicer. Name the CT volume itself.")
+        if _has_layers(header):
+            raise UnreadableError(path, "It is a list of volumes. Save one 3D volume per file.")
+        [voxels], grid = _layers(path, header, file)
+        return grid.as_slices(voxels, np.float32), grid
+
+
+def read_segments(path: Path) -> tuple[list[NDArray[Any]], list[Segment], VolumeGrid]:
+    """Decode a mask. 3D Slicer puts segments that overlap into separate layers.
+
+    Returns:
+        The layers with the grid's own axes, the segments that the header lists, and the grid.
+    """
+    with parsing(path, "NRRD"), path.open("rb") as file:
+        header = nrrd.read_header(file)
+        layers, grid = _layers(path, header, file)
+        segments = _segments_in_header(header)
+        if any(not 0 <= segment.layer < len(layers) for segment in segments):
+            raise ValueError("A segment lies in a layer that the file lacks")
+        return layers, segments, grid
+
+
+def _has_layers(header: dict[str, Any]) -> bool:
+    return len(header["sizes"]) == 4 and header.get("kinds", [""])[0].lower() == "list"
+
+
+def _segments_in_header(header: dict[str, Any]) -> list[Segment]:
+    numbers = sorted({int(match[1]) for key in header if (match := _SEGMENT_KEY.match(key))})
+    # Before version 4.11, Slicer gave each segment its own layer and the value 1.
+    return [
+        Segment(
+            int(header.get(f"Segment{number}_Layer", number if _has_layers(header) else 0)),
+            int(header.get(f"Segment{number}_LabelValue", 1)),
+        )
+        for number in numbers
+    ]
+
+
+def _layers(
+    path: Path, header: dict[str, Any], file: IO[bytes]
+) -> tuple[list[NDArray[Any]], VolumeGrid]:
+    """Decode each layer of a file whose header has just been read. Most files have one."""
+    first_axis = int(_has_layers(header))
+    shape = tuple(map(int, header["sizes"][first_axis:]))
+    count = int(header["sizes"][0]) if first_axis else 1
+    kinds = header.get("kinds", [])[first_axis:][:3]
+    check_shape(path, shape, grey={kind.lower() for kind in kinds} <= _SPATIAL)
+    check_size(path, count * math.prod(shape[2:]), shape[1], shape[0])
+    spatial = {key: header[key][first_axis:] for key in _PER_AXIS if key in header}
+    grid = _grid(path, header | spatial, shape[:3])
+    is_attached = _data_file(path, header) == path
+    if header["encoding"] in ("gz", "gzip") and is_attached and header.keys().isdisjoint(_SKIPS):
+        # pynrrd inflates slowly, and without a limit. It is asked only for the type.
+        with TemporaryFile() as empty:
+            blank = {"encoding": "raw", "dimension": 1, "sizes": np.array([0])}
+            dtype = nrrd.read_data(header | blank, empty).dtype
+        voxels = inflated(file, count * math.prod(shape) * dtype.itemsize).view(dtype)
+    else:
+        voxels = nrrd.read_data(header, file, str(path))
+    return list(voxels.reshape((count, *grid.stored_shape), order="F")), grid
 
 
 def _data_file(path: Path, header: dict[str, Any]) -> Path:
