@@ -10,7 +10,7 @@ import pandas as pd
 from covnet.data.cohort import Cohort
 from covnet.data.patients.likeness import Lookalikes, as_copies, is_blank, signature
 from covnet.data.store.slices import CODE
-from covnet.segmentation.open_lungs import spread
+from covnet.segmentation.probes import spread
 from covnet.storage.cache import code_hash, digest
 
 _CANDIDATES = 2

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 
 import numpy as np
 import torch
@@ -37,12 +37,12 @@ class Decoded:
     Attributes:
         fingerprints: A hash of each slice's pixels, before the canvas.
         open: Whether each slice shows open lungs. A loose image always counts as open.
-        marks: A hash of each slice's own masks, if they were read.
+        marks: A hash of each slice's given masks, if they were read.
         lesion: Whether each slice's lesion mask marks anything, if it was read.
         unsuitable: Why it is not a chest CT in a lung window, if it was screened.
         notes: What the reader decided or noticed.
-        first: The place of the first of these slices in the whole scan.
-        stride: The distance from one to the next there.
+        first: The index of the first of these slices in the whole scan.
+        stride: The step from one of these slices to the next in the whole scan.
         has_hu: Whether the slices were windowed from Hounsfield units.
     """
 
@@ -79,8 +79,7 @@ class SliceStore:
         self.items = tuple(items)
         self.canvas, self.reading, self.cache = needs.canvas, reading, Cache()
         self.for_unet = needs.classes is None
-        rules = needs.canvas, needs.hu_window, needs.open_lungs, needs.slice_step
-        self.intake = Intake(*rules, usual_field=needs.usual_field)
+        self.intake = Intake(**{rule.name: getattr(needs, rule.name) for rule in fields(Intake)})
         self.with_masks = self.for_unet or bool(needs.masks and needs.masks.given)
         self._keys: dict[int, str] = {}
 
@@ -89,7 +88,8 @@ class SliceStore:
 
         Unreadable files are refused in one list, with the `faults` that were found earlier.
         """
-        if is_long(self.items):  # the rest of the list is not worth the wait
+        # If reading takes long, the faults that are already known are reported at once.
+        if is_long(self.items):
             ranks.on_first(lambda: refuse(faults))
 
         def fill_share() -> list[Decoded | str]:
@@ -97,13 +97,14 @@ class SliceStore:
                 return list(ranks.progress(outcomes, "Reading", "file", len(items)))
 
         outcomes = ranks.dealt_back(ranks.on_each(fill_share))
-        ranks.on_first(lambda: refuse([*faults, *(o for o in outcomes if isinstance(o, str))]))
+        unreadable = [outcome for outcome in outcomes if isinstance(outcome, str)]
+        ranks.on_first(lambda: refuse([*faults, *unreadable]))
         return [outcome for outcome in outcomes if isinstance(outcome, Decoded)]
 
     def decoding(self, items: Sequence[Item]) -> Generator[Decoded | str, None, None]:
         """Yield what is known of each item, or its fault, while other processes decode ahead."""
-        known = [self._recall(item) for item in items]
-        missing = [item for item, decoded in zip(items, known, strict=True) if decoded is None]
+        cached = [self._recall(item) for item in items]
+        missing = [item for item, decoded in zip(items, cached, strict=True) if decoded is None]
         self.cache.reserve(len(missing) * ranks.world() * self.canvas.size**2)
 
         def lost(item: Item, reason: str) -> tuple[Decoded | str, int]:
@@ -111,10 +112,10 @@ class SliceStore:
 
         outcomes = workers.mapped(self._store, missing, lost, at_most=workers_for(missing))
         with closing(outcomes):
-            for decoded in known:
+            for decoded in cached:
                 before = self.cache.written
                 outcome, size = (decoded, 0) if decoded else next(outcomes)
-                self.cache.written = before + size  # whichever process wrote them
+                self.cache.written = before + size  # Another process may have written them.
                 yield outcome
 
     def _store(self, item: Item) -> tuple[Decoded | str, int]:
@@ -130,9 +131,9 @@ class SliceStore:
         payload = self._get(item, "slices", digest(CODE, fingerprint, self.canvas))
         return torch.from_numpy(payload).view(-1, self.canvas.size, self.canvas.size)
 
-    def given(self, item: int, mark: str) -> Tensor:
+    def given(self, item: int, mask_hash: str) -> Tensor:
         """Return the lung and lesion mask that came with a slice, as (2, S, S)."""
-        payload = self._get(item, "masks", digest(CODE, mark, self.canvas))
+        payload = self._get(item, "masks", digest(CODE, mask_hash, self.canvas))
         return torch.from_numpy(payload).view(-1, self.canvas.size, self.canvas.size)
 
     def thumbnail(self, item: int, fingerprint: str) -> np.ndarray:
@@ -142,7 +143,7 @@ class SliceStore:
 
     def signature(self, item: int) -> np.ndarray:
         """Return the signature of an item's middle slice, for inferring patients."""
-        if item not in self._keys:  # making one looks at every file of a series
+        if item not in self._keys:  # Making a key looks at every file of a series.
             self._keys[item] = self._source_key(self.items[item])
         return self._get(item, "sources", digest(self._keys[item], "signature"))
 
@@ -174,47 +175,51 @@ class SliceStore:
         masks = item.masks if self._reads_masks(item) else []
         stats = [(str(path.absolute()), path.stat()) for path in (*item.source.files, *masks)]
         # The change time catches an edit that restores the size and the modification time.
-        files = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
-        rule = None if item.source.kind == "image" else (self.intake.open_lungs, self.intake.step)
-        return digest(
-            CODE, files, self.reading, rule, item.screened, self.for_unet, self.intake.usual_field
-        )
+        files = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+        intake = self.intake
+        slice_rule = intake.open_lungs, intake.step, intake.segmenter_version
+        rules = None if item.source.kind == "image" else slice_rule, intake.usual_field
+        return digest(CODE, files, self.reading, rules, item.screened, self.for_unet)
 
     def _recall(self, item: Item) -> Decoded | None:
         try:
             key = self._source_key(item)
-        except OSError:  # reading the item reports the cause
+        except OSError:  # Reading the item will report the cause.
             return None
         if (payload := self.cache.get("sources", key)) is None:
             return None
         self.cache.touch("sources", key)
         self.cache.touch("sources", digest(key, "signature"))
         decoded = Decoded(**json.loads(bytes(payload)))
-        keys = (digest(CODE, mark, self.canvas) for mark in decoded.fingerprints)
+        keys = (digest(CODE, fingerprint, self.canvas) for fingerprint in decoded.fingerprints)
         return decoded if all(self.cache.touch("slices", key) for key in keys) else None
 
     def _decode(self, item: Item) -> tuple[Decoded, Entries]:
         try:
-            seen = replace(item, screened=False) if self.for_unet else item
-            options = {"masks": self._reads_masks(item), "choose": not self.for_unet}
-            found = take(seen, self.intake, self.reading, **options)
+            reading = take(
+                replace(item, screened=False) if self.for_unet else item,
+                self.intake,
+                self.reading,
+                masks=self._reads_masks(item),
+                choose=not self.for_unet,
+            )
         except MaskError:
             decoded, entries = Decoded(unsuitable=A_MASK), Entries()
         else:
-            decoded, entries = self._slices(item, found)
+            decoded, entries = self._slices(item, reading)
         entries["sources", self._source_key(item)] = json.dumps(asdict(decoded)).encode()
         return decoded, entries
 
-    def _slices(self, item: Item, found: Reading) -> tuple[Decoded, Entries]:
-        scan, positions, masks = found[:3]
+    def _slices(self, item: Item, reading: Reading) -> tuple[Decoded, Entries]:
+        scan, masks = reading.scan, reading.masks
         slices = scan.slices
         decoded = Decoded(
-            open=found.open,
+            open=reading.open,
             lesion=masks["lesions"].flatten(1).any(1).tolist() if "lesions" in masks else [],
-            unsuitable=found.oddity,
-            notes=[*scan.notes, *(f"Caution: {text}." for text in found.cautions)],
-            first=positions.start,
-            stride=positions.step,
+            unsuitable=reading.oddity,
+            notes=[*scan.notes, *(f"Caution: {text}." for text in reading.cautions)],
+            first=reading.positions.start,
+            stride=reading.positions.step,
             has_hu=scan.in_hu,
         )
         entries = Entries()
@@ -223,17 +228,17 @@ class SliceStore:
         rows, columns = lung_box(next(iter(masks.values()))) if cropped else (slice(None),) * 2
         side = min(COPY_SIDE, *slices.shape[2:])
         for index, image in enumerate(slices):
-            own = {kind: mask[index, None].float() for kind, mask in masks.items()}
-            layers = torch.stack([image, *(own.values() if self.for_unet else ())])
-            decoded.fingerprints.append(mark := _hash(layers))
+            slice_masks = {kind: mask[index, None].float() for kind, mask in masks.items()}
+            layers = torch.stack([image, *(slice_masks.values() if self.for_unet else ())])
+            decoded.fingerprints.append(fingerprint := _hash(layers))
             on_canvas = self.canvas(layers[..., rows, columns])
-            entries["slices", digest(CODE, mark, self.canvas)] = _levels(on_canvas)
-            small = resize(image[None], (side, side)).clamp(0, 1)
-            entries["sources", digest(CODE, mark, "thumbnail")] = _levels(small)
-            if own and not self.for_unet:
-                given = torch.stack([own.get(kind, image * 0) for kind in KINDS])
-                decoded.marks.append(mark := _hash(given))
-                entries["masks", digest(CODE, mark, self.canvas)] = _levels(self.canvas(given))
+            entries["slices", digest(CODE, fingerprint, self.canvas)] = _levels(on_canvas)
+            thumbnail = resize(image[None], (side, side)).clamp(0, 1)
+            entries["sources", digest(CODE, fingerprint, "thumbnail")] = _levels(thumbnail)
+            if slice_masks and not self.for_unet:
+                given = torch.stack([slice_masks.get(kind, image * 0) for kind in KINDS])
+                decoded.marks.append(mask_hash := _hash(given))
+                entries["masks", digest(CODE, mask_hash, self.canvas)] = _levels(self.canvas(given))
         middle = signature(slices[len(slices) // 2, 0].numpy())
         entries["sources", digest(self._source_key(item), "signature")] = middle.tobytes()
         return decoded, entries
