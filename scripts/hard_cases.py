@@ -14,7 +14,7 @@ from torch import Tensor
 
 from covnet.segmentation import MaskAugmentation
 from covnet.segmentation.inference.framing import crop, lung_frames
-from covnet.segmentation.training.painting import mottled_tissue
+from covnet.segmentation.training import painting
 from covnet.segmentation.training.random_fields import chance, random_blur, smooth_noise, uniform
 
 # Lungs that fill less of their frame are tips. Filled, they could not be told from the liver.
@@ -33,18 +33,22 @@ class HardCases(MaskAugmentation):
 
     def _paint(self, slices: Tensor, masks: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
         slices, masks = paint_bullae(slices, masks, grid, 0.1)
-        slices = paint_grazed_ribs(slices, masks, grid, 0.1)
-        slices, masks = paint_grazed_dome(slices, masks, grid, 0.12)
-        slices, masks = super()._paint(slices, masks, grid)
-        slices, masks = paint_dense_lobe(slices, masks, grid, 0.06)
-        return paint_fluid(slices, masks, grid, 0.14)
+        slices = paint_grazed_ribs(slices, masks, 0.1)
+        slices, masks = paint_grazed_dome(slices, masks, grid, 0.1)
+        slices, masks = painting.paint_patches(slices, masks, 0.25)
+        slices = painting.paint_haze(slices, masks, grid, 0.4)
+        slices = painting.paint_gas(slices, masks, grid, 0.25)
+        slices = painting.paint_table(slices, masks, grid, 0.25)
+        # These replace `paint_consolidation`, whose layers at the back can look just like fluid.
+        slices, masks = paint_dense_lobe(slices, masks, grid, 0.2)
+        return paint_fluid(slices, masks, grid, 0.22)
 
 
 def paint_fluid(slices: Tensor, masks: Tensor, grid: Tensor, share: float) -> tuple[Tensor, Tensor]:
     """Add a pleural effusion: an even layer at the back, whose surface is flat or a meniscus."""
     x, y = grid[:, None].unbind(-1)
     meniscus = (
-        uniform(slices, -0.6, 1.8).clamp(min=0) * (x.abs() - uniform(slices, 0.35, 0.55)) ** 2
+        uniform(slices, -0.9, 1.8).clamp(min=0) * (x.abs() - uniform(slices, 0.35, 0.55)) ** 2
     )
     tilt = uniform(slices, -0.2, 0.2) * x + uniform(slices, 0, 0.03) * smooth_noise(slices, 6)
     depth = y + meniscus + tilt - uniform(slices, 0, 0.75)
@@ -60,17 +64,23 @@ def paint_fluid(slices: Tensor, masks: Tensor, grid: Tensor, share: float) -> tu
 def paint_dense_lobe(
     slices: Tensor, masks: Tensor, grid: Tensor, share: float
 ) -> tuple[Tensor, Tensor]:
-    """Consolidate one lung up to a fissure in any direction, or wholly."""
+    """Consolidate one lung or both: wholly, or up to a border in any direction.
+
+    Unlike fluid, consolidation at the back has an uneven border and air bronchograms.
+    """
     x, y = grid[:, None].unbind(-1)
-    angle = uniform(slices, 0, 2 * math.pi)
-    depth = (x.abs() - 0.5) * angle.cos() + y * angle.sin() + uniform(slices, -0.3, 0.3)
-    depth += uniform(slices, 0, 0.12) * smooth_noise(slices, 9) + 5 * chance(slices, 0.4)
-    where = (depth / uniform(slices, 0.005, 0.04)).sigmoid() * _sides(grid, both=0)
+    angle, is_whole = uniform(slices, 0, 2 * math.pi), chance(slices, 0.35)
+    at_back = (angle.sin() > 0.6) * (1 - is_whole)
+    unevenness = uniform(slices, 0, 0.1) + 0.06 * at_back
+    depth = (x.abs() - 0.5) * angle.cos() + y * angle.sin() + uniform(slices, -0.4, 0.3)
+    depth += unevenness * smooth_noise(slices, 12) + 5 * is_whole
+    where = (depth / uniform(slices, 0.005, 0.04)).sigmoid() * _sides(grid, both=0.3)
     where = where * _is_open(masks, grid) * chance(slices, share)
     # Air bronchograms are thin, winding lines, as the zero crossings of a smooth field are.
-    lines = (1 - smooth_noise(slices, 14).abs() / uniform(slices, 0.04, 0.1)).clamp(min=0)
-    bronchi = lines * (smooth_noise(slices, 12) - 0.3).clamp(0, 0.8) * chance(slices, 0.6)
-    fill = uniform(slices, 0.95, 1.03) * mottled_tissue(slices) - bronchi * masks[:, :1]
+    lines = (1 - smooth_noise(slices, 14).abs() / uniform(slices, 0.05, 0.12)).clamp(min=0)
+    has_bronchi = chance(slices, 0.4).maximum(at_back * chance(slices, 0.7))
+    bronchi = lines * (smooth_noise(slices, 12) - 0.2).clamp(0, 0.8) * has_bronchi
+    fill = uniform(slices, 0.95, 1.03) * painting.mottled_tissue(slices) - bronchi * masks[:, :1]
     lungs, lesions = masks.split(1, 1)
     painted = _fill(slices, masks, fill, where)
     return painted, torch.cat([lungs, lesions.maximum(lungs * (where > 0.5))], 1)
@@ -101,11 +111,11 @@ def paint_grazed_dome(
     # The dome is a paraboloid, so the part of the slice's thickness that it fills is one too.
     height = (1 - (distance / uniform(slices, 0.2, 0.55)) ** 2) * uniform(slices, 0.4, 2.5)
     opacity = height.clamp(0, 1) * chance(slices, share)
-    painted = _fill(slices, masks, mottled_tissue(slices), opacity)
+    painted = _fill(slices, masks, painting.mottled_tissue(slices), opacity)
     return painted, masks * (opacity < 0.6)
 
 
-def paint_grazed_ribs(slices: Tensor, masks: Tensor, grid: Tensor, share: float) -> Tensor:
+def paint_grazed_ribs(slices: Tensor, masks: Tensor, share: float) -> Tensor:
     """Blur stretches of the chest wall into the lung, as a thick slice does at a sloping rib."""
     wall = (2 * random_blur(1 - masks[:, :1], 0.008, 0.02)).clamp(max=1)
     stretches = (2 * smooth_noise(slices, 7) + uniform(slices, -1, 1)).clamp(0, 1)
@@ -145,8 +155,9 @@ def _is_open(masks: Tensor, grid: Tensor) -> Tensor:
 
 
 def _fill(slices: Tensor, masks: Tensor, fill: Tensor, where: Tensor) -> Tensor:
-    """Fill the lungs, and the dark rim of the pleura, which would give their outline away."""
+    """Fill the lungs. Half of the samples also lose the dark rim that shows the pleura's place."""
     lungs = masks[:, :1]
     with_rim = (6 * random_blur(lungs, 0.005, 0.008)).clamp(max=1)
+    inside = torch.lerp(lungs, with_rim, chance(slices, 0.5))
     fill = torch.where(lungs > 0.5, fill, fill.maximum(slices))
-    return torch.lerp(slices, fill, where * with_rim)
+    return torch.lerp(slices, fill, where * inside)
