@@ -11,11 +11,18 @@ class Caution(StrEnum):
     ONE_LUNG = "only one lung was found and measured"
     FLUID_LEFT_OUT = "an opacity was taken for fluid, and is in neither mask"
     AIRLESS_AREAS = "the grade depends on airless areas, which may be fluid or lung"
+    HEAVY_NOISE = "heavy noise may hide lesions"
     HEAD_AND_FEET = "its header may swap head and feet"
     LEFT_AND_RIGHT = "its header may swap left and right"
 
 
 WITHOUT_GRADE = frozenset(
-    {Caution.PART_OF_LUNGS, Caution.FIELD_CUTS_LUNGS, Caution.ONE_LUNG, Caution.AIRLESS_AREAS}
+    {
+        Caution.PART_OF_LUNGS,
+        Caution.FIELD_CUTS_LUNGS,
+        Caution.ONE_LUNG,
+        Caution.AIRLESS_AREAS,
+        Caution.HEAVY_NOISE,
+    }
 )
 """The cautions under which a scan gets no grade, because its true grade could be another."""

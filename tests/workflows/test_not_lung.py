@@ -16,7 +16,8 @@ from covnet.inference.inputs import read_chest
 from covnet.inference.predictor import needs_of
 from covnet.segmentation import Caution, builtin_masker, densities, examine, involvement, unsuitable
 from covnet.segmentation.inference.air import drop_domes
-from covnet.segmentation.measuring.density import noise_hu
+from covnet.segmentation.inference.field import Field
+from covnet.segmentation.measuring.density import noise_level
 from tests.imaging.chests import whole_chest
 from tests.runs import contents
 from tests.scans import write_dicom, write_nifti
@@ -63,6 +64,14 @@ def test_a_wide_field_gives_what_a_close_one_does(measured):
     close, wide = measured(HU), measured(widened(HU, 3))
     assert wide.lung_ml == pytest.approx(close.lung_ml, rel=0.03)
     assert wide.lesion_ml == pytest.approx(close.lesion_ml, rel=0.15)
+
+
+@pytest.mark.parametrize("density", [None, 0.85])
+def test_the_field_of_cut_out_lungs_holds_both(density):
+    slices = torch.from_numpy(PATIENT.slices if density is None else PATIENT.lungs * density * 255)
+    lungs = torch.from_numpy(widened(PATIENT.lungs * 1, 2) > 0)
+    cut_out = torch.zeros(lungs.shape).masked_scatter(lungs, slices[PATIENT.lungs].float() / 255)
+    assert Field.of(cut_out[:, None]).crop(lungs).sum() == lungs.sum()
 
 
 def test_a_new_classifier_crops_a_wide_field_and_a_stored_one_does_not(trained, tmp_path):
@@ -183,11 +192,13 @@ def test_what_biases_the_densities_is_named_and_costs_no_grade(fact, named, tmp_
     assert findings.involvement.grade
 
 
-def test_noise_is_measured_and_named_as_a_bias_of_the_densities(measured):
+def test_noise_biases_the_densities_and_heavy_noise_costs_the_grade(measured):
     noise = np.random.default_rng(0).normal(0, 70, HU.shape)
     lungs = torch.from_numpy(PATIENT.lungs)
-    assert noise_hu(torch.from_numpy(noise - 800)[:, None], lungs) == pytest.approx(70, rel=0.05)
-    assert "biased by noise" in measured(HU + noise).caution
+    assert noise_level(torch.from_numpy(noise - 800)[:, None], lungs) == pytest.approx(70, rel=0.05)
+    noisy, very_noisy = (measured(closed(HU + times * noise)) for times in (0.8, 2))
+    assert (noisy.grade, "biased by noise" in noisy.caution) == ("CT-1", True)
+    assert (very_noisy.grade, Caution.HEAVY_NOISE in very_noisy.caution) == ("", True)
 
 
 def test_an_orientation_that_the_anatomy_contradicts_is_refused(tmp_path):

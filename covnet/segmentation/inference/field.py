@@ -15,14 +15,20 @@ from covnet.segmentation.inference.framing import Box
 from covnet.segmentation.probes import spread
 
 _SIDE = 128
-_PROBES = 8
-_MIN_BODY, _WIDE_BELOW = 0.1, 0.55  # the body's share of the side
+_PROBED_SLICES = 8
+# The field is wide if the body's share of the image's side lies between these two.
+_MIN_BODY, _MAX_BODY = 0.1, 0.55
 _MARGIN = 1.08
-_MIN_WALL = 3  # pixels
-_FLAT = 2 / 255
-_MIN_RIM_IN_BODY, _MIN_CUT_SLICES = 0.3, 0.3
-_MIN_DEEP = 0.08  # of the circle's middle
-_MIN_PADDING, _MIN_ROUND = 0.02, 0.7  # of the image; of the circle's rim
+# A second solid area of this share of the largest is part of the patient too. An image in which
+# less than this share of the solid area is soft tissue was cut out to its lungs.
+_SUBSTANTIAL_SHARE = 1 / 3
+_FLAT_RANGE = 2 / 255  # Padding varies by no more than this.
+_MIN_PADDING = 0.02  # The least share of the image that lies beyond a round field.
+_MIN_ROUND = 0.7  # The least share of an outline that follows a circle.
+# A round field cuts the lungs if this share of its rim lies in the body, and if in this share of
+# the slices, lung that touches the rim fills `_MIN_CUT_LUNG` of the field's inner half.
+_MIN_RIM_IN_BODY, _MIN_CUT_SLICES, _MIN_CUT_LUNG = 0.3, 0.3, 0.08
+_MIN_WALL_PIXELS = 3  # Lung has at least this much chest wall in front of it.
 
 
 @dataclass(frozen=True)
@@ -48,21 +54,23 @@ class Field:
     @classmethod
     def of(cls, slices: Tensor) -> "Field":
         """Find the field of one scan ``(N, 1, H, W)`` in [0, 1]."""
-        probes = slices[spread(len(slices), _PROBES)].float().cpu()
+        probes = slices[spread(len(slices), _PROBED_SLICES)].float().cpu()
         small = resize(probes, (_SIDE, _SIDE))
         tissue, darkest = float(tissue_level(small).max()), float(small.min())
-        # In a narrow window, what passes for tissue may be bone. The outline lies lower.
-        outline, body = (
-            (small[:, 0] > darkest + s * (tissue - darkest)).numpy() for s in (0.25, 0.5)
+        # In a narrow window, the level that is taken for tissue may be that of bone. So the
+        # patient's outline is found at a lower level than the tissue is.
+        is_solid, is_tissue = (
+            (small[:, 0] > darkest + share * (tissue - darkest)).numpy() for share in (0.25, 0.5)
         )
         height, width = slices.shape[2:]
-        cutting = (c for c in _circles(probes[:, 0].numpy()) if c.cuts(small[:, 0].numpy(), body))
         outside = None
-        if circle := next(cutting, None):
-            outside = torch.from_numpy(
-                circle.radius(height, width) > 1 - 2 / (width * circle.across)
-            )
-        return cls(_body_box(outline, height, width), outside, tissue)
+        for circle in _circles(probes[:, 0].numpy()):
+            if circle.cuts_lungs(small[:, 0].numpy(), is_tissue):
+                # The circle's outermost pixel is blurred with the padding, so it is filled too.
+                inner_rim = 1 - 2 / (width * circle.across)
+                outside = torch.from_numpy(circle.radius(height, width) > inner_rim)
+                break
+        return cls(_patient_box(is_solid, is_tissue, height, width), outside, tissue)
 
     def show(self, slices: Tensor) -> Tensor:
         """Return slices ``(..., H, W)`` as if they had the usual field."""
@@ -75,19 +83,28 @@ class Field:
         return values[..., self.box[0], self.box[1]]
 
 
-def _body_box(body: np.ndarray, height: int, width: int) -> Box:
-    """A square around the largest solid area of all slices, if that is small."""
-    kernel, shadow = np.ones((3, 3), np.uint8), np.zeros((_SIDE, _SIDE), np.uint8)
-    for plane in body.view(np.uint8):
-        shadow[cv2.morphologyEx(plane, cv2.MORPH_OPEN, kernel) > 0] = 1  # without the table
-    outlines, _ = cv2.findContours(shadow, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+def _patient_box(is_solid: np.ndarray, is_tissue: np.ndarray, height: int, width: int) -> Box:
+    """Return a square around the patient if that is small, or else the whole image."""
+    # An opening removes the scanner's table, which is thin.
+    kernel = np.ones((3, 3), np.uint8)
+    opened = np.stack(
+        [cv2.morphologyEx(p, cv2.MORPH_OPEN, kernel) for p in is_solid.view(np.uint8)]
+    )
+    outlines, _ = cv2.findContours(opened.max(0), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     if outlines:
-        left, top, across, down = cv2.boundingRect(max(outlines, key=cv2.contourArea))
+        # A body is one area. Lungs that were cut out of it are two or more, and all of them count.
+        is_cut_out = is_tissue[opened > 0].mean() < _SUBSTANTIAL_SHARE
+        least_area = 0 if is_cut_out else _SUBSTANTIAL_SHARE * max(map(cv2.contourArea, outlines))
+        patient = [outline for outline in outlines if cv2.contourArea(outline) >= least_area]
+        left, top, across, down = cv2.boundingRect(np.concatenate(patient))
         is_inside = min(left, top) > 0 and max(left + across, top + down) < _SIDE
-        if is_inside and _MIN_BODY < max(across, down) / _SIDE < _WIDE_BELOW:
-            half = _MARGIN * max(across * width, down * height) / (2 * _SIDE)
+        if is_inside and _MIN_BODY < max(across, down) / _SIDE < _MAX_BODY:
+            half_side = _MARGIN * max(across * width, down * height) / (2 * _SIDE)
             centres = (top + down / 2) * height / _SIDE, (left + across / 2) * width / _SIDE
-            rows, columns = (slice(max(round(c - half), 0), round(c + half)) for c in centres)
+            rows, columns = (
+                slice(max(round(centre - half_side), 0), round(centre + half_side))
+                for centre in centres
+            )
             return rows, columns
     return slice(None), slice(None)
 
@@ -107,35 +124,37 @@ class _Circle(NamedTuple):
             np.hypot((rows[:, None] - self.y) / self.down, (columns - self.x) / self.across)
         )
 
-    def cuts(self, small: np.ndarray, body: np.ndarray) -> bool:
+    def cuts_lungs(self, small: np.ndarray, is_tissue: np.ndarray) -> bool:
         """Say whether all beyond it is padding, and its rim runs through the body and a lung."""
         radius = self.radius(_SIDE, _SIDE)
         rim, beyond = (radius > 0.92) & (radius < 0.96), radius > 1.04
-        if beyond.mean() < _MIN_PADDING or not rim.any() or np.ptp(small[:, beyond]) > _FLAT:
+        if beyond.mean() < _MIN_PADDING or not rim.any() or np.ptp(small[:, beyond]) > _FLAT_RANGE:
             return False
-        if body[:, rim].mean() < _MIN_RIM_IN_BODY:
+        if is_tissue[:, rim].mean() < _MIN_RIM_IN_BODY:
             return False
-        cut = []
-        for plane in body & (radius < 0.96):
+        cut_slices = []
+        for plane in is_tissue & (radius < 0.96):
             # Unlike the air around a body, a lung reaches from the rim far inwards, under tissue.
             _, labels = cv2.connectedComponents((~plane & (radius < 0.96)).view(np.uint8))
-            is_cut = np.isin(labels, labels[rim]) & (labels > 0) & (plane.cumsum(0) > _MIN_WALL)
-            cut.append(is_cut[radius < 0.5].mean() > _MIN_DEEP)
-        return bool(np.mean(cut) >= _MIN_CUT_SLICES)
+            is_cut = (
+                np.isin(labels, labels[rim]) & (labels > 0) & (plane.cumsum(0) > _MIN_WALL_PIXELS)
+            )
+            cut_slices.append(is_cut[radius < 0.5].mean() > _MIN_CUT_LUNG)
+        return bool(np.mean(cut_slices) >= _MIN_CUT_SLICES)
 
 
 def _circles(probes: np.ndarray) -> Iterator[_Circle]:
-    """Yield the outline of all that is not padding, if it is round; then the usual circle."""
+    """Yield the outline of all that is not padding, if it is round; then the inscribed circle."""
     _, height, width = probes.shape
     padding = np.median(probes[:, :: height - 1 or 1, :: width - 1 or 1])
-    visible = (probes.max(0) > padding + _FLAT) | (probes.min(0) < padding - _FLAT)
+    visible = (probes.max(0) > padding + _FLAT_RANGE) | (probes.min(0) < padding - _FLAT_RANGE)
     outlines, _ = cv2.findContours(visible.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
     if outlines:
         points = max(outlines, key=len)[:, 0]
-        centre, reach = cv2.minEnclosingCircle(points)
-        free = points[((points > 0) & (points < (width - 1, height - 1))).all(1)]
-        is_round = np.linalg.norm(free - centre, axis=1) > reach - 1.5
-        if is_round.sum() > _MIN_ROUND * len(free) and reach > _MIN_BODY * width:
+        centre, radius = cv2.minEnclosingCircle(points)
+        off_border = points[((points > 0) & (points < (width - 1, height - 1))).all(1)]
+        is_round = np.linalg.norm(off_border - centre, axis=1) > radius - 1.5
+        if is_round.sum() > _MIN_ROUND * len(off_border) and radius > _MIN_BODY * width:
             x, y = (2 * np.add(centre, 0.5) / (width, height) - 1).tolist()
-            yield _Circle(x, y, 2 * reach / width, 2 * reach / height)
+            yield _Circle(x, y, 2 * radius / width, 2 * radius / height)
     yield _Circle()

@@ -53,19 +53,21 @@ def densities(
     return dict(zip(DENSITIES, measures, strict=True))
 
 
-def noise_hu(hu: Tensor, lungs: Tensor) -> float:
+def noise_level(values: Tensor, lungs: Tensor) -> float:
     """Estimate the standard deviation of the noise in the lungs, from a few slices.
 
     Immerkær's 3×3 filter (1996) cancels smooth anatomy. Its median ignores the edges of vessels.
 
     Args:
-        hu: Hounsfield units ``(N, 1, H, W)``.
-        lungs: Bool ``(N, H, W)``, which mark something.
+        values: Hounsfield units or grey levels ``(N, 1, H, W)``. The result has their unit.
+        lungs: Bool ``(N, H, W)``. If it is empty, the result is 0.
     """
     with_lung = np.flatnonzero(lungs.numpy().any((1, 2)))
+    if not len(with_lung):
+        return 0.0
     residuals = []
     for index in with_lung[spread(len(with_lung), _PROBED_SLICES)]:
-        plane = hu[index, 0].float().numpy()
+        plane = values[index, 0].float().numpy()
         filtered = cv2.sepFilter2D(plane, -1, _SECOND_DIFFERENCE, _SECOND_DIFFERENCE)
         residuals.append(np.abs(filtered[lungs[index].numpy()]))
     # The filter multiplies white noise by 6, and a normal variable's median size is 0.6745 σ.

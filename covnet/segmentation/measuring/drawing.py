@@ -37,10 +37,10 @@ def overlay(slices: Tensor, lungs: Tensor, lesions: Tensor) -> NDArray[np.uint8]
     lung_masks, lesion_masks = lungs.cpu().numpy(), lesions.cpu().numpy()
     with_lung = np.flatnonzero(lung_masks.any((1, 2)))
     candidates = with_lung if len(with_lung) else np.arange(len(slices))
-    burden = np.array([np.count_nonzero(plane) for plane in lesion_masks])
+    lesion_areas = np.array([np.count_nonzero(plane) for plane in lesion_masks])
     tiles = []
     for stretch in np.array_split(candidates, min(len(candidates), _MAX_TILES)):
-        index = int(stretch[burden[stretch].argmax()])
+        index = int(stretch[lesion_areas[stretch].argmax()])
         tile = _tile(
             grey_levels(slices[index : index + 1])[0], lung_masks[index], lesion_masks[index]
         )
@@ -58,11 +58,11 @@ def contact_sheet(tiles: list[NDArray[np.uint8]]) -> NDArray[np.uint8]:
 
 
 def _tile(
-    grey: NDArray[np.uint8], lungs: NDArray[np.bool_], lesions: NDArray[np.bool_]
+    image: NDArray[np.uint8], lungs: NDArray[np.bool_], lesions: NDArray[np.bool_]
 ) -> NDArray[np.uint8]:
-    factor = math.ceil(_MIN_SIDE / max(grey.shape))
+    factor = math.ceil(_MIN_SIDE / max(image.shape))
     lungs, lesions = (mask.repeat(factor, 0).repeat(factor, 1) for mask in (lungs, lesions))
-    tile = np.dstack([grey.repeat(factor, 0).repeat(factor, 1)] * 3)
+    tile = np.dstack([image.repeat(factor, 0).repeat(factor, 1)] * 3)
     tile[lesions] = (1 - _TINT) * tile[lesions] + _TINT * np.array(_LESION_COLOUR)
     tile[boundary(lesions)] = _LESION_COLOUR
     tile[boundary(lungs)] = _LUNG_COLOUR

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from covnet.imaging import Scan
+from covnet.imaging import LUNG_WINDOW, Scan
 from covnet.segmentation.cautions import WITHOUT_GRADE, Caution
 from covnet.segmentation.classical.open_lungs import is_open
 from covnet.segmentation.inference.field import Field
 from covnet.segmentation.inference.masker import Marks, Masker
 from covnet.segmentation.measuring.airless import airless_lesions
-from covnet.segmentation.measuring.density import densities, noise_hu
+from covnet.segmentation.measuring.density import densities, noise_level
 from covnet.segmentation.measuring.grading import (
     Involvement,
     column_sums,
@@ -27,7 +27,8 @@ from covnet.segmentation.measuring.grading import (
 _MIN_FLUID_SHARE = 0.01  # Of the lungs. Less is not worth a caution, unless it decides the grade.
 # A crop that only touches the lungs runs along less than this share of their height or width.
 _MIN_CUT_SHARE = 0.5
-_MAX_NOISE_HU = 40
+# Noise above the first level biases the densities. Above the second, the U-Net misses lesions.
+_BIASING_NOISE_HU, _HEAVY_NOISE_HU = 40, 80
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,13 @@ def examine(
         cautions.append(Caution.FIELD_CUTS_LUNGS)
     if len(scan.slices) > 1 and _ends_within_lungs(marks.lungs):
         cautions.append(Caution.PART_OF_LUNGS)
-    if scan.hu is not None and marks.lungs.numpy().any():
-        cautions += _density_cautions(scan, noise_hu(scan.hu, marks.lungs))
+    if scan.hu is None:  # Grey levels are taken to span the usual lung window.
+        noise = noise_level(scan.slices, marks.lungs) * (LUNG_WINDOW[1] - LUNG_WINDOW[0])
+    else:
+        noise = noise_level(scan.hu, marks.lungs)
+        cautions += _density_cautions(scan, noise)
+    if noise > _HEAVY_NOISE_HU:
+        cautions.append(Caution.HEAVY_NOISE)
     voxel_ml = None if scan.voxel_volumes is None else scan.voxel_volumes / 1000
     return measure(scan.slices, marks, scan.hu, voxel_ml, cautions)
 
@@ -141,7 +147,7 @@ def _is_cut_by_border(lungs: Tensor) -> bool:
 def _density_cautions(scan: Scan, noise: float) -> list[str]:
     """Return why the measures of emphysema differ from those of a soft reconstruction in HU."""
     causes = {
-        f"noise of about {noise:.0f} HU": noise > _MAX_NOISE_HU,
+        f"noise of about {noise:.0f} HU": noise > _BIASING_NOISE_HU,
         f"the sharp kernel ({scan.sharp_kernel})": bool(scan.sharp_kernel),
         "HU that were estimated from scaled values": scan.hu_estimated,
         f"a monoenergetic image of {scan.kev or 0:g} keV": scan.kev is not None,
