@@ -25,9 +25,9 @@ SAMPLE = 200
 def shares(model: Path, files: Sequence[Path]) -> list[str]:
     """Return the number of inputs, and the shares with a plain answer, a caution and none."""
     files = list(pd.Series(files).sample(min(len(files), SAMPLE), random_state=0))
-    found = covnet.predict(model, *files)
-    cautioned = int((found.scans["caution"] != "").sum())
-    counts = len(found.scans) - cautioned, cautioned, len(found.failures)
+    answers = covnet.predict(model, *files)
+    cautioned = int((answers.scans["caution"] != "").sum())
+    counts = len(answers.scans) - cautioned, cautioned, len(answers.failures)
     return [str(len(files)), *(f"{100 * count / len(files):.1f} %" for count in counts)]
 
 

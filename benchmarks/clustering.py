@@ -35,7 +35,7 @@ def cluster_validity(slices: Tensor, ks: Iterable[int] = (2, 3, 4, 5)) -> pd.Dat
     tables = []
     for method, fuzzy in (("fuzzy c-means", True), ("k-means", False)):
         table = pd.DataFrame(
-            pd.DataFrame(_validity(*each, k, fuzzy) for each in histograms).mean() for k in ks
+            pd.DataFrame(_validity(*counts, k, fuzzy) for counts in histograms).mean() for k in ks
         )
         inertia = table["inertia"].to_numpy()
         sag = np.interp(ks, [ks[0], ks[-1]], inertia[[0, -1]]) - inertia
@@ -61,9 +61,9 @@ def _validity(levels: Floats, counts: Floats, k: int, fuzzy: bool) -> dict[str, 
 
     distances = np.abs(levels - levels[:, None])
     totals = members @ distances
-    own = totals[labels, np.arange(len(levels))] / np.maximum(sizes[labels] - 1, 1)
+    within = totals[labels, np.arange(len(levels))] / np.maximum(sizes[labels] - 1, 1)
     other = np.where(members > 0, np.inf, totals / sizes[:, None]).min(0)
-    silhouettes = np.where(sizes[labels] > 1, (other - own) / np.maximum(own, other), 0)
+    silhouettes = np.where(sizes[labels] > 1, (other - within) / np.maximum(within, other), 0)
 
     together = labels == labels[:, None]
     return {

@@ -35,13 +35,13 @@ def main() -> None:
     cv2.setNumThreads(1)
     slices = [read_scan(image).slices for image in images]
     truths = [read_mask(next((test / "lungs").glob(f"{image.stem}.*"))) for image in images]
-    batch = torch.cat([Canvas(224)(one) for one in slices])
+    batch = torch.cat([Canvas(224)(image) for image in slices])
 
     rows = []
     for find in (threshold_lungs, fuzzy_lungs):
         counts = pd.DataFrame(
-            overlap(find(one).squeeze(), truth.squeeze())
-            for one, truth in zip(slices, truths, strict=True)
+            overlap(find(image).squeeze(), truth.squeeze())
+            for image, truth in zip(slices, truths, strict=True)
         )
         start = time.process_time()
         find(batch)

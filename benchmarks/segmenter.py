@@ -60,10 +60,10 @@ Rows = Iterator[list[object]]
 GUT = np.s_[23:27, 175:250, 110:390], np.s_[24:27, :175, :335], np.s_[27:, :275]
 
 
-def dice(found: Tensor, truth: Tensor) -> float:
+def dice(marked: Tensor, truth: Tensor) -> float:
     """Dice of two bool masks; 1 if both are empty."""
-    sizes = int(found.sum() + truth.sum())
-    return 2 * int((found & truth).sum()) / sizes if sizes else 1.0
+    sizes = int(marked.sum() + truth.sum())
+    return 2 * int((marked & truth).sum()) / sizes if sizes else 1.0
 
 
 def listed(values: Iterable[float]) -> str:
@@ -127,12 +127,12 @@ class Benchmark:
 
     def unseen(self) -> Rows:
         """Results on data that no weights have seen."""
-        found = []
+        scores = []
         for file in sorted((self.data / "coronacases" / "images").iterdir()):
             scan = read_scan(file)
             truth = read_mask(file.parents[1] / "lesions" / file.name, scan) > 0
-            found.append(dice(self.masker.segment(scan.slices)[1], truth))
-        yield ["Lesion Dice on the patients of `coronacases/`", listed(found)]
+            scores.append(dice(self.masker.segment(scan.slices)[1], truth))
+        yield ["Lesion Dice on the patients of `coronacases/`", listed(scores)]
         yield from self._healthy()
         yield from self._series()
 
@@ -160,8 +160,8 @@ class Benchmark:
             labels = ndimage.label(solid)[0]
             body = ndimage.binary_fill_holes(labels == np.bincount(labels[solid]).argmax())
             outside += int((lung & ~body).sum())
-        gut, found = sum(int(lungs[box].sum()) for box in GUT), involvement(lungs, lesions)
-        yield ["`Lung_Dx-A0002`: lesion share; grade", f"{found.lesion_share:.3f}; {found.grade}"]
+        gut, shares = sum(int(lungs[box].sum()) for box in GUT), involvement(lungs, lesions)
+        yield ["`Lung_Dx-A0002`: lesion share; grade", f"{shares.lesion_share:.3f}; {shares.grade}"]
         yield ["… voxels marked outside the body; in the stomach and bowel", f"{outside}; {gut}"]
 
     def speed(self) -> Rows:
@@ -192,8 +192,13 @@ class Benchmark:
                 job()
                 times[name].append((time.process_time() - start) / count)
         theirs, one_pass, *_ = medians = list(map(median, times.values()))
-        for name, own in zip(jobs, medians, strict=True):
-            yield [name, f"{1000 * own:.1f}", f"{own / one_pass:.2f}", f"{theirs / own:.1f}×"]
+        for name, seconds in zip(jobs, medians, strict=True):
+            yield [
+                name,
+                f"{1000 * seconds:.1f}",
+                f"{seconds / one_pass:.2f}",
+                f"{theirs / seconds:.1f}×",
+            ]
 
     def rules(self) -> Rows:
         """Learned and classical lungs as open slices, as a region and as a blanked field."""
@@ -212,7 +217,7 @@ class Benchmark:
             for v in self.test_volumes
         )
         count = sum(len(volume.slices) for volume in self.test_volumes)
-        found: dict[str, object] = {f"Slices that are opened or closed wrongly, of {count}": wrong}
+        cells: dict[str, object] = {f"Slices that are opened or closed wrongly, of {count}": wrong}
         for name, scans in (("Volumes", self.test_volumes), ("`lesions/test`", self.test_images)):
             rows = []
             for scan in scans:
@@ -222,10 +227,10 @@ class Benchmark:
                 missed = [int((lesions & ~mask).sum()) / total for mask in (lungs[:, 0], field)]
                 rows.append([dice(lungs[:, 0], scan.masks[:, 0]), *missed])
             overlap, outside, visible = np.mean(rows, axis=0)
-            found[f"{name}: lung Dice"] = f"{overlap:.3f}"
-            found[f"{name}: lesion outside the lung mask"] = f"{100 * outside:.1f} %"
-            found[f"{name}: lesion that `lung_field` leaves visible"] = f"{100 * visible:.2f} %"
-        return found
+            cells[f"{name}: lung Dice"] = f"{overlap:.3f}"
+            cells[f"{name}: lesion outside the lung mask"] = f"{100 * outside:.1f} %"
+            cells[f"{name}: lesion that `lung_field` leaves visible"] = f"{100 * visible:.2f} %"
+        return cells
 
     def _accepts(self, slices: Tensor) -> bool:
         return unsuitable(slices, self.weights) is None
@@ -249,7 +254,7 @@ class Benchmark:
         below = [
             v.slices[int(v.masks[:, 0].any(2).any(1).nonzero().max()) + 1 :] for v in self.volumes
         ]
-        yield "abdomens", torch.cat([each[:: 1 + len(each) // 12] for each in below]).split(1)
+        yield "abdomens", torch.cat([part[:: 1 + len(part) // 12] for part in below]).split(1)
         cuts = [reformat(rng, volume, 256)[None, :1] for volume in self.test_volumes * 20]
         for axis, indices in ((2, range(200, 380, 10)), (3, range(110, 200, 10))):
             cuts += [self.dicom.slices[:, 0].select(axis - 1, i)[None, None] for i in indices]

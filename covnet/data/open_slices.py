@@ -28,9 +28,9 @@ def keep_open_slices(cohort: Cohort, needs: Needs) -> Cohort:
     is_open = rows["open"].astype(bool)
     if (selector := needs.selector) is not None:
         scans = list(rows.groupby("item").groups.values())
-        for own in ranks.progress(scans, "Choosing slices", "scan"):
-            slices = (cohort.layers([row]) for row in own)
-            is_open.loc[own] = np.array(selector.choose(slices, list(is_open[own])))
+        for scan_rows in ranks.progress(scans, "Choosing slices", "scan"):
+            slices = (cohort.layers([row]) for row in scan_rows)
+            is_open.loc[scan_rows] = np.array(selector.choose(slices, list(is_open[scan_rows])))
     closed = rows.index[~is_open]
     log.info("Left out %d of %d volume slices, as they show little lung.", len(closed), len(rows))
     return cohort.select(~table.index.isin(closed))

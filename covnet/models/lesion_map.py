@@ -42,9 +42,9 @@ class LesionMap(nn.Module):
                 lesion, lung = ((mask * where).sum((1, 2, 3)) for mask in (lesions, lungs))
                 return (lesion / (lung + 8) + _FLOOR).log()
 
-            left, front = _before_centre(lungs, 3), _before_centre(lungs, 2)
+            image_left, front = _before_centre(lungs, 3), _before_centre(lungs, 2)
             core = functional.avg_pool2d(lungs, _RIM, 1, _RIM // 2) ** 4
-            sides = amount(left), amount(1 - left)
+            sides = amount(image_left), amount(1 - image_left)
             amounts = [amount(1.0), torch.maximum(*sides), torch.minimum(*sides)]
             amounts += [amount(1 - core), amount(core), amount(front), amount(1 - front)]
             return torch.cat([peaks, torch.stack(amounts, 1)], 1)

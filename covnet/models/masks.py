@@ -14,17 +14,17 @@ _MAX_LOGIT = 10.0
 
 
 def as_suspicion(probability: Tensor) -> Tensor:
-    """Map lesion probabilities to log-odds on a scale of 0 to 1, on which faint ones survive."""
+    """Map lesion probabilities to log-odds on a scale of 0 to 1, so that 8 bits keep small ones."""
     return (probability.logit(1e-6) / (2 * _MAX_LOGIT) + 0.5).clamp(0, 1)
 
 
 def lesion_logits(suspicion: Tensor) -> Tensor:
-    """Undo `as_suspicion`, as far as the log-odds."""
+    """Return the log-odds that `as_suspicion` has put on a scale of 0 to 1."""
     return (suspicion - 0.5) * (2 * _MAX_LOGIT)
 
 
 class MaskFinder:
-    """Finds some masks in slices that are on the canvas.
+    """Finds the named masks in slices that are on the canvas.
 
     A name is a source (`threshold`, `fuzzy`, `unet` or `given`) and a kind: `lungs`, `lesions`,
     `field` (the lungs' convex hull with a margin) or `suspicion` (see `as_suspicion`).
@@ -63,26 +63,26 @@ class MaskFinder:
 
         Args:
             slices: (B, 1, S, S) in [0, 1].
-            given: The scan's own `lungs` and `lesions`, on the canvas.
+            given: The `lungs` and `lesions` that came with the scan, on the canvas.
         """
         if missing := [kind for kind in self.given if kind not in given]:
             raise CovnetError(
                 f"The model needs a mask of the {missing[0]}. Put it beside the scan, named like "
                 f"the scan with _{missing[0]} at the end."
             )
-        found: dict[str, dict[str, Tensor]] = {}
+        by_source: dict[str, dict[str, Tensor]] = {}
         masks = {}
         with torch.autocast(slices.device.type, enabled=False):
             for name in self.names:
                 source, _, kind = name.partition("/")
-                if source not in found:
-                    found[source] = self._find(source, slices.detach().float(), given)
+                if source not in by_source:
+                    by_source[source] = self._find(source, slices.detach().float(), given)
                 if kind == "field":
-                    mask = lung_field(found[source]["lungs"] > 0.5).float()
+                    mask = lung_field(by_source[source]["lungs"] > 0.5).float()
                 elif kind == "suspicion":
-                    mask = (as_suspicion(found[source]["lesions"]) * 255).round() / 255
+                    mask = (as_suspicion(by_source[source]["lesions"]) * 255).round() / 255
                 else:
-                    mask = (found[source][kind] > 0.5).float()
+                    mask = (by_source[source][kind] > 0.5).float()
                 masks[name] = mask.to(slices.device)
         return masks
 
@@ -94,8 +94,9 @@ class MaskFinder:
             return {"lungs": CLASSICAL_MASKS[source](slices).float()}
         assert self.masker is not None
         if self.masker.scout is None and "unet/suspicion" not in self.names:
-            # Such a U-Net needs the clean-up of `segment`, which takes its slices to be one scan.
-            maps = torch.stack([torch.cat(self.masker.segment(one)) for one in slices.split(1)])
+            # This U-Net needs the clean-up of `segment`. That treats its input as one scan, so
+            # each slice goes alone.
+            maps = torch.stack([torch.cat(self.masker.segment(image)) for image in slices.split(1)])
         else:
             maps = self.masker.probabilities(slices)
         return dict(zip(("lungs", "lesions"), maps.float().split(1, 1), strict=True))

@@ -98,7 +98,7 @@ class UNet(nn.Module):
         x = F.pad(
             (slices - self.mean) / self.std, (0, -width % self._stride, 0, -height % self._stride)
         )
-        # Channels-last is faster, and one channel must be copied for torch to tell the layout.
+        # Channels-last is faster. With one channel, torch records that layout only in a copy.
         return list(self.encoder(x.to(memory_format=torch.channels_last, copy=True)))
 
     def decode(self, features: list[Tensor]) -> Tensor:
@@ -112,7 +112,7 @@ class UNet(nn.Module):
 
 
 def _timm_encoder(name: str, spec: UNetSpec) -> Any:
-    """The stages of a timm model down to ``spec.depth`` halvings, each half the one before."""
+    """Return a timm model's first stages, each half the size of the last, down to the depth."""
     remedy = "Choose a convolutional model such as resnet18, and a depth from 2 to 5."
     try:
         layout = timm_layout(name, features_only=True)

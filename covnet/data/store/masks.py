@@ -32,18 +32,19 @@ class MaskCache(RowCache):
 
     def key(self, name: str, row: int) -> str:
         """Return what one mask of one slice depends on."""
-        _, fingerprint, mark = self.cohort.addresses[row]
-        return digest(self._identities[name], mark if name.startswith("given/") else fingerprint)
+        _, fingerprint, given_hash = self.cohort.addresses[row]
+        is_given = name.startswith("given/")
+        return digest(self._identities[name], given_hash if is_given else fingerprint)
 
     def compute(self, names: list[str], rows: list[int]) -> dict[str, Tensor]:
         """Return all masks as grey levels."""
         given = {}
         if self._finder.given:
             store, addresses = self.cohort.store, (self.cohort.addresses[row] for row in rows)
-            layers = torch.stack([store.given(item, mark) for item, _, mark in addresses]) / 255
+            layers = torch.stack([store.given(item, key) for item, _, key in addresses]) / 255
             given = dict(zip(KINDS, layers.split(1, 1), strict=True))
-        found = self._finder(self.cohort.layers(rows), given)
-        return {name: (mask * 255).round().to(self.dtype) for name, mask in found.items()}
+        masks = self._finder(self.cohort.layers(rows), given)
+        return {name: (mask * 255).round().to(self.dtype) for name, mask in masks.items()}
 
     def of(self, rows: Sequence[int]) -> dict[str, Tensor]:
         """Return each mask of some rows, as (B, 1, S, S) in [0, 1]."""

@@ -16,7 +16,7 @@ _TOLERANCE = 1e-2  # grey levels
 
 
 def grey_levels(slices: Tensor) -> NDArray[np.uint8]:
-    """Slices ``(B, 1, H, W)`` in [0, 1], on any device, as 8-bit images ``(B, H, W)``."""
+    """Return slices ``(B, 1, H, W)`` in [0, 1], on any device, as 8-bit images ``(B, H, W)``."""
     if slices.ndim != 4 or slices.shape[1] != 1 or not slices.is_floating_point():
         raise ValueError(
             f"Expected float slices of shape (B, 1, H, W), got {slices.dtype} {tuple(slices.shape)}"
@@ -26,14 +26,14 @@ def grey_levels(slices: Tensor) -> NDArray[np.uint8]:
 
 
 def histogram(pixels: NDArray[np.uint8]) -> tuple[Floats, Floats]:
-    """The grey levels that occur, in ascending order, and how often each does."""
+    """Return the grey levels that occur, in ascending order, and how often each does."""
     counts = np.bincount(pixels.ravel())
     levels = np.flatnonzero(counts)
     return levels.astype(np.float64), counts[levels].astype(np.float64)
 
 
 def cluster_centres(levels: Floats, counts: Floats, k: int, *, fuzzy: bool = True) -> Floats:
-    """The ascending centres found by fuzzy c-means (m = 2) or by k-means.
+    """Return the ascending centres found by fuzzy c-means (m = 2) or by k-means.
 
     The centres start evenly spread over the range of grey levels, so there is no randomness.
 
@@ -53,7 +53,7 @@ def cluster_centres(levels: Floats, counts: Floats, k: int, *, fuzzy: bool = Tru
 
 
 def _weights(levels: Floats, centres: Floats, fuzzy: bool) -> Floats:
-    """The pull ``(k, grey levels)`` of each grey on each centre: its membership, squared."""
+    """Return each grey level's squared membership of each cluster, as ``(k, grey levels)``."""
     distances = (levels - centres[:, None]) ** 2
     if not fuzzy:
         return np.eye(len(centres))[:, distances.argmin(0)]

@@ -14,11 +14,12 @@ from covnet.segmentation.classical.morphology import SIDE, Mask, lungs_among, su
 GreyImage = NDArray[np.uint8]
 
 _THRESHOLD = 150
-_BLANK_RANGE = 4  # grey levels
+_BLANK_RANGE = 4  # A margin is within this many grey levels of black or white.
+# A middle cluster beyond this share of the way from the darkest to the brightest is soft tissue.
 _SOFT_TISSUE = 0.62
-_AMPLE_LUNG = 0.04  # of the image
-_FRAME = 2  # pixels
-_FIELD_MARGIN = 0.04  # of the side
+_AMPLE_LUNG = 0.04  # A share of the image.
+_FRAME = 2  # Pixels.
+_FIELD_MARGIN = 0.04  # A share of the image's side.
 
 
 def threshold_lungs(slices: Tensor) -> Tensor:
@@ -42,7 +43,7 @@ def threshold_lungs(slices: Tensor) -> Tensor:
 def fuzzy_lungs(slices: Tensor) -> Tensor:
     """Mask the lungs as what lies outside the brightest of three fuzzy clusters of grey.
 
-    Unlike :func:`threshold_lungs`, whose shapes it shares, it adapts to each slice's window.
+    It takes and returns what :func:`threshold_lungs` does, but it adapts to each slice's window.
     """
     return _mask_each(slices, lambda image: fuzzy_regions(image)[1])
 
@@ -75,12 +76,12 @@ def lung_field(lungs: Tensor) -> Tensor:
 
 
 def outside_air(slices: Tensor) -> Tensor:
-    """Mask the air around the patient, in the shapes of :func:`fuzzy_lungs`."""
+    """Mask the air around the patient in slices ``(B, 1, H, W)``."""
     return _mask_each(slices, lambda image: surrounding_air(fuzzy_regions(image)[0]))
 
 
 def fuzzy_regions(image: GreyImage) -> tuple[Mask, Mask]:
-    """The pixels of a working image that cluster apart from the body, and the lungs in them."""
+    """Return the pixels of a working image that are darker than the body, and the lungs in them."""
     low, middle, high = cluster_centres(*histogram(image), k=3)
 
     def below(grey: float) -> tuple[Mask, Mask]:
@@ -91,19 +92,19 @@ def fuzzy_regions(image: GreyImage) -> tuple[Mask, Mask]:
     # brightest, it is soft tissue: it then lies near the brightest, or leaves no body around lungs.
     if middle - low > _SOFT_TISSUE * (high - low):
         return below((low + middle) / 2)
-    usual = below((middle + high) / 2)
-    if usual[1].mean() > _AMPLE_LUNG:
-        return usual
-    other = below((low + middle) / 2)
-    return other if other[1].mean() > max(2 * usual[1].mean(), _AMPLE_LUNG) else usual
+    two_clusters = below((middle + high) / 2)
+    if (lung_share := two_clusters[1].mean()) > _AMPLE_LUNG:
+        return two_clusters
+    one_cluster = below((low + middle) / 2)
+    return one_cluster if one_cluster[1].mean() > max(2 * lung_share, _AMPLE_LUNG) else two_clusters
 
 
 def working_image(image: GreyImage) -> tuple[GreyImage, tuple[slice, slice]]:
-    """An image on morphology's grid without its blank margins, and the box it was cut from.
+    """Return an image at the working size without its blank margins, and the box that was kept.
 
     Black padding would join cropped lungs to the air, and a white frame would pass for a body.
     """
-    box = _varied(image), _varied(image.T)
+    box = _rows_with_content(image), _rows_with_content(image.T)
     content = image[box]
     method = cv2.INTER_AREA if min(content.shape) > SIDE else cv2.INTER_LINEAR
     small = np.asarray(cv2.resize(content, (SIDE, SIDE), interpolation=method), np.uint8)
@@ -111,8 +112,8 @@ def working_image(image: GreyImage) -> tuple[GreyImage, tuple[slice, slice]]:
     return np.pad(small[_FRAME:-_FRAME, _FRAME:-_FRAME], _FRAME, mode="edge"), box
 
 
-def _varied(image: GreyImage) -> slice:
-    """The rows left once margins of pure black or white are trimmed."""
+def _rows_with_content(image: GreyImage) -> slice:
+    """Return the rows that are left once margins of pure black or white are trimmed."""
     rows = np.flatnonzero((image.max(1) > _BLANK_RANGE) & (image.min(1) < 255 - _BLANK_RANGE))
     return slice(rows[0], rows[-1] + 1) if len(rows) else slice(None)
 

@@ -22,28 +22,28 @@ _SHARE_OF_LARGEST = 0.06
 
 
 def boundary(mask: Mask) -> Mask:
-    """The pixels of a mask that share a side with one outside it. The image's edge is none."""
+    """Return the pixels of a mask that share a side with an unmarked pixel of the image."""
     cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
     return mask & ~np.asarray(cv2.erode(mask.astype(np.uint8), cross), np.bool_)
 
 
 def body_outline(dark: Mask) -> Mask:
-    """The convex hull of the patient: of the bright parts, without the table or lettering."""
+    """Return the convex hull of the patient's bright parts, without the table or lettering."""
     thick = _morph(~dark, cv2.MORPH_OPEN, _TABLE_RADIUS)
     if not thick.any():
         return thick
     labels, areas = _parts(~dark)
-    bulk = np.bincount(labels[thick], minlength=len(areas))
+    thick_areas = np.bincount(labels[thick], minlength=len(areas))
     # A crop cuts the chest wall into pieces and shaves them thin, so all of them count.
-    everything = _hull((bulk >= min(_SMALLEST_PART, bulk.max()))[labels])
+    all_parts_hull = _hull((thick_areas >= min(_SMALLEST_PART, thick_areas.max()))[labels])
     # With air all around, the patient is one piece, and the others are the table.
-    patient = _hull(thick & (labels == bulk.argmax()))
-    uncropped = everything.mean() < _CROPPED_FILL and 2 * patient.sum() > everything.sum()
-    return patient if uncropped else everything
+    patient = _hull(thick & (labels == thick_areas.argmax()))
+    uncropped = all_parts_hull.mean() < _CROPPED_FILL and 2 * patient.sum() > all_parts_hull.sum()
+    return patient if uncropped else all_parts_hull
 
 
 def surrounding_air(dark: Mask) -> Mask:
-    """The dark parts that are not within the patient.
+    """Return the dark parts that are not within the patient.
 
     Clearing whatever touches the border would delete the lungs of a cropped slice. Air is told by
     lying mostly outside the body's outline instead.
@@ -83,7 +83,7 @@ def _is_air(labels: NDArray[np.int32], areas: NDArray[np.intp], dark: Mask) -> M
 
 
 def _parts(mask: Mask) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
-    """The labels of connected parts, and the area of each label; the background's is given as 0."""
+    """Return the labels of connected parts, and each label's area. The background's is 0."""
     count, labelled = cv2.connectedComponents(mask.view(np.uint8), connectivity=4)
     labels = np.asarray(labelled, np.int32)
     return labels, np.bincount(labels[mask], minlength=count)

@@ -31,12 +31,12 @@ _HOG_LENGTH = (_HOG_SIDE // _HOG_CELL - 1) ** 2 * 2 * 2 * 9
 
 
 def lung_area(slices: Tensor) -> Tensor:
-    """The share ``(N,)`` of each slice ``(N, 1, H, W)`` that :func:`fuzzy_lungs` marks."""
+    """Return the share ``(N,)`` of each slice ``(N, 1, H, W)`` that :func:`fuzzy_lungs` marks."""
     return torch.cat([fuzzy_lungs(batch).float().mean((1, 2, 3)) for batch in slices.split(16)])
 
 
 def is_open(areas: Tensor) -> Tensor:
-    """Which of one scan's slices have at least half the lung area of its best slice.
+    """Say which of one scan's slices have at least half the lung area of its best slice.
 
     The rule is relative, so it holds for any field of view and any size of patient.
 
@@ -49,7 +49,7 @@ def is_open(areas: Tensor) -> Tensor:
 
 
 def has_lungs(slices: Tensor) -> bool:
-    """Whether one scan ``(N, 1, H, W)``, an image or a volume, shows lungs.
+    """Say whether one scan ``(N, 1, H, W)``, an image or a volume, shows lungs.
 
     It looks for a sizeable, clearly dark region within a body, in at most 24 evenly spread
     slices, from the middle outwards. This catches the wrong file or body part; it is no proof
@@ -63,7 +63,7 @@ def has_lungs(slices: Tensor) -> bool:
 
 
 def _share_of_body(image: GreyImage) -> float:
-    """The lungs' share of the body, or 0 if they are not clearly darker than the rest of it."""
+    """Return the lungs' share of the body, or 0 if they are not clearly darker than the rest."""
     # In noise, neighbours differ as much as any two pixels do; in anatomy, far less.
     levels = image.astype(np.float32)
     if min(levels.shape) < 2 or np.diff(levels).var() >= levels.var():
@@ -107,13 +107,13 @@ class OpenLungSVM(nn.Module):
                 "Give it whole volumes, or select slices by lung area."
             )
         features = torch.empty(len(labels), _HOG_LENGTH)
-        seen = 0
+        filled = 0
         for part in (part for batch in batches for part in self._describe(batch)):
-            if seen + len(part) <= len(labels):
-                features[seen : seen + len(part)] = part
-            seen += len(part)
-        if seen != len(labels):
-            raise ValueError(f"Got {seen} slices for {len(labels)} labels")
+            if filled + len(part) <= len(labels):
+                features[filled : filled + len(part)] = part
+            filled += len(part)
+        if filled != len(labels):
+            raise ValueError(f"Got {filled} slices for {len(labels)} labels")
         # There are far fewer slices than features, so the Gram matrix is the small form.
         svm = SVC(kernel="precomputed", class_weight="balanced")
         svm.fit((features @ features.T).numpy(), labels.numpy())
@@ -123,7 +123,7 @@ class OpenLungSVM(nn.Module):
         self.bias.fill_(svm.intercept_[0])
 
     def forward(self, slices: Tensor) -> Tensor:
-        """The margins ``(N,)`` of slices ``(N, 1, H, W)`` of any size, positive for open lungs."""
+        """Return the margins ``(N,)`` of slices ``(N, 1, H, W)``, positive for open lungs."""
         margins = [(part * self.weight).sum(1) + self.bias for part in self._describe(slices)]
         return torch.cat(margins).to(slices.device)
 

@@ -33,7 +33,7 @@ class Weights:
 
 
 def write_weights(weights: Weights, path: Path) -> None:
-    """Write a file for :func:`read_weights`. Each filter is rounded to 255 levels of its own."""
+    """Write a file for :func:`read_weights`. Each filter is scaled and rounded to 8 bits."""
     masker = weights.masker
     tensors, scales = dict(masker.unet.state_dict()), {}
     for name, tensor in tensors.items():

@@ -92,18 +92,19 @@ class MaskAugmentation(nn.Module):
             return self._rewindow(self._rescan(densities), air, tissue).clamp(0, 1), masks
 
     def _move(self, slices: Tensor, masks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The moved slices and masks, and where each pixel lies in the frame of its lungs."""
+        """Return the moved slices and masks, and each pixel's place in the frame of its lungs."""
         from kornia.geometry.transform import remap
 
         frames = lung_frames(masks[:, 0])[:, None, None]
         centre, half = frames[..., :2], frames[..., 2:]
-        close = chance(slices, self.close_up)
-        grid = self._grid(slices) * (1 + close * (half - 1)) + close * centre
+        is_close = chance(slices, self.close_up)
+        grid = self._grid(slices) * (1 + is_close * (half - 1)) + is_close * centre
         layers = torch.cat([slices, torch.ones_like(slices), masks], dim=1)
         # One grid holds every movement, since each further resampling would blur the slices.
         x, y = grid.unbind(-1)
         moved = remap(layers, x, y, align_corners=False, normalized_coordinates=True)
 
+        # The drawn body is a superellipse: a shape between a circle and a square.
         cubes = grid.abs().pow(3)
         radius = (cubes[..., 0] + cubes[..., 1]).pow(1 / 3).unsqueeze(1)
         in_body = ((uniform(slices, 1.15, 1.8) - radius) * 60).clamp(-20, 20).sigmoid()
@@ -160,7 +161,7 @@ class MaskAugmentation(nn.Module):
 
 
 def _air_and_tissue(slices: Tensor) -> tuple[Tensor, Tensor]:
-    """Each slice's own grey levels of air and of soft tissue, ignoring black padding."""
+    """Return each slice's grey levels of air and of soft tissue, ignoring black padding."""
     levels = slices[..., ::4, ::4].flatten(1)
     air = levels.where(levels > 0.01, torch.nan).nanquantile(0.04, dim=1).nan_to_num()
     bright = levels > (air + 0.6 * (levels.amax(1) - air))[:, None]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def segmentation_loss(logits: Tensor, masks: Tensor) -> Tensor:
-    """Binary cross-entropy plus soft Dice loss, averaged over the channels.
+    """Return binary cross-entropy plus soft Dice loss, averaged over the channels.
 
     Args:
         logits: ``(B, C, H, W)``.

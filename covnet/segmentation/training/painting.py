@@ -10,11 +10,11 @@ from torch import Tensor
 
 from covnet.segmentation.training.random_fields import chance, random_blur, smooth_noise, uniform
 
-_OPEN_SHARE = 0.25  # of the lungs' frame
+_OPEN_SHARE = 0.25  # Lungs that fill less of their frame are not consolidated.
 
 
 def mottled_tissue(slices: Tensor) -> Tensor:
-    """A field around the density of soft tissue."""
+    """Return a random field whose values lie around the density of soft tissue."""
     return 1 + uniform(slices, 0, 0.04) * (smooth_noise(slices, 12) + smooth_noise(slices, 48))
 
 
@@ -27,7 +27,7 @@ def paint_haze(slices: Tensor, masks: Tensor, grid: Tensor, share: float) -> Ten
 
 
 def paint_patches(slices: Tensor, masks: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """Add patches of ground glass or consolidation: drawn, or taken from the sample before."""
+    """Add patches of ground glass or consolidation: drawn, or copied from the previous sample."""
     field = torch.lerp(smooth_noise(slices, 7), smooth_noise(slices, 16), uniform(slices, 0.2, 1))
     field += 0.15 * smooth_noise(slices, 40) - uniform(slices, 0.6, 1.6)
     drawn = (field / uniform(slices, 0.04, 0.2)).sigmoid()
@@ -54,7 +54,7 @@ def paint_consolidation(
     wide = (4 * random_blur(masks[:, :1], 0.004, 0.008)).clamp(max=1)
     inside = torch.lerp(masks[:, :1], wide, chance(slices, 0.5))
     where = (depth / uniform(slices, 0.005, 0.05)).sigmoid() * chance(slices, share)
-    # The lungs' tips would vanish without trace, and teach that a liver may hide some.
+    # Filled tips of the lungs look like liver, so they would teach the network to mark the liver.
     framed = ((x.abs() < 1) & (y.abs() < 1)).sum((2, 3), keepdim=True)
     where *= masks[:, :1].sum((2, 3), keepdim=True) > _OPEN_SHARE * framed
     bronchi = (smooth_noise(slices, 56) - 1.4).clamp(0, 0.8) * chance(slices, 0.4)
@@ -95,7 +95,7 @@ def paint_table(slices: Tensor, masks: Tensor, grid: Tensor, share: float) -> Te
 
 
 def _distance(slices: Tensor, grid: Tensor, reach: float) -> Tensor:
-    """The distance from a random centre, bent so that its contours are rounded blobs."""
+    """Return the distance from a random centre, bent so that its contours are rounded blobs."""
     centre = torch.cat([uniform(slices, -reach, reach) for _ in "xy"], dim=-1)
     radii = torch.cat([uniform(slices, 0.7, 1.3) for _ in "xy"], dim=-1)
     offsets = ((grid - centre) / radii).square()

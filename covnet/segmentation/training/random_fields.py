@@ -8,17 +8,17 @@ from torch import Tensor
 
 
 def uniform(slices: Tensor, low: float, high: float) -> Tensor:
-    """One draw per sample, ``(B, 1, 1, 1)``."""
+    """Return one uniform number for each sample, ``(B, 1, 1, 1)``."""
     return low + (high - low) * torch.rand(len(slices), 1, 1, 1, device=slices.device)
 
 
 def chance(slices: Tensor, share: float) -> Tensor:
-    """1 for about that share of the samples and 0 for the others, ``(B, 1, 1, 1)``."""
+    """Return 1 for about that share of the samples and 0 for the others, ``(B, 1, 1, 1)``."""
     return (uniform(slices, 0, 1) < share).float()
 
 
 def smooth_noise(slices: Tensor, cells: int, channels: int = 1) -> Tensor:
-    """Normal noise with that many cells along each side of the slices."""
+    """Return normal noise with that many cells along each side of the slices."""
     coarse = torch.randn(len(slices), channels, cells, cells, device=slices.device)
     return F.interpolate(coarse, slices.shape[-2:], mode="bilinear", align_corners=True)
 
