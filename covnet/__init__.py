@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from covnet.commands.export import export
     from covnet.commands.features import features
     from covnet.commands.predict import predict
+    from covnet.commands.radiomics import radiomics
     from covnet.commands.segment import segment
     from covnet.imaging import read_scan
     from covnet.inference.checkpoints import load, save
@@ -32,6 +33,7 @@ __all__ = [
     "features",
     "load",
     "predict",
+    "radiomics",
     "read_scan",
     "register",
     "resume",
@@ -51,6 +53,7 @@ _MODULES = {
     "features": "commands.features",
     "load": "inference.checkpoints",
     "predict": "commands.predict",
+    "radiomics": "commands.radiomics",
     "read_scan": "imaging",
     "resume": "runs.resumption",
     "save": "inference.checkpoints",

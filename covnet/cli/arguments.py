@@ -37,6 +37,28 @@ class _Help(argparse.Action):
         args.help = True
 
 
+def _add_radiomics_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--region",
+        choices=["lungs", "lesions"],
+        default="lungs",
+        help="the mask beside the scan, or else the built-in segmenter's; default: lungs",
+    )
+    parser.add_argument("--label", type=int, metavar="N", help="take one value of the scan's mask")
+    parser.add_argument(
+        "--range",
+        type=float,
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="leave out voxels beyond these HU, and start the bins at LOW",
+    )
+    parser.add_argument("--bin_width", type=float, default=25.0, metavar="HU", help="default: 25")
+    parser.add_argument(
+        "--spacing", type=float, metavar="MM", help="resample each slice to this pixel size first"
+    )
+    parser.add_argument("--out", metavar="CSV", default="radiomics.csv", help="a new file")
+
+
 def make_parser() -> argparse.ArgumentParser:
     """Return the parser of all commands."""
     parser = argparse.ArgumentParser(
@@ -97,7 +119,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
 
     sub = command("evaluate", "score a run on its test set, or on other data")
-    sub.add_argument("run", metavar="RUN")
+    sub.add_argument("run", metavar="RUN", help="a run, a cross-validation or an ablation")
     add_configs(sub, "other data, such as data/covid_ct.yaml; --data.KEY=VALUE works too")
     sub.add_argument("--out", metavar="DIR", help="a new folder for the tables and the report")
 
@@ -107,7 +129,8 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--metric",
         action="append",
-        help="accuracy, auc, balanced_accuracy, sensitivity or specificity; default: the first two",
+        help="auc, accuracy, balanced_accuracy, sensitivity or specificity. The first one given "
+        "is primary and gets the verdict; default: auc, then accuracy",
     )
     sub.add_argument(
         "--level", choices=["patient", "scan", "slice"], default="patient", help="default: patient"
@@ -126,14 +149,21 @@ def make_parser() -> argparse.ArgumentParser:
 
     predict = command("predict", "classify images, volumes and DICOM series")
     segment = command("segment", "mark lungs and lesions, and grade each scan")
-    features = command("features", "write a table of each slice's features")
+    features = command(
+        "features", "write a table of what a model's branches extract from each slice"
+    )
     features.usage = "covnet features (RUN | --config RECIPE) INPUT... [--out CSV]"
     add_configs(features, "a recipe, in place of RUN; --model.KEY=VALUE works too")
     features.add_argument("--out", metavar="CSV", default="features.csv", help="a new file")
+    radiomics = command("radiomics", "write a table of each scan's IBSI features, in HU")
+    radiomics.epilog = (
+        "example:\n  covnet radiomics my_scans --region lesions --range -500 400 --out lesions.csv"
+    )
+    _add_radiomics_options(radiomics)
     for sub in (predict, segment):
         run_help = "builtin, or a U-Net's run" if sub is segment else "a run or a checkpoint"
         sub.add_argument("run", metavar="RUN", help=run_help)
-    for sub in (predict, segment, features):
+    for sub in (predict, segment, features, radiomics):
         sub.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or a table")
         sub.add_argument(
             "--orientation", metavar="LPS", help="the direction of each axis, if a header lacks it"

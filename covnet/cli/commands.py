@@ -159,6 +159,14 @@ def features(args: Namespace, overrides: list[str]) -> int:
     return _print_scans(pd.DataFrame(), "", result.failures)
 
 
+def radiomics(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet radiomics`."""
+    result = covnet.radiomics(*args.inputs, **_options_for(covnet.radiomics, args))
+    shown = ["path", "mask_source", "voxels", "volume_ml", "stat_mean"]
+    shown += ["caution"] if result.scans["caution"].any() else []
+    return _print_scans(result.scans[shown], f"All features: {args.out}", result.failures)
+
+
 def export(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet export`."""
     folder = covnet.export(args.run, args.out, skip_onnx=args.skip_onnx)

@@ -13,6 +13,7 @@ from covnet.config.merging import Overrides, Source
 from covnet.config.settings import Settings
 from covnet.data.intake import Reading
 from covnet.data.items import Item
+from covnet.descriptors import DESCRIPTORS
 from covnet.errors import CovnetError
 from covnet.inference.checkpoints import load
 from covnet.inference.inputs import for_each_scan, read_chest
@@ -23,13 +24,16 @@ from covnet.models.branch import Branch
 from covnet.storage.tables import write_csv
 from covnet.training import Classifier
 
+_ROUNDING = 1e-9
+
 
 @dataclass(frozen=True)
 class Features:
     """The result of `features`.
 
     Attributes:
-        slices: A row per slice, with `path`, `slice` and a column for each feature.
+        slices: A row per slice, with `path`, `slice` and a column for each feature. A branch's
+            features are NaN in a slice that lacks its region.
         failures: A message for each input that gave no rows.
     """
 
@@ -48,6 +52,9 @@ def features(
     precision: str | None = "32-true",
 ) -> Features:
     """Compute every branch's features of each slice, before any selection or scaling.
+
+    The values are those that a model sees, from the windowed and resized slice. `radiomics`
+    measures in Hounsfield units.
 
     Args:
         run: A run or a checkpoint; or None, to take the branches of a recipe.
@@ -79,7 +86,8 @@ def features(
     runtime.place(model.eval())
 
     def extract(slices: Tensor, masks: dict[str, Tensor], *_: object) -> dict[str, Tensor]:
-        return model.network.extract(slices, list(branches), masks)
+        by_branch = model.network.extract(slices, list(branches), masks)
+        return {key: _only_with_region(by_branch[key], branches[key], masks) for key in branches}
 
     def describe(item: Item, read: Reading) -> pd.DataFrame:
         scan, blocks = read.scan, []
@@ -101,9 +109,23 @@ def features(
     return Features(table, outcome.failures)
 
 
+def _only_with_region(values: Tensor, branch: Branch, masks: dict[str, Tensor]) -> Tensor:
+    """Replace the (B, D) features of each slice that lacks the branch's region with NaN."""
+    spec = branch.spec
+    # A branch that pools inside the lungs, or describes the lesion map, needs lungs too.
+    roles = ["lungs"] if spec.region == "outside_lungs" else ["region", "lungs"]
+    present = [masks[spec.masks[role]].flatten(1).any(1) for role in roles if role in spec.masks]
+    if branch.takes_mask and branch.name in DESCRIPTORS:
+        # These give only zeros for a region that is too small, such as one without a pixel pair.
+        present.append(values.abs().amax(1) > _ROUNDING)
+    for has_region in present:
+        values = values.where(has_region[:, None], torch.nan)
+    return values
+
+
 def _names(key: str, branch: Branch) -> list[str]:
     names = getattr(branch.extractor, "names", range(1, branch.features + 1))
-    return [f"{key}_{name}" for name in names]
+    return [f"{key}_{name}" for name in getattr(branch.extractor, "canvas_names", names)]
 
 
 def _untrained(configs: Sequence[Source], overrides: Overrides) -> Predictor:
