@@ -8,10 +8,10 @@ from functools import lru_cache
 from covnet.errors import CovnetError, suggestion
 from covnet.imaging.identifiers import identifier
 
-# A formula's error in any language (#N/A, #NV, #DIV/0!, Err:502), and what programs write for none.
+# A formula's error in any language (#N/A, #NV, #DIV/0!, Err:502), or a program's missing value.
 MISSING = r"#[^\W\d_][^#]*|#[¡¿].*|#+|err:\d+|n/a|n\.a\.|nan|null|<na>|\?+"
 MIN_PATIENTS = 5
-"""What fewer patients share could point to a person."""
+"""A value that fewer patients have could identify a person, so it is not shown or stored."""
 _SYNONYMS = {"sex": "gender", "gender": "sex"}
 _FILLERS = {"patient", "patients", "subject", "s", "in", "years", "year", "yrs", "y"}
 _ANSWERS = (
@@ -23,7 +23,7 @@ _ANSWERS = (
     ("-", "(-)", "-ve", "neg", "negative"),
 )
 _ANSWER_OF = {word: words[0] for words in _ANSWERS for word in words}
-_DASHES = "[-\u02d7\u2500\u2796\u30fc]+"  # with the look-alikes that Unicode does not call dashes
+_DASHES = "[-\u02d7\u2500\u2796\u30fc]+"  # Unicode does not count these look-alikes as dashes.
 _PLUS = r"\(?(\++|[1-4]\+|\+/?-|-/?\+|±|\+ve)\)?"
 _PER_YEAR = {"y": 1, "m": 12, "w": 365.25 / 7, "d": 365.25}
 
@@ -63,49 +63,52 @@ def under_common_headings(rows: Sequence[Mapping[str, str]]) -> list[dict[str, s
     >>> under_common_headings([{"age": "61", "AGE": ""}, {"Age": "47"}])
     [{'age': '61'}, {'age': '47'}]
     """
-    alike: dict[str, list[str]] = {}
+    by_key: dict[str, list[str]] = {}
     for heading in dict.fromkeys(heading for row in rows for heading in row):
-        alike.setdefault(heading_key(heading) or heading, []).append(heading)
-    first: dict[str, str] = {}
-    for headings in (own for own in alike.values() if len(own) > 1):
-        cells = ({category(row.get(heading, "")) for heading in headings} for row in rows)
-        if all(sum(map(_is_value, own)) < 2 for own in cells):
-            first |= dict.fromkeys(headings, headings[0])
+        by_key.setdefault(heading_key(heading) or heading, []).append(heading)
+    first_heading: dict[str, str] = {}
+    for headings in (group for group in by_key.values() if len(group) > 1):
+        values_by_row = ({category(row.get(heading, "")) for heading in headings} for row in rows)
+        if all(sum(map(_is_value, values)) < 2 for values in values_by_row):
+            first_heading |= dict.fromkeys(headings, headings[0])
     joined: list[dict[str, str]] = [{} for _ in rows]
-    for row, own in zip(rows, joined, strict=True):
+    for row, merged in zip(rows, joined, strict=True):
         for heading, text in row.items():
-            name = first.get(heading, heading)
-            own[name] = max(own[name], text, key=_telling) if name in own else text
+            name = first_heading.get(heading, heading)
+            merged[name] = max(merged[name], text, key=_informativeness) if name in merged else text
     return joined
 
 
-def _telling(text: str) -> tuple[bool, bool, bool]:
+def _informativeness(text: str) -> tuple[bool, bool, bool]:
+    """Return a sort key that prefers a value to a dash, a dash to NA, and NA to an empty cell."""
     value = category(text)
     return _is_value(value), value not in ("", "na"), bool(value)
 
 
 def find_column(name: str, headings: Collection[str]) -> str:
-    """Return the heading that a name stands for: its own, or the only one that has it as a word.
+    """Return the heading that equals a name, or else the only one that has the name as a word.
 
     >>> find_column("sex", ["Patient Gender", "Patient Age", "Stage"])
     'Patient Gender'
     """
     if name in headings:
         return name
-    known, wanted = list(dict.fromkeys(headings)), plain(name)
+    distinct, wanted = list(dict.fromkeys(headings)), plain(name)
     for key in (heading_key, plain):
-        if same := [heading for heading in known if key(heading) == key(name)]:
+        if same := [heading for heading in distinct if key(heading) == key(name)]:
             return same[0]
-    holders = [heading for heading in known if {wanted, _SYNONYMS.get(wanted)} & words_of(heading)]
-    if len(holders) == 1:
-        return holders[0]
-    by_spelling = {heading.casefold(): heading for heading in known}
+    containing = [
+        heading for heading in distinct if {wanted, _SYNONYMS.get(wanted)} & words_of(heading)
+    ]
+    if len(containing) == 1:
+        return containing[0]
+    by_spelling = {heading.casefold(): heading for heading in distinct}
     close = suggestion(name.casefold(), by_spelling)
-    for spelt, heading in by_spelling.items():
-        close = close.replace(f" {spelt}?", f" {heading}?")
+    for lower_case, heading in by_spelling.items():
+        close = close.replace(f" {lower_case}?", f" {heading}?")
     raise CovnetError(
         f"The data has no column {name!r}.{close} Its columns are: "
-        f"{', '.join(known) or 'none beyond the path, label, patient and part'}."
+        f"{', '.join(distinct) or 'none beyond the path, label, patient and part'}."
     )
 
 
@@ -118,9 +121,9 @@ def matching_columns(name: str, headings: Collection[str]) -> list[str]:
     if "*" not in name or name in headings:
         return [name]
     pattern = re.compile(".*".join(map(re.escape, name.split("*"))), re.IGNORECASE)
-    if not (found := list(filter(pattern.fullmatch, headings))):
+    if not (matches := list(filter(pattern.fullmatch, headings))):
         raise CovnetError(f"No column fits {name!r}.{suggestion(name, headings)}")
-    return found
+    return matches
 
 
 def category(text: str) -> str:
@@ -141,16 +144,16 @@ def _is_value(value: str) -> bool:
 
 
 def is_stock_answer(value: str) -> bool:
-    """Say whether a category is one that any form offers, so that the word describes nobody."""
+    """Say whether a category is a standard answer, such as `yes` or `F`, that names nobody."""
     return value in _ANSWER_OF or is_doubtful(value) or bool(re.fullmatch(rf"{_PLUS}|\d", value))
 
 
 def fits_among(value: str, others: Iterable[str]) -> bool:
-    """Say whether a doubtful category is of the others' kind: a sign, or a two-letter code."""
-    sure = set(filter(_is_value, others))
+    """Say whether a doubtful category is a real value: `-` among signs, `NA` among codes."""
+    values = set(filter(_is_value, others))
     if value != "na":
-        return any(re.fullmatch(_PLUS, other) for other in sure)
-    return 2 * sum(bool(re.fullmatch("[a-z]{2}", other)) for other in sure - {"no"}) > len(sure)
+        return any(re.fullmatch(_PLUS, other) for other in values)
+    return 2 * sum(bool(re.fullmatch("[a-z]{2}", other)) for other in values - {"no"}) > len(values)
 
 
 def categories(column: Iterable[str]) -> dict[str, str]:
@@ -162,22 +165,26 @@ def categories(column: Iterable[str]) -> dict[str, str]:
     >>> categories(["+", "−", "NA"]), categories(["M", "Male", "F", "-"])
     ({'+': '+', '−': '-', 'NA': ''}, {'M': 'm', 'Male': 'm', 'F': 'f', '-': ''})
     """
-    spelt = {text: category(text) for text in dict.fromkeys(column)}
-    present = set(spelt.values())
+    category_of = {text: category(text) for text in dict.fromkeys(column)}
+    present = set(category_of.values())
     kept = set(filter(_is_value, present))
     for value in sorted(filter(is_doubtful, present)):
         if fits_among(value, kept) or len(set(map(_meaning, kept))) == 1:
             kept.add(value)
-    first = {_meaning(value): value for value in sorted(kept, reverse=True)}
-    return {text: first[_meaning(value)] if value in kept else "" for text, value in spelt.items()}
+    by_meaning = {_meaning(value): value for value in sorted(kept, reverse=True)}
+    return {
+        text: by_meaning[_meaning(value)] if value in kept else ""
+        for text, value in category_of.items()
+    }
 
 
 def _meaning(value: str) -> str:
+    """Return what the spellings of one answer share, such as `male`, `m` and `m.`."""
     bare = re.sub(r"(?<=[^\W\d])([-_.](?=[^\W\d])|\.$)", "", value)
     return _ANSWER_OF.get(bare, bare)
 
 
-@lru_cache(maxsize=2**18)  # each epoch reads every cell again
+@lru_cache(maxsize=2**18)  # Each epoch reads every cell again.
 def number(text: str) -> float | None:
     """Return a value as a number: NaN if it is missing, and None if it is text.
 
@@ -188,7 +195,7 @@ def number(text: str) -> float | None:
         return math.nan
     if age := re.fullmatch(r"(\d{3})([ymwd])|(\d+)(y)(ears?|rs?)?", value):  # as DICOM writes it
         return int(age[1] or age[3]) / _PER_YEAR[age[2] or age[4]]
-    # In 1,250 the comma could as well separate thousands.
+    # One cell cannot show whether 1,250 has decimals. `without_separators` decides by the column.
     if re.fullmatch(r"[-+]?(\d+(\.\d*)?|\.\d+|\d+,(\d\d?|\d{4,})|0,\d+)(e[-+]?\d+)?%?", value):
         return float(value.replace(",", ".").removesuffix("%"))
     return None
@@ -196,6 +203,6 @@ def number(text: str) -> float | None:
 
 def is_numeric(values: Iterable[str]) -> bool:
     """Say whether a column holds numbers: most of its values are, and more than two differ."""
-    found = [number(text) for text in values if _is_value(category(text))]
-    numbers = [value for value in found if value is not None]
-    return 2 * len(numbers) > len(found) and len(set(numbers)) > 2
+    parsed = [number(text) for text in values if _is_value(category(text))]
+    numbers = [value for value in parsed if value is not None]
+    return 2 * len(numbers) > len(parsed) and len(set(numbers)) > 2

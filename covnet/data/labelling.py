@@ -6,7 +6,7 @@ import pandas as pd
 
 
 def is_inferred(patients: pd.Series) -> pd.Series:
-    """Say which ids name a group of look-alikes, of whom the data gives no patient."""
+    """Say which ids name an inferred patient, who is a group of similar slices without an id."""
     return patients.astype(str).str.fullmatch(r"inferred-\d{4,}x*")
 
 
@@ -59,5 +59,7 @@ def class_sizes(slices: pd.DataFrame, classes: Sequence[str], *, ordered: bool) 
     }
     if is_inferred(slices["patient"]).any():
         del labels["patients"]
-    counts = pd.DataFrame({unit: own.value_counts() for unit, own in labels.items()})
+    counts = pd.DataFrame(
+        {unit: unit_labels.value_counts() for unit, unit_labels in labels.items()}
+    )
     return counts.reindex(list(classes)).fillna(0).astype(int)

@@ -106,7 +106,8 @@ class _Chest:
         self.lung_density = uniform(-900, -830)
         self.noise = uniform(8, 20)
         self.haze_share = uniform(0.14, 0.24)
-        # Resizing smooths markings more than patches. Their variety hides that in a histogram.
+        # Resizing smooths markings more than patches. Varying the markings between patients keeps
+        # that difference from showing in a histogram.
         self.haze = uniform(300, 440)
         self.marking_cells = int(rng.integers(28, 44))
         self.marking_blur = uniform(0.004, 0.008)
@@ -124,7 +125,7 @@ class _Chest:
         density += self.noise * self.rng.standard_normal(lungs.shape, dtype=np.float32)
         markings = self._highest(self._texture(min(self.marking_cells, self.size // 2)), lungs)
         haze = self._blur(self.haze * markings.astype(np.float32), self.marking_blur) * lungs
-        patches = self._lesion_field(level)  # Drawn for the healthy too, to keep twins in step.
+        patches = self._lesion_field(level)  # Always drawn, so both classes use the same noise.
 
         healthy = _window(density + haze)
         if not diseased:
@@ -146,7 +147,7 @@ class _Chest:
 
     def _lungs(self, level: float) -> Mask:
         growth = 0.7 + 0.3 * float(np.sin(np.pi * min(level / 1.2, 0.5)))
-        diaphragm = max(level - 0.75, 0)  # It takes the front of the lungs first.
+        diaphragm = max(level - 0.75, 0)  # It replaces the front of the lungs first.
         lungs = np.zeros(self.x.shape, dtype=bool)
         for side, gap, depth in zip((-1, 1), self.mediastinum, self.lung_depth, strict=True):
             half_width = growth * (self.wall - gap) / 2 + 0.04

@@ -73,23 +73,25 @@ class Splitter:
         The data's own test set is never trained on. Folds are drawn from the other patients.
         """
         table, by_patient = cohort.table, self.protocol == "patient"
-        own = table["part"] == "test"
-        if own.all():  # a test set alone is all that there is
-            own = ~own
+        given_test = table["part"] == "test"
+        if given_test.all():  # If every row is in the test set, the folds are drawn from it.
+            given_test = ~given_test
         if self.group is not None:
-            return self._by_group(cohort, own)
-        if own.any() and self.fold is None:
+            return self._by_group(cohort, given_test)
+        if given_test.any() and self.fold is None:
             parts = table["part"].fillna("train")
             if not (parts == "train").any():
                 parts = parts.replace("val", "train")
             if (parts == "val").any():
                 return parts
             return add_validation(table, parts, self.seed, by_patient=by_patient)
-        rest = table[~(table["patient"].isin(table["patient"][own]) if by_patient else own)]
+        available = table[
+            ~(table["patient"].isin(table["patient"][given_test]) if by_patient else given_test)
+        ]
         if by_patient:
-            parts = fold_by_patient(rest, self.fold or 0, self.folds, self.seed)
+            parts = fold_by_patient(available, self.fold or 0, self.folds, self.seed)
         else:
-            parts = split_by_slice(rest, self.published, self.fold, self.folds, self.seed)
+            parts = split_by_slice(available, self.published, self.fold, self.folds, self.seed)
         return parts.reindex(table.index, fill_value=HELD_OUT)
 
     def tested_group(self, cohort: Cohort) -> str | None:
@@ -104,12 +106,12 @@ class Splitter:
             )
         return values[self.fold or 0]
 
-    def _by_group(self, cohort: Cohort, own_test: pd.Series) -> pd.Series:
+    def _by_group(self, cohort: Cohort, given_test: pd.Series) -> pd.Series:
         table, value = cohort.table, identifier(str(self.tested_group(cohort)))
         tested = cohort.column(str(self.group)).map(identifier) == value
         # A patient who was scanned in two places must not be trained on in the other.
-        barred = table["patient"].isin(table["patient"][tested | own_test])
-        parts = pd.Series(np.select([tested, barred], ["test", HELD_OUT], "train"), table.index)
+        held_out = table["patient"].isin(table["patient"][tested | given_test])
+        parts = pd.Series(np.select([tested, held_out], ["test", HELD_OUT], "train"), table.index)
         return add_validation(table, parts, self.seed)
 
     def check(self, cohort: Cohort) -> None:
@@ -120,22 +122,25 @@ class Splitter:
         for label in table["label"].unique():
             for part in PARTS if self.group is None else ("train", "val"):
                 if (part, label) not in present:
-                    raise CovnetError(
-                        f"The {part} set has no slice of {label!r}{self._why_none(cohort, label)}"
-                    )
+                    cause = self._why_missing(cohort, label)
+                    raise CovnetError(f"The {part} set has no slice of {label!r}{cause}")
 
-    def _why_none(self, cohort: Cohort, label: str) -> str:
-        """Name what decided the split, since only a change to that can help."""
+    def _why_missing(self, cohort: Cohort, label: str) -> str:
+        """Explain why a set lacks a class, by naming the setting or the data that decided it."""
         table = cohort.table
-        own_test = {item.part == "test" for item in used_items(cohort)} == {True, False}
+        given_test = {item.part == "test" for item in used_items(cohort)} == {True, False}
         is_drawn = self.fold is not None or self.group is not None
-        if own_test and (not is_drawn or set(table["part"][table["label"] == label]) == {HELD_OUT}):
+        if given_test and (
+            not is_drawn or set(table["part"][table["label"] == label]) == {HELD_OUT}
+        ):
             return (
                 " under the data's own split, which the table's `part` column or the folders "
                 "train/, val/ and test/ give. Put patients of every class into each part, or "
                 "remove the column or those folders to have a split drawn."
             )
-        counts = _counted(table[table["part"] != HELD_OUT].groupby("label")["patient"].nunique())
+        counts = _counts_as_text(
+            table[table["part"] != HELD_OUT].groupby("label")["patient"].nunique()
+        )
         if self.group is not None:
             return (
                 f" when the {self.group} {self.tested_group(cohort)!r} is tested ({counts}). "
@@ -178,7 +183,7 @@ def fold_by_patient(table: pd.DataFrame, fold: int, folds: int, seed: int) -> pd
     """Test on one of several stratified folds of whole patients."""
     from sklearn.model_selection import StratifiedGroupKFold
 
-    _require(table.groupby("label")["patient"].nunique(), folds, "patients")
+    _require_enough(table.groupby("label")["patient"].nunique(), folds, "patients")
     splitter = StratifiedGroupKFold(folds, shuffle=True, random_state=seed)
     _, test = list(splitter.split(table, table["label"], table["patient"]))[fold]
     return add_validation(table, _parts(table, test), seed)
@@ -193,7 +198,7 @@ def split_by_slice(
     labels = table["label"]
     counts = labels.value_counts().sort_index()
     if fold is not None:
-        _require(counts, folds, "slices")
+        _require_enough(counts, folds, "slices")
         splitter = StratifiedKFold(folds, shuffle=True, random_state=seed)
         parts = _parts(table, list(splitter.split(table, labels))[fold][1])
     else:
@@ -203,7 +208,7 @@ def split_by_slice(
         if (wanted > counts - 2).any():
             raise CovnetError(
                 f"The published split tests on {wanted.sum()} slices, too many for this data "
-                f"({_counted(counts)}). Set --data.published.test to a share, such as 0.2."
+                f"({_counts_as_text(counts)}). Set --data.published.test to a share, such as 0.2."
             )
         parts = _parts(table, table.index.get_indexer(_draw(labels, wanted, seed)))
     return add_validation(table, parts, seed, share=split.val, by_patient=False)
@@ -220,7 +225,7 @@ def add_validation(
     """Move a share of each class's training patients, or slices, to validation."""
     training = table[parts == "train"]
     units = training["patient"] if by_patient else training.index.to_series()
-    # A patient with several labels counts towards the rarest, which needs them most.
+    # A patient with several labels is counted in the rarest class, so that it has enough patients.
     rarity = units.groupby(training["label"]).transform("nunique")
     labels = training["label"].loc[rarity.groupby(units).idxmin()]
     wanted = (labels.value_counts() * share).round().clip(lower=1).astype(int)
@@ -247,7 +252,7 @@ def check_parts(table: pd.DataFrame, *, by_patient: bool) -> None:
 def part_sizes(table: pd.DataFrame) -> dict[str, list[int]]:
     """Return each part's number of slices and of patients."""
     patients = {part: table["patient"][table["part"] == part] for part in PARTS}
-    return {part: [len(own), own.nunique()] for part, own in patients.items()}
+    return {part: [len(ids), ids.nunique()] for part, ids in patients.items()}
 
 
 def _parts(table: pd.DataFrame, test: np.ndarray) -> pd.Series:
@@ -259,14 +264,14 @@ def _draw(labels: pd.Series, wanted: pd.Series, seed: int) -> pd.Index:
     return shuffled.index[shuffled.groupby(shuffled).cumcount() < shuffled.map(wanted)]
 
 
-def _counted(counts: pd.Series) -> str:
+def _counts_as_text(counts: pd.Series) -> str:
     return ", ".join(f"{label}: {count}" for label, count in counts.items())
 
 
-def _require(counts: pd.Series, folds: int, unit: str) -> None:
+def _require_enough(counts: pd.Series, folds: int, unit: str) -> None:
     if counts.min() < max(folds, 3):
         raise CovnetError(
-            f"Too few {unit} to split ({_counted(counts)}): {folds} folds need at least "
+            f"Too few {unit} to split ({_counts_as_text(counts)}): {folds} folds need at least "
             f"{max(folds, 3)} in every class. Add {unit} or lower --data.folds. If patients were "
             "told apart wrongly, give their ids in a table with --data.labels."
         )

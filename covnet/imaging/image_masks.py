@@ -40,7 +40,7 @@ def read_image_mask(path: Path) -> Labels:
 
 def _holds_labels(indices: NDArray[np.int32]) -> bool:
     """Say whether a palette image has few colours, of which the first is its background."""
-    is_background = np.count_nonzero(_corners(indices)) <= 2
+    is_background = int(np.count_nonzero(_corners(indices))) <= 2
     return is_background and len(np.unique(indices)) <= _MAX_PALETTE_LABELS
 
 

@@ -1,4 +1,4 @@
-"""What file names say: their order, whether a person made the file, what to call outputs."""
+"""File names: their order, which belong to hidden or system files, and names for outputs."""
 
 import re
 from itertools import count

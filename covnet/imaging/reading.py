@@ -70,7 +70,7 @@ def _read(path: str | Path | Source, options: ReadOptions, *, exact: bool) -> Sc
 
 
 def read_thinned(source: Source, options: ReadOptions, step: float) -> tuple[Scan, range]:
-    """Read a slice every `step` millimetres. Return them, and their places in the whole scan."""
+    """Read a slice every `step` millimetres. Return them, and their indices in the whole scan."""
     if source.members:
         with source.unpacked() as unpacked:
             return read_thinned(unpacked, options, step)

@@ -7,9 +7,9 @@ from covnet.imaging.scan import Scan
 SLICE_STEP = 5.0
 """The default, in millimetres."""
 
-# A header's spacing can be a placeholder, so a scan never shrinks below this.
+# A header's spacing can be a placeholder, so thinning always keeps at least this many slices.
 _MIN_SLICES = 40
-_CHEST_MM = 300
+_CHEST_MM = 300  # the length that is assumed for a scan without a spacing
 _ROUNDING = 0.01
 
 

@@ -137,7 +137,7 @@ def _check_one_stack(images: Sequence["TiffPageSeries"], path: Path) -> None:
     file = images[0].parent
     promised = (file.imagej_metadata or {}).get("images", 1) if file else 1
     is_short = promised > len(images) * math.prod(_stack_axes(images[0]).values())
-    if (is_short and "S" not in images[0].axes) or any(None in list(one) for one in images):
+    if (is_short and "S" not in images[0].axes) or any(None in list(series) for series in images):
         raise UnreadableError(
             path, "Some of its pages are missing, or lie in other files. Save it as one file."
         )

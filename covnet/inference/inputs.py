@@ -1,4 +1,4 @@
-"""Going through any mix of inputs, so that neither a bad scan nor a signal loses the rest."""
+"""Running a job on any mix of inputs, and keeping the results if a scan fails or on Ctrl-C."""
 
 import signal
 import threading
@@ -40,7 +40,7 @@ class Outcome(Generic[T]):
     unread: int = 0
 
     def raise_if_stopped(self, saved: object) -> None:
-        """Pass an interruption on, once what was done has been saved."""
+        """Raise the interruption again. Call this after the finished results have been saved."""
         if self.unread:
             kept = f" The {len(self.results)} finished scan(s) are in {saved}." if saved else ""
             raise KeyboardInterrupt(f"Stopped with {self.unread} input(s) left.{kept}")
@@ -92,14 +92,12 @@ def _find(inputs: Iterable[str | Path], columns: Sequence[str]) -> tuple[list[It
 
 def read_chest(item: Item, needs: Needs, orientation: str | None, **options: bool) -> Reading:
     """Read an item as `take` does with these options, and refuse it as training would."""
-    reading, masks = (
-        ReadOptions(needs.hu_window, orientation),
-        bool(needs.masks and needs.masks.given),
-    )
-    found = take(item, needs, reading, masks=masks, **options)
-    if reason := needs.refusal(found.oddity, found.open):
+    read_options = ReadOptions(needs.hu_window, orientation)
+    masks = bool(needs.masks and needs.masks.given)
+    reading = take(item, needs, read_options, masks=masks, **options)
+    if reason := needs.refusal(reading.oddity, reading.open):
         raise CovnetError(f"{reason} covnet needs an axial chest CT in a lung window.")
-    return found
+    return reading
 
 
 def for_each_scan(
@@ -131,18 +129,18 @@ def for_each_scan(
     def lost(item: Item, reason: str) -> Reading | str:
         return fault(item.source.path, reason)
 
-    # A single scan has no other answers to lose, and is read here to save a copy of it.
+    # A single scan is read in this process, which saves copying it. A crash loses no other result.
     at_most = min(workers_for(items), _READ_AHEAD) if len(items) > 1 else 0
     readings = workers.mapped(attempt_reading, items, lost, at_most=at_most)
     try:
         with _terminating_like_ctrl_c(), closing(readings):
             for item in ranks.progress(items, "Scans", "scan"):
                 result: T | str
-                if isinstance(found := next(readings), str):
-                    result = found
+                if isinstance(reading := next(readings), str):
+                    result = reading
                 else:
-                    report("Read", [(item.source.path, note) for note in found.scan.notes])
-                    result = attempt(item, partial(job, item, found))
+                    report("Read", [(item.source.path, note) for note in reading.scan.notes])
+                    result = attempt(item, partial(job, item, reading))
                 if isinstance(result, str):
                     outcome.failures.append(result)
                 else:

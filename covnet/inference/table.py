@@ -17,7 +17,7 @@ def probability_columns(classes: Sequence[str]) -> list[str]:
 
 
 def class_numbers(names: pd.Series, classes: Sequence[str]) -> np.ndarray:
-    """Return each name's place among the classes."""
+    """Return each name's index among the classes."""
     return pd.Index(classes).get_indexer(pd.Index(names))
 
 
@@ -42,15 +42,15 @@ def slice_table(
     rows: pd.DataFrame, probabilities: np.ndarray, classes: Sequence[str], factors: Factors = None
 ) -> pd.DataFrame:
     """Return the rows with a network's most probable class, and each class's reweighted risk."""
-    own = probabilities.astype(float)
-    risks = reweighted(own, factors).round(DECIMALS)
+    unweighted = probabilities.astype(float)
+    risks = reweighted(unweighted, factors).round(DECIMALS)
     scores = dict(zip(probability_columns(classes), risks.T, strict=True))
-    return rows.assign(predicted=np.array(classes)[own.round(DECIMALS).argmax(1)], **scores)
+    return rows.assign(predicted=np.array(classes)[unweighted.round(DECIMALS).argmax(1)], **scores)
 
 
 def with_attention(slices: pd.DataFrame, scores: np.ndarray) -> pd.DataFrame:
     """Add `attention`, each slice's share in its scan's answer, from scores that may be -inf."""
-    own = pd.Series(scores.astype(float), slices.index)
-    weights = (own - own.groupby(slices["scan"]).transform("max")).map(np.exp)
+    logits = pd.Series(scores.astype(float), slices.index)
+    weights = (logits - logits.groupby(slices["scan"]).transform("max")).map(np.exp)
     shares = weights / weights.groupby(slices["scan"]).transform("sum")
     return slices.assign(attention=shares.round(DECIMALS))

@@ -24,7 +24,7 @@ from covnet.columns import (
 from covnet.errors import CovnetError
 
 WIDTH = 16
-"""The features of one column. A network is built before its categories are known."""
+"""The number of features of one column. It is fixed, as a network is built before fitting."""
 Columns = Mapping[str, np.ndarray]
 """Text values by heading."""
 
@@ -63,13 +63,18 @@ class Clinical(nn.Module):
         for name in self.columns:
             column = columns[find_column(name, columns)]
             if is_numeric(values := column[training]) or self.numbers:
-                known = [n for text in values if (n := number(text)) is not None and n == n]
-                self.encodings[name] = {"fill": median(known or [0.0]), "categories": None}
+                parsed = (value for text in values if (value := number(text)) is not None)
+                present = [value for value in parsed if not math.isnan(value)]
+                self.encodings[name] = {"fill": median(present or [0.0]), "categories": None}
                 continue
-            meant = categories(column)
-            held = dict.fromkeys(zip(patients[training], map(meant.get, values), strict=True))
-            common = _common(name, Counter(value for _, value in held if value))
-            spellings = {category(text): value for text, value in meant.items() if value in common}
+            category_of = categories(column)
+            patient_categories = dict.fromkeys(
+                zip(patients[training], map(category_of.get, values), strict=True)
+            )
+            common = _common(name, Counter(value for _, value in patient_categories if value))
+            spellings = {
+                category(text): value for text, value in category_of.items() if value in common
+            }
             self.encodings[name] = {
                 "fill": common[0],
                 "categories": common,
@@ -87,8 +92,8 @@ class Clinical(nn.Module):
                 block := np.zeros((len(values), 1 if self.numbers else WIDTH), np.float32)
             )
             for row, text in zip(block, values, strict=True):
-                if (known := encoding["categories"]) is not None:
-                    row[: len(known)] = np.array(known) == _encoded_as(text, encoding)
+                if (names := encoding["categories"]) is not None:
+                    row[: len(names)] = np.array(names) == _encoded_as(text, encoding)
                 elif (value := number(text)) is None:
                     raise CovnetError(_no_number(name, text))
                 else:
@@ -96,7 +101,7 @@ class Clinical(nn.Module):
         return torch.from_numpy(np.hstack(blocks))
 
     def forward(self, slices: Tensor) -> Tensor:
-        """Refuse: slices alone do not tell these features."""
+        """Raise, because these features come from a table and not from the slices."""
         raise CovnetError(
             f"The model needs the columns {', '.join(self.columns)}. Give `predict` a table with "
             "them and a `path` column."
@@ -107,27 +112,33 @@ def unknown_values(encoders: Sequence[Clinical], columns: Columns) -> dict[int, 
     """Return the rows of a table that a model cannot answer, each with the reason.
 
     Args:
-        encoders: The model's. A category that one fold knows is a rare one for the others.
-        columns: The whole table, since a dash means something else beside a plus.
+        encoders: Those of all folds. A category that any fold knows is accepted by all.
+        columns: The whole table, since a dash is a value only in a column that has a plus.
     """
     reasons: dict[int, str] = {}
     for name in dict.fromkeys(name for encoder in encoders for name in encoder.encodings):
-        own = [encoder.encodings[name] for encoder in encoders if name in encoder.encodings]
+        encodings = [encoder.encodings[name] for encoder in encoders if name in encoder.encodings]
         column = columns[find_column(name, columns)]
-        if any(encoding["categories"] is None for encoding in own):
+        if any(encoding["categories"] is None for encoding in encodings):
             refused = {text: _no_number(name, text) for text in set(column) if number(text) is None}
         else:
-            known = {value for e in own for value in (*e["categories"], *e.get("spellings", ()))}
-            spelt = {text: category(text) for text in set(column)}
-            around = known | set(spelt.values())
+            accepted = {
+                value
+                for encoding in encodings
+                for value in (*encoding["categories"], *encoding.get("spellings", ()))
+            }
+            category_of = {text: category(text) for text in set(column)}
+            all_values = accepted | set(category_of.values())
             refused = {
                 text: f"The model does not know {str(text)!r} in the column {name!r}. Write one "
-                f"of {', '.join(map(repr, sorted(known)))}, or leave the cell empty."
-                for text, value in spelt.items()
-                if value and value not in known
-                if not is_doubtful(value) or fits_among(value, around)
+                f"of {', '.join(map(repr, sorted(accepted)))}, or leave the cell empty."
+                for text, value in category_of.items()
+                if value and value not in accepted
+                if not is_doubtful(value) or fits_among(value, all_values)
             }
-        reasons = {row: refused[t] for row, t in enumerate(column) if t in refused} | reasons
+        reasons = {
+            row: refused[text] for row, text in enumerate(column) if text in refused
+        } | reasons
     return reasons
 
 
@@ -140,7 +151,9 @@ def _common(name: str, patients: Counter[str]) -> list[str]:
     if not patients:
         raise CovnetError(f"The column {name!r} is empty in the training set.")
     shared = [value for value, count in patients.most_common(WIDTH) if count > 1]
-    common = [v for v in shared if patients[v] >= MIN_PATIENTS or is_stock_answer(v)]
+    common = [
+        value for value in shared if patients[value] >= MIN_PATIENTS or is_stock_answer(value)
+    ]
     if not common or sum(patients[value] for value in shared) < patients.total() / 2:
         raise CovnetError(
             f"The column {name!r} has {len(patients):,} different values. An input is a number, "

@@ -38,23 +38,28 @@ def find_copies(cohort: Cohort) -> list[Pair]:
     table = cohort.table
     table = table[table["open"].astype(bool)]
     rows, items = table.index.tolist(), table.groupby("item").ngroup().to_numpy()
-    # Each fold of a cross-validation asks again, and so does the audit.
+    # The result is cached, because each fold of a cross-validation and the audit need it.
     key = digest(CODE, code_hash("data/patients"), table["fingerprint"].tolist(), items.tolist())
     search = partial(_search, table.reset_index(drop=True), lambda at: cohort.thumbnail(rows[at]))
     return [
-        Pair(rows[a], rows[b], *rest) for a, b, *rest in cohort.store.cache.remembered(key, search)
+        Pair(rows[original], rows[copy], *scores)
+        for original, copy, *scores in cohort.store.cache.remembered(key, search)
     ]
 
 
 def is_flat(image: np.ndarray) -> bool:
-    """Say whether a thumbnail is so empty that anybody's scan may have the same."""
+    """Say whether a thumbnail is so uniform that two patients' scans could both have it."""
     return bool(np.ptp(image) <= 0.01)
 
 
 def sampled_rows(table: pd.DataFrame) -> list[int]:
     """Return the rows that are worth a search: every image, and many slices of each volume."""
-    each = table.groupby("item").groups.values()
-    return [int(own[at]) for own in each for at in spread(len(own), _SLICES_PER_VOLUME)]
+    rows_by_item = table.groupby("item").groups.values()
+    return [
+        int(item_rows[at])
+        for item_rows in rows_by_item
+        for at in spread(len(item_rows), _SLICES_PER_VOLUME)
+    ]
 
 
 def near_copies(image: Images, groups: np.ndarray, first: int = 0) -> list[Pair]:
@@ -63,30 +68,36 @@ def near_copies(image: Images, groups: np.ndarray, first: int = 0) -> list[Pair]
     Args:
         image: Gives each thumbnail.
         groups: The group of each.
-        first: The first one whose copies are wanted.
+        first: Copies are searched only for the images from this index on.
     """
     if len(set(groups.tolist())) < 2:
         return []
     signatures = np.stack([signature(image(at)) for at in range(len(groups))])
-    if not (shown := np.flatnonzero(~is_blank(signatures))).size:
+    if not (not_blank := np.flatnonzero(~is_blank(signatures))).size:
         return []
-    search = Lookalikes(signatures, shown.tolist(), same_tones=False)
-    nearest = search.nearest(np.flatnonzero(shown >= first), groups[shown], range(_CANDIDATES))
+    search = Lookalikes(signatures, not_blank.tolist(), same_tones=False)
+    nearest = search.nearest(
+        np.flatnonzero(not_blank >= first), groups[not_blank], range(_CANDIDATES)
+    )
     return [
-        Pair(a, b, False, round(likeness, 3))
-        for a, b in sorted({(min(pair), max(pair)) for pair in nearest})
-        if (likeness := as_copies(image(a), image(b))) >= _SAME_ANATOMY
+        Pair(original, copy, False, round(likeness, 3))
+        for original, copy in sorted({(min(pair), max(pair)) for pair in nearest})
+        if (likeness := as_copies(image(original), image(copy))) >= _SAME_ANATOMY
     ]
 
 
 def _search(table: pd.DataFrame, image: Images) -> list[Pair]:
     items = table["item"].to_numpy()
-    first = table.index.to_series().groupby(table["fingerprint"]).transform("min").to_numpy()
+    first_occurrence = (
+        table.index.to_series().groupby(table["fingerprint"]).transform("min").to_numpy()
+    )
     exact = [
-        Pair(a, b, True, 1.0)
-        for b, a in enumerate(first)
-        if items[a] != items[b] and not is_flat(image(a))
+        Pair(original, copy, True, 1.0)
+        for copy, original in enumerate(first_occurrence)
+        if items[original] != items[copy] and not is_flat(image(original))
     ]
-    rows = [row for row in sampled_rows(table) if first[row] == row]
+    rows = [row for row in sampled_rows(table) if first_occurrence[row] == row]
     near = near_copies(lambda at: image(rows[at]), items[rows])
-    return exact + [one._replace(first=rows[one.first], second=rows[one.second]) for one in near]
+    return exact + [
+        pair._replace(first=rows[pair.first], second=rows[pair.second]) for pair in near
+    ]

@@ -1,8 +1,9 @@
 """Infer which slices belong to one patient, from file order and image likeness.
 
 Splitting one person across groups leaks, which is worse than merging two. Thresholds are set
-against pairs of presumed strangers from the same dataset, since how alike strangers look depends
-on the scanner and the cropping. ``docs/reference/patients.md`` has the method.
+against pairs of slices that are presumed to be unrelated, that is, from different patients of
+the same dataset. How alike those look depends on the scanner and the cropping.
+``docs/reference/patients.md`` has the method.
 """
 
 import hashlib
@@ -26,32 +27,34 @@ from covnet.data.patients.likeness import (
 
 Pair = tuple[int, int]
 
-_MAX_COPIES = 5  # An image repeated more often is a placeholder, which would chain its neighbours.
-_STRANGER_PAIRS = 1000
-_SURE_SERIES = 12.0  # Caps thresholds: with few patients, many random pairs are one person.
+# An image that is repeated more often is a placeholder. It would join all of its neighbours.
+_MAX_COPIES = 5
+_UNRELATED_PAIRS = 1000
+# No threshold is set higher than this. With few patients, many random pairs are of one person.
+_SURE_SERIES = 12.0
 
-# Runs of files.
+# Joining consecutive files.
 _MIN_RUN_SERIES = 4.0  # Below this, neighbouring files are never taken for one series.
-_SPLIT_COST = 2.0  # Of cutting a patient's run, where joining two patients costs 1.
+_SPLIT_COST = 2.0  # The cost of splitting a patient. Joining two patients costs 1.
 _BRIDGE_REACH = 3
 _BRIDGE_MARGIN = 1.25  # The best of several pairs scores higher than one, by chance alone.
-_SCRAP_SHARE = 0.2  # Of the typical run's length.
+_SHORT_RUN_SHARE = 0.2  # as a share of the typical run's length
 
-# Look-alikes.
+# Joining similar slices, wherever their files lie.
 _CANDIDATES = 2
 _ROUNDS = 4
-_STRANGER_RANK = 64  # A look-alike this far down the list is presumed to be someone else.
+_UNRELATED_RANK = 64  # A look-alike this far down the list is presumed to be someone else.
 _DEVIATIONS = 3.0
-_MIN_DEVIATION = Likeness(anatomy=0.08, series=0.8)  # A few strangers understate their spread.
+_MIN_DEVIATION = Likeness(anatomy=0.08, series=0.8)  # A small sample understates the spread.
 _MIN_MATCH = Likeness(anatomy=0.55, series=7.0)
 _DUPLICATE_ANATOMY = 0.9
-_CLEAR_ANATOMY = 0.8  # Strangers from one scanner, at one level of the chest, reach 0.75.
+_CLEAR_ANATOMY = 0.8  # Two patients on one scanner, at one level of the chest, reach 0.75.
 _MAX_DOUBTS = 2
-_SIZE_PENALTY = 0.6  # Per log slice: larger groups have more chances to match by luck.
+_SIZE_PENALTY = 0.6  # Times the log of a group's size, as larger groups match by chance.
 
-# Fragments, where file order says nothing.
-_UNORDERED = 0.75  # It says nothing once this share of neighbouring files are strangers.
-_MIN_MATES = 0.2  # Per slice. With fewer, the images seem to be of a patient each.
+# Joining the fragments of scans, if the files are in a random order.
+_UNORDERED = 0.75  # The order is random if this share of neighbouring files is unrelated.
+_MIN_PAIRS_IN_GROUPS = 0.2  # Per slice. With fewer, each image seems to be its own patient.
 _FRAGMENT_CANDIDATES = 8
 _REACH = 4.0  # In typical distances between two slices of one group.
 _FOLDS = 5  # A folder may be a class, of which every fold needs a group.
@@ -87,9 +90,9 @@ def infer_patients(signatures: NDArray[np.uint8], folders: Sequence[str]) -> NDA
         by_folder[folders[row]].append(row)
     distinct = [rows[0] for rows in copies if informative[rows[0]]]
     unordered = _join_runs(groups, list(by_folder.values()))
-    # A file alone in its folder, such as a whole scan, has no order to lose.
+    # File order does not apply to a file that is alone in its folder, such as a whole scan.
     loose = {row: folders[row] for row in distinct if len(by_folder[folders[row]]) > 1}
-    _join_lookalikes(groups, distinct, None if unordered else _Doubts(groups, loose))
+    _join_lookalikes(groups, distinct, None if unordered else _DoubtfulJoins(groups, loose))
     if unordered:
         _join_fragments(groups, list(loose), folders)
     return groups.numbers()
@@ -119,9 +122,11 @@ class _Groups:
             self.sets.merge(*pair)
 
     def numbers(self) -> NDArray[np.int64]:
-        seen: dict[int, int] = {}
+        number_of_root: dict[int, int] = {}
         roots = (self.sets[row] for row in range(len(self.signatures)))
-        return np.array([seen.setdefault(root, len(seen)) for root in roots], dtype=np.int64)
+        return np.array(
+            [number_of_root.setdefault(root, len(number_of_root)) for root in roots], dtype=np.int64
+        )
 
 
 def _join_copies(groups: _Groups) -> list[list[int]]:
@@ -166,7 +171,7 @@ def _mend_cuts(groups: _Groups, runs: list[list[int]], threshold: float) -> None
     lengths = [len(run) for run in runs]
     typical = np.median(np.repeat(lengths, lengths))  # The run that the median slice is in.
     for index, length in enumerate(lengths):
-        if length <= _SCRAP_SHARE * typical:
+        if length <= _SHORT_RUN_SHARE * typical:
             sides = cuts[max(index - 1, 0) : index + 1]
             groups.join([sides[groups.series(sides).argmax()]])
 
@@ -174,47 +179,47 @@ def _mend_cuts(groups: _Groups, runs: list[list[int]], threshold: float) -> None
 def _random_pairs(folders: list[list[int]]) -> list[Pair]:
     """Draw the pairs that would be neighbours if file names meant nothing.
 
-    A large folder is a class, whose slices may be alike for sharing a scanner, so its strangers
-    come from within. A small one may be a single patient, so its strangers come from anywhere.
+    A large folder is a class, whose slices may be alike for sharing a scanner, so its pairs
+    are drawn within it. A small one may be a single patient, so its files are paired with any.
     """
     rng = np.random.default_rng(0)
     everyone = [row for rows in folders for row in rows]
     sizes = np.array([len(rows) for rows in folders])
     pairs = []
-    for index in rng.choice(len(folders), _STRANGER_PAIRS, p=sizes / len(everyone)):
+    for index in rng.choice(len(folders), _UNRELATED_PAIRS, p=sizes / len(everyone)):
         rows = folders[index]
         pool = rows if len(rows) > len(everyone) / 8 else everyone
         pairs.append((rows[rng.integers(len(rows))], pool[rng.integers(len(pool))]))
     return [(first, second) for first, second in pairs if first != second]
 
 
-def _share_across(neighbours: NDArray[np.float64], strangers: NDArray[np.float64]) -> float:
+def _share_across(neighbours: NDArray[np.float64], unrelated: NDArray[np.float64]) -> float:
     """Estimate the share of neighbouring files that show two patients.
 
     Neighbours are a mixture of pairs within a patient and pairs across two, and the latter score
-    as strangers do. Their share is estimated from the low scores, as for a false discovery rate.
-    In shuffled files it is all of them, and next to nothing is joined.
+    as unrelated pairs do. Their share is estimated from the low scores, as for a false discovery
+    rate. In shuffled files the share is 1, and almost nothing is joined.
     """
-    low = np.count_nonzero(neighbours <= np.median(strangers))
+    low = np.count_nonzero(neighbours <= np.median(unrelated))
     # One standard error more, or a small shuffled set could pass for ordered by chance.
     return float(min(1.0, 2 * (low + np.sqrt(low + 1)) / len(neighbours)))
 
 
-def _run_threshold(neighbours: NDArray[np.float64], strangers: NDArray[np.float64]) -> float:
+def _run_threshold(neighbours: NDArray[np.float64], unrelated: NDArray[np.float64]) -> float:
     """Find the score above which neighbouring files are better taken for one patient."""
     thresholds = np.arange(_MIN_RUN_SERIES, _SURE_SERIES, 0.05)
 
     def share_above(scores: NDArray[np.float64]) -> NDArray[np.float64]:
-        # A soft step keeps the choice from hanging on a single pair.
+        # With a smooth step, the choice does not depend on a single pair.
         return np.array([expit((scores - threshold) / 0.25).mean() for threshold in thresholds])
 
-    wrong = _share_across(neighbours, strangers) * share_above(strangers)
+    wrong = _share_across(neighbours, unrelated) * share_above(unrelated)
     right = share_above(neighbours) - wrong
     return float(thresholds[np.argmax(_SPLIT_COST * right - wrong)])
 
 
-class _Doubts:
-    """Limits the joins that may be of strangers, so that they cannot form a chain.
+class _DoubtfulJoins:
+    """Limits the joins that may be of two patients, so that they cannot form a long chain.
 
     On one scanner nearly everyone has a look-alike. Where the groups are whole scans already, a
     doubtful join is worth its risk only for a repeated scan, which is filed in the same folder.
@@ -234,17 +239,17 @@ class _Doubts:
         return True
 
 
-def _join_lookalikes(groups: _Groups, rows: list[int], doubts: _Doubts | None) -> None:
-    """Join groups, wherever they lie, in which two slices are too alike to be strangers."""
+def _join_lookalikes(groups: _Groups, rows: list[int], doubts: _DoubtfulJoins | None) -> None:
+    """Join groups, wherever they lie, in which two slices are too alike to be unrelated."""
     numbers = groups.numbers()[rows]
     if len(np.unique(numbers)) < 2:
         return
     searches = [Lookalikes(groups.signatures, rows, same_tones=same) for same in (False, True)]
-    rank = min(_STRANGER_RANK, len(rows) // 8)
+    rank = min(_UNRELATED_RANK, len(rows) // 8)
     pending = np.arange(len(rows))
-    sample = pending[:: 1 + len(rows) // _STRANGER_PAIRS]
-    strangers = searches[0].nearest(sample, numbers, range(rank, rank + 1))
-    match = _match_threshold([groups.likeness(*pair) for pair in strangers])
+    sample = pending[:: 1 + len(rows) // _UNRELATED_PAIRS]
+    unrelated = searches[0].nearest(sample, numbers, range(rank, rank + 1))
+    match = _match_threshold([groups.likeness(*pair) for pair in unrelated])
     largest = _largest_group(len(rows))
 
     for _ in range(_ROUNDS):
@@ -276,50 +281,53 @@ def _largest_group(slices: int) -> int:
     return max(100, slices // 10)
 
 
-def _match_threshold(strangers: list[Likeness]) -> Likeness:
-    """Find the likeness that look-alike strangers seldom reach."""
+def _match_threshold(unrelated: list[Likeness]) -> Likeness:
+    """Find the likeness that similar slices of different patients seldom reach."""
     from scipy.stats import median_abs_deviation
 
-    if not strangers:
+    if not unrelated:
         return _MIN_MATCH
-    deviation = np.maximum(median_abs_deviation(strangers, scale="normal"), _MIN_DEVIATION)
-    match = np.median(strangers, axis=0) + _DEVIATIONS * deviation
+    deviation = np.maximum(median_abs_deviation(unrelated, scale="normal"), _MIN_DEVIATION)
+    match = np.median(unrelated, axis=0) + _DEVIATIONS * deviation
     return Likeness(*np.clip(match, _MIN_MATCH, (_DUPLICATE_ANATOMY, _SURE_SERIES)))
 
 
 def _join_fragments(groups: _Groups, rows: list[int], folders: Sequence[str]) -> None:
     """Join groups, closest first, that lie not much further apart than slices within a group.
 
-    Without file order a scan is left in several groups, and no test tells those from look-alike
-    strangers. So both are joined, as far as the data can still be split.
+    Without file order a scan is left in several groups, and no test tells those from similar
+    patients. So both are joined, as far as the data can still be split.
     """
     numbers = groups.numbers()[rows]
     order = np.argsort(numbers, kind="stable").tolist()
-    mates = [
+    pairs_in_groups = [
         (first, second) for first, second in pairwise(order) if numbers[first] == numbers[second]
     ]
-    if len(mates) <= _MIN_MATES * len(rows):
+    if len(pairs_in_groups) <= _MIN_PAIRS_IN_GROUPS * len(rows):
         return
     keys = traits(groups.signatures, rows, numbers)
 
     def distances(pairs: list[Pair]) -> NDArray[np.float64]:
         return np.array([1 - keys[first] @ keys[second] for first, second in pairs], np.float64)
 
-    # Whole scans are tight beside the gaps between them, so this reach leaves them apart.
-    reach = _REACH * np.median(distances(mates))
+    # Distances within a whole scan are far smaller than between scans, so scans stay apart.
+    reach = _REACH * np.median(distances(pairs_in_groups))
     pairs = list(closest(keys, np.arange(len(rows)), numbers, range(_FRAGMENT_CANDIDATES)))
     gaps = distances(pairs)
 
     largest = _largest_group(len(rows))
     totals = Counter(folders)
-    held: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    slices_by_folder: defaultdict[int, Counter[str]] = defaultdict(Counter)
     for row, folder in enumerate(folders):
-        held[groups.sets[row]][folder] += 1
+        slices_by_folder[groups.sets[row]][folder] += 1
     for index in np.argsort(gaps, kind="stable")[: np.count_nonzero(gaps <= reach)]:
         first, second = (groups.sets[rows[position]] for position in pairs[index])
         if first == second or sum(map(groups.sets.subset_size, (first, second))) > largest:
             continue
-        joined = held[first] + held[second]
-        if all(_FOLDS * joined[folder] <= totals[folder] for folder in held[first] & held[second]):
+        joined = slices_by_folder[first] + slices_by_folder[second]
+        if all(
+            _FOLDS * joined[folder] <= totals[folder]
+            for folder in slices_by_folder[first] & slices_by_folder[second]
+        ):
             groups.join([(first, second)])
-            held[groups.sets[first]] = joined
+            slices_by_folder[groups.sets[first]] = joined

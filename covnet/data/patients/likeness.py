@@ -26,7 +26,8 @@ _SAME_OUTLINE = 0.96
 _LAYOUT_SIDE = 16
 _SIZE_WEIGHT = 0.3  # Two numbers must not count as much as a whole thumbnail or histogram.
 _TRAITS = 32
-_RIDGE = 1e-3  # Without it, whatever a few small groups share by chance would pass for a trait.
+# Without this penalty, what a few small groups share by chance would be taken for a trait.
+_RIDGE = 1e-3
 
 
 def signature(image: Floats) -> NDArray[np.uint8]:
@@ -72,7 +73,7 @@ class Likeness(NamedTuple):
         anatomy: Correlation of their fine structure, such as vessels and edges, once aligned.
             It survives a change of crop, scale, window or compression.
         series: Evidence that they come from one series: anatomy, and also framing, grey tones
-            and image size. Strangers score about 3 and neighbouring slices about 10.
+            and image size. Different patients score about 3, and neighbouring slices about 10.
     """
 
     anatomy: float
@@ -111,17 +112,23 @@ def as_copies(first: Floats, second: Floats) -> float:
     from skimage.exposure import match_histograms
 
     side = min(max(min(len(first), len(second)), 16), COPY_SIDE)
-    darker, lighter = sorted((_to_bytes(_shrink(p, side)) for p in (first, second)), key=np.sum)
+    darker, lighter = sorted(
+        (_to_bytes(_shrink(image, side)) for image in (first, second)), key=np.sum
+    )
     # Brightening clips soft tissue to white, which would otherwise count as another anatomy.
-    fixed, moving = (p.astype(np.float32) for p in (match_histograms(darker, lighter), lighter))
+    fixed, moving = (
+        image.astype(np.float32) for image in (match_histograms(darker, lighter), lighter)
+    )
     outline, warp = _align(_shrink(fixed, side // 4), _shrink(moving, side // 4), enlarge=4)
     if outline < _SAME_OUTLINE:
         return 0.0
     _, warp = _align(fixed, moving, warp, enlarge=1)
     flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
     aligned = cv2.warpAffine(moving, warp, fixed.shape, None, flags, cv2.BORDER_REPLICATE)
-    inner = slice(side // 16, -(side // 16))  # the rim may have been cropped
-    details = (_fine_structure(_blur(np.asarray(p), 0.8))[inner, inner] for p in (fixed, aligned))
+    inner = slice(side // 16, -(side // 16))  # The rim may have been cropped.
+    details = (
+        _fine_structure(_blur(np.asarray(image), 0.8))[inner, inner] for image in (fixed, aligned)
+    )
     return _correlation(*details)
 
 
@@ -177,8 +184,8 @@ def closest(
 def traits(signatures: NDArray[np.uint8], rows: list[int], groups: NDArray[np.int64]) -> Floats:
     """Describe slices by what stays the same within a group and differs between groups.
 
-    Raw likeness mostly tells the level of the chest. Even fragments of scans show what changes
-    with the level, and a linear discriminant analysis of them discounts it.
+    Raw likeness mostly reflects the level of the chest. Even fragments of scans show what changes
+    with the level, so a linear discriminant analysis of the groups can give that less weight.
 
     Args:
         signatures: All slices.
@@ -263,12 +270,12 @@ def _align(
     warp = np.eye(2, 3, dtype=np.float32) if start is None else start.copy()
     everywhere = np.ones(fixed.shape, dtype=np.uint8)
     try:
-        correlation, found = cv2.findTransformECC(
+        correlation, refined = cv2.findTransformECC(
             fixed, moving, warp.copy(), cv2.MOTION_AFFINE, _ALIGNMENT_STOP, everywhere, 3
         )
-    except cv2.error:  # OpenCV's way to say that the images have too little in common.
+    except cv2.error:  # OpenCV raises this if the images have too little in common.
         return _correlation(fixed, moving), warp
-    warp[:] = found
+    warp[:] = refined
     # Enlarged twice, the centre of pixel x lies at 2x + 0.5.
     warp[:, 2] = enlarge * warp[:, 2] + (enlarge - 1) / 2 * (1 - warp[:, :2].sum(axis=1))
     return correlation, warp

@@ -1,4 +1,4 @@
-"""Patient ids that are only numbers, which two sites may both give to somebody."""
+"""Patient ids that are running numbers, which two sites may give to different people."""
 
 import re
 from collections import defaultdict
@@ -22,8 +22,8 @@ _COUNTER = re.compile(
 )
 _ALL, _FOLDER = "all", "folder"
 _MAX_SITES = 200
-# Of the ids that two sites would share if each numbered its own patients. If a fifth of the
-# patients truly visit both, they share 0.56 of that number.
+# A share of the number of ids that two sites would have in common if each numbered its own
+# patients. If a fifth of the patients truly visit both sites, the share is 0.56.
 _MIN_SHARED = 0.6
 _MIN_OTHER_LABELS = 0.25
 
@@ -32,7 +32,7 @@ Site = dict[str, set[str]]
 
 
 def is_counter(patient: str) -> bool:
-    """Say whether an id is one that any collection may give to somebody.
+    """Say whether an id is a small running number, which any other dataset may use too.
 
     >>> [is_counter(text) for text in ("1", "patient_007", "4711", "NCP_277")]
     [True, True, False, False]
@@ -58,18 +58,18 @@ def numbered(
         return list(items)
     column = None if within == _FOLDER else find_column(str(within), headings)
     sites = [item.columns.get(column, "") if column else _folder(item, root) for item in items]
-    spelt = {category(site): site for site in reversed(sites)}
-    if not all(spelt):
+    as_typed = {category(site): site for site in reversed(sites)}
+    if not all(as_typed):
         item = items[[category(site) for site in sites].index("")]
         raise CovnetError(
-            f"{item.row or item.source.path} has no {column or _FOLDER}, so its id names nobody. "
-            "Give it one."
+            f"{item.row or item.source.path} has no {column or _FOLDER}, so its patient is "
+            "unknown. Give it one."
         )
-    return [under(spelt[category(site)], item) for site, item in zip(sites, items, strict=True)]
+    return [under(as_typed[category(site)], item) for site, item in zip(sites, items, strict=True)]
 
 
 def under(site: str, item: Item) -> Item:
-    """Return an item whose ids hold within one site only."""
+    """Return an item whose ids are valid within one site only."""
     return replace(item, site=site, patient=item.patient and f"{site}/{item.patient}")
 
 
@@ -87,17 +87,19 @@ def _check_unique(
         for heading in headings
         if heading == chosen or SITE.search(heading.casefold()) or _COLLECTION.match(plain(heading))
     }
-    if any(item.row for item in items):  # without a table, the layout has been asked about
+    if any(item.row for item in items):  # Without a table, `folders` has checked this already.
         divisions[_FOLDER] = [_folder(item, root) for item in items]
     for name, values in divisions.items():
         if not 1 < len(set(values)) <= _MAX_SITES:
             continue
         sites: dict[str, Site] = defaultdict(lambda: defaultdict(set))
         for item, value in zip(items, values, strict=True):
-            if category(value) and (own := _id(item)):
-                sites[category(value)][own].add(item.label)
-        for first, second, shared in _suspects(sites):
-            differing = sum(sites[first][own] != sites[second][own] for own in shared)
+            if category(value) and (patient_id := _id(item)):
+                sites[category(value)][patient_id].add(item.label)
+        for first, second, shared in _sites_sharing_ids(sites):
+            differing = sum(
+                sites[first][patient_id] != sites[second][patient_id] for patient_id in shared
+            )
             # Folders may as well be visits or classes, so there the labels have to disagree too.
             labels = {category(item.label) for item in items}
             may_be_visits = name == _FOLDER and not SITE.search(first + second)
@@ -107,27 +109,30 @@ def _check_unique(
                 or not all(map(is_counter, shared))
             ):
                 continue
-            spelt = dict(zip(map(category, values), values, strict=True))
+            as_typed = dict(zip(map(category, values), values, strict=True))
             raise CovnetError(
-                f"{len(shared):,} patient ids occur under both {name} {spelt[first]!r} and "
-                f"{spelt[second]!r}, so it is ambiguous whether they are the same people. Pass "
+                f"{len(shared):,} patient ids occur under both {name} {as_typed[first]!r} and "
+                f"{as_typed[second]!r}, so it is ambiguous whether they are the same people. Pass "
                 f"--data.numbered_within={name!r} if each {name} numbers its own patients, or "
                 f"--data.numbered_within={_ALL} if an id is the same person everywhere."
             )
 
 
 def _id(item: Item) -> str:
+    """Return the dataset's id for an item, or else its header's id if that is a running number."""
     if item.patient:
         return identifier(item.patient)
     header = (item.source.tag("PatientID") or "") if item.source.patient else ""
     return identifier(header) if is_counter(header) else ""
 
 
-def _suspects(sites: dict[str, Site]) -> Iterator[tuple[str, str, set[str]]]:
+def _sites_sharing_ids(sites: dict[str, Site]) -> Iterator[tuple[str, str, set[str]]]:
     """Yield the pairs of sites that share about as many ids as their own numbering would give."""
-    ids = {own for site in sites.values() for own in site}
+    ids = {patient_id for site in sites.values() for patient_id in site}
     numbers = [
-        int(found[0]) for own in ids if is_counter(own) and (found := re.search(r"\d+$", own))
+        int(digits[0])
+        for patient_id in ids
+        if is_counter(patient_id) and (digits := re.search(r"\d+$", patient_id))
     ]
     pool = max(len(ids), max(numbers, default=0) - min(numbers, default=0) + 1)
     for first, second in combinations(sites, 2):

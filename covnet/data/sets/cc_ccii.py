@@ -28,8 +28,12 @@ class CCCCII(SliceData):
     def list_items(self, root: Path, find: Finder) -> Iterator[Item]:
         """List each class's patients."""
         for label, original in _FOLDERS.items():
-            found = (base / n for n in (label, original) if (base := unwrap(root, n)) is not None)
-            if (folder := next(found, None)) is None:
+            folders = (
+                base / name
+                for name in (label, original)
+                if (base := unwrap(root, name)) is not None
+            )
+            if (folder := next(folders, None)) is None:
                 return self.fetch(root)
             for source in find(folder):
                 patient = source.path.relative_to(folder).parts[0]

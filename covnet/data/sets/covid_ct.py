@@ -17,7 +17,9 @@ _LABELS = {"COVID": "covid", "NonCOVID": "non-covid"}
 _SUFFIXES = (".png", ".jpg")
 _TABLES = ("COVID-CT-MetaInfo.xlsx", "NonCOVID-CT-MetaInfo.csv")
 _IMAGES = {group: f"Images-processed/CT_{group}" for group in _LABELS}
-_LISTS = {(g, part): f"Data-split/{g}/{part}CT_{g}.txt" for g in _LABELS for part in PARTS}
+_LISTS = {
+    (group, part): f"Data-split/{group}/{part}CT_{group}.txt" for group in _LABELS for part in PARTS
+}
 
 
 def _by_hand(root: Path) -> str:
@@ -61,7 +63,11 @@ class CovidCT(SliceData):
 
         def fill(folder: Path) -> None:
             pooch.get_logger().setLevel("WARNING")
-            for name in (*_TABLES, *_LISTS.values(), *(f"{p}.zip" for p in _IMAGES.values())):
+            for name in (
+                *_TABLES,
+                *_LISTS.values(),
+                *(f"{images}.zip" for images in _IMAGES.values()),
+            ):
                 path, zipped = folder / name, name.endswith(".zip")
                 # The authors publish no checksums. A short body fails on its stated length, and
                 # a damaged archive on its own checksums.

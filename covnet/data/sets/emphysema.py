@@ -46,7 +46,8 @@ class Emphysema(SliceData):
         """List each class's images. Two of the authors' folder names end in a space."""
         base = unwrap(root, "Dataset")
         folders = {
-            f.name.strip().lower(): f for f in subfolders(base / "Dataset" if base else root)
+            folder.name.strip().lower(): folder
+            for folder in subfolders(base / "Dataset" if base else root)
         }
         for name, label in _LABELS.items():
             if name not in folders:

@@ -94,14 +94,15 @@ def _by_folders(base: Path, find: Finder) -> Iterator[Item]:
             "table with --data.labels=labels.csv."
         )
     members: dict[Path, list[Item]] = {folder: [] for folder in classes}
-    spelt = Spellings()
+    first_spelling = Spellings()
     for source in find(base):
         if folder := _class_folder(source.path, classes):
-            members[folder].append(Item(source, spelt(folder.name), None, classes[folder]))
+            members[folder].append(Item(source, first_spelling(folder.name), None, classes[folder]))
         else:
             find.faults.append(f"{source.path}: lies outside the class folders")
+    unreadable = [path for path, _ in find.search(base).failed]
     for folder, items in members.items():
-        if not items and not any(str(folder) in fault for fault in find.faults):
+        if not items and not any(path.is_relative_to(folder) for path in unreadable):
             raise CovnetError(f"The class folder {folder} holds no scans. Fill or remove it.")
         yield from items
 

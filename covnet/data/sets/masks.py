@@ -41,10 +41,14 @@ class Masks(SliceData):
             }
             for source in find(base / "images"):
                 stem = _stem(source.path, base / "images")
-                own = {kind: masks[kind].get(stem) for kind in kinds}
-                find.faults += [f"{source.path}: no mask in {base / k}" for k in own if not own[k]]
+                mask_of = {kind: masks[kind].get(stem) for kind in kinds}
+                find.faults += [
+                    f"{source.path}: no mask in {base / kind}"
+                    for kind in mask_of
+                    if not mask_of[kind]
+                ]
                 patient = stem.parts[0] if len(stem.parts) > 1 else None
-                lungs, lesions = map(own.get, KINDS)
+                lungs, lesions = map(mask_of.get, KINDS)
                 yield Item(
                     *(source, "scan", patient, part, lungs, lesions),
                     slice_labels=("clear", "lesion"),

@@ -24,7 +24,8 @@ class Phantoms(SliceData):
     Args:
         people: The number of patients.
         depth: Slices per patient.
-        decoys: Scatter as much haze in healthy lungs, so that no histogram tells the label.
+        decoys: Give healthy lungs as much haze as diseased ones, but scattered, so that the
+            grey histogram does not predict the label.
     """
 
     people: int = 100
@@ -35,7 +36,7 @@ class Phantoms(SliceData):
 
     @property
     def _size(self) -> int:
-        # Resampling would change the grey histogram, which is drawn to say nothing of the label.
+        # Resampling would change the grey histogram, which is drawn equal in both classes.
         return max(self.canvas.size, _SMALLEST)
 
     @property

@@ -31,11 +31,13 @@ class SarsCov2(SliceData):
         import kagglehub
 
         def fill(folder: Path) -> None:
-            found = Path(kagglehub.dataset_download(_HANDLE, output_dir=str(folder)))
+            downloaded = Path(kagglehub.dataset_download(_HANDLE, output_dir=str(folder)))
             # In Kaggle's and Colab's notebooks, the dataset is mounted somewhere else.
-            if not found.resolve().is_relative_to(folder.resolve()):
-                shutil.copytree(found, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
-                folder.chmod(0o755)  # the mount is read-only
+            if not downloaded.resolve().is_relative_to(folder.resolve()):
+                shutil.copytree(
+                    downloaded, folder, copy_function=shutil.copyfile, dirs_exist_ok=True
+                )
+                folder.chmod(0o755)  # The copy has the mount's read-only permissions.
 
         download(self.title, root, fill, _by_hand(root))
 

@@ -25,7 +25,7 @@ class RowCache:
         self.cohort, self.cache, self.sizes, self.batch = cohort, cohort.store.cache, sizes, batch
 
     def key(self, name: str, row: int) -> str:
-        """Return all that one entry depends on."""
+        """Return a digest of everything that one entry depends on."""
         raise NotImplementedError
 
     def compute(self, names: list[str], rows: list[int]) -> dict[str, Tensor]:
@@ -46,12 +46,14 @@ class RowCache:
         pending = sorted(set[int]().union(*missing.values()))
         starts = range(0, len(pending), self.batch)
         for start in ranks.progress(starts, self.kind.capitalize(), "batch"):
-            some = pending[start : start + self.batch]
-            self._store([name for name in missing if not missing[name].isdisjoint(some)], some)
+            batch_rows = pending[start : start + self.batch]
+            self._store(
+                [name for name in missing if not missing[name].isdisjoint(batch_rows)], batch_rows
+            )
 
     def _store(self, names: list[str], rows: list[int]) -> dict[str, list[bytes]]:
         entries = {
-            name: [one.numpy().tobytes() for one in values.cpu()]
+            name: [row_values.numpy().tobytes() for row_values in values.cpu()]
             for name, values in self.compute(names, rows).items()
         }
         for name, payloads in entries.items():

@@ -143,7 +143,9 @@ def _accuracy_alone(values: pd.Series, labels: pd.Series) -> float:
     from sklearn.tree import DecisionTreeClassifier
 
     if is_numeric(values):
-        numbers = np.array([math.nan if (n := number(text)) is None else n for text in values])
+        numbers = np.array(
+            [math.nan if (value := number(text)) is None else value for text in values]
+        )
         inputs, leaves = numbers[:, None], labels.nunique()
     else:
         inputs = pd.get_dummies(values.map(categories(values))).to_numpy(float)

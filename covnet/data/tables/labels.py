@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -59,6 +59,7 @@ class LabelTable:
         rows = _Rows(self, root, find)
         items: dict[Path, Item] = {}
         unlabelled: dict[Path, Item] = {}
+        first_rows: dict[Path, Hashable] = {}
         for number, cells in rows.table.iterrows():
             row = {str(name): cell for name, cell in cells.items()}
             earlier_faults, where = len(find.faults), f"{self.path}, row {number}"
@@ -67,7 +68,11 @@ class LabelTable:
                     unlabelled |= {item.source.path: item for item in rows.unlabelled(row, where)}
                 else:
                     for item in rows.labelled(row, where, rows.ambiguous.get(number, {})):
-                        _add(item, items, find)
+                        first_row = first_rows.setdefault(item.source.path, number)
+                        if _claims(items.setdefault(item.source.path, item)) != _claims(item):
+                            find.faults.append(
+                                f"contradicts row {first_row} about {item.source.path}"
+                            )
             except CovnetError as error:
                 find.faults.append(str(error))
             new_faults = find.faults[earlier_faults:]
@@ -221,15 +226,8 @@ def _absent(row: Row, where: str) -> Source:
     return Source(Path(where), "image" if is_image else "nifti", ())
 
 
-def _add(item: Item, items: dict[Path, Item], find: Finder) -> None:
-    """Add an item, unless an earlier row has its scan. Two rows for one scan must agree."""
-    earlier = items.setdefault(item.source.path, item)
-    if _claims(earlier) != _claims(item):
-        earlier_row = str(earlier.row).rpartition(", ")[2]
-        find.faults.append(f"contradicts {earlier_row} about {item.source.path}")
-
-
 def _claims(item: Item) -> tuple[str | None, ...]:
+    """Return what two rows for one scan must agree on."""
     return item.label, item.part, identifier(item.patient or "")
 
 

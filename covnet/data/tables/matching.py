@@ -16,7 +16,7 @@ from covnet.imaging.identifiers import identifier
 
 KEYS = ("SeriesInstanceUID", "StudyInstanceUID", "AccessionNumber", "PatientID")
 """The tags that can find a scan on their own, the most exact first."""
-# People write "Study ID" above numbers of their own.
+# StudyID is not among these, because people use the heading "Study ID" for their own numbers.
 NARROWING = tuple(
     keyword
     for keyword in keyword_dict
@@ -79,13 +79,19 @@ class Tags:
 
     def find(self, text: str) -> list[Source]:
         """Return the scans whose key tag has this value."""
-        return [s for value in sorted(_readings(self._key, text)) for s in self._by_key[value]]
+        return [
+            source for value in sorted(_readings(self._key, text)) for source in self._by_key[value]
+        ]
 
     def narrow(self, sources: list[Source], given: Mapping[str, str]) -> list[Source]:
         """Drop the DICOM series that differ from a row in any of its tags."""
         for keyword, text in given.items():
             wanted = _readings(keyword, text)
-            kept = [s for s in sources if s.kind != "dicom" or self._value(s, keyword) in wanted]
+            kept = [
+                source
+                for source in sources
+                if source.kind != "dicom" or self._value(source, keyword) in wanted
+            ]
             # Values from headers identify people, so no message quotes one.
             if len({self._value(source, keyword) for source in kept} - {""}) > 1:
                 raise CovnetError(f"the {keyword} fits two scans. Write it as YYYY-MM-DD")

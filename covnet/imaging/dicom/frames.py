@@ -36,8 +36,8 @@ def decode_into(values: NDArray[np.float32], headers: Sequence[Header]) -> None:
     indices: dict[Path, list[int]] = defaultdict(list)
     for index, header in enumerate(headers):
         indices[header.path].append(index)
-    for path, own in indices.items():
-        encoding = headers[own[0]].encoding
+    for path, planes in indices.items():
+        encoding = headers[planes[0]].encoding
         if encoding.start is None:
             raise UnreadableError(path, DAMAGED)
         with unquoted(path, _UNDECODABLE), path.open("rb") as file:
@@ -45,11 +45,11 @@ def decode_into(values: NDArray[np.float32], headers: Sequence[Header]) -> None:
             deflated = encoding.syntax == uid.DeflatedExplicitVRLittleEndian
             frames = decoder_for(encoding.syntax).iter_array(
                 pydicom.dcmread(file, force=True).PixelData if deflated else file,
-                indices=[headers[index].frame for index in own],
+                indices=[headers[index].frame for index in planes],
                 decoding_plugin="pydicom" if encoding.syntax == uid.RLELossless else "",
                 **encoding.layout,
             )
-            for index, (stored, _) in zip(own, frames, strict=True):
+            for index, (stored, _) in zip(planes, frames, strict=True):
                 _rescale(stored, headers[index], values[index])
 
 

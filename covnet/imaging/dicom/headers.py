@@ -112,6 +112,7 @@ class Header:
         intercept: None if the header does not say how to get HU.
         unit: The `RescaleType`.
         unfit: What the image is, if it is not an axial CT slice.
+        joined: Whether its series was put together from slices that each had their own UID.
     """
 
     path: Path
@@ -136,6 +137,7 @@ class Header:
     unit: str
     unfit: str | None
     encoding: Encoding = field(compare=False)
+    joined: bool = False
 
     @property
     def whole(self) -> bool:

@@ -1,4 +1,4 @@
-"""Joining slices to which an anonymiser gave a series, or a study, each."""
+"""Joining slices again after an anonymiser gave each its own series UID or study UID."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -8,21 +8,19 @@ import numpy as np
 
 from covnet.imaging.dicom.headers import Header
 
-JOINED = "JOINED"
-
 
 def groups(headers: Iterable[Header], key: Callable[[Header], Hashable]) -> list[list[Header]]:
-    """The headers that share a key, in their order."""
-    found = defaultdict(list)
+    """Group headers by a key, and keep their order."""
+    by_key = defaultdict(list)
     for header in headers:
-        found[key(header)].append(header)
-    return list(found.values())
+        by_key[key(header)].append(header)
+    return list(by_key.values())
 
 
 def join_lone_slices(headers: list[Header]) -> list[Header]:
-    """Give one series to lone slices of one patient and day that stack up.
+    """Give one series to lone slices of one patient and day that form an evenly spaced stack.
 
-    Its UID starts with `JOINED`. Where each slice had a study too, their folder is the study.
+    They are marked as `joined`. Where each slice had a study too, their folder is the study.
     """
     studies = Counter(header.study for header in _distinct(headers))
     series = Counter(map(_label, _distinct(headers)))
@@ -38,7 +36,7 @@ def join_lone_slices(headers: list[Header]) -> list[Header]:
         axes = tuple(round(x, 3) for axis in header.plane.axes for x in axis)
         return visit(header), header.unfit, header.kernel, header.original, header.shape, axes
 
-    lone = [one for one in headers if series[_label(one)] == 1]
+    lone = [header for header in headers if series[_label(header)] == 1]
     numbered = groups(lone, lambda header: (geometry(header), header.series_number))
     # The anonymiser may have given each slice a series number too.
     unnumbered = groups((group[0] for group in numbered if len(group) == 1), geometry)
@@ -46,18 +44,21 @@ def join_lone_slices(headers: list[Header]) -> list[Header]:
     visits = set()
     for number, group in enumerate([*numbered, *unnumbered]):
         first = group[0]
-        # A shared study and series number are evidence in themselves. Else the geometry must be.
+        # Slices with the same study and series number are joined. Others must be evenly spaced.
         related = number < len(numbered) and in_a_study(first)
-        if len({one.place for one in group}) > 1 and (related or _stacks_up(group)):
-            for one in group:
-                changed[id(one)] = replace(
-                    one, series=f"{JOINED}{number}", series_number=first.series_number
+        if len({header.place for header in group}) > 1 and (related or _stacks_up(group)):
+            for header in group:
+                changed[id(header)] = replace(
+                    header,
+                    series=f"joined-{number}",
+                    series_number=first.series_number,
+                    joined=True,
                 )
             visits.add(visit(first))
-    joined = [changed.get(id(one), one) for one in headers]
+    joined = [changed.get(id(header), header) for header in headers]
     return [
-        replace(one, study="") if visit(one) in visits and not in_a_study(one) else one
-        for one in joined
+        replace(header, study="") if visit(header) in visits and not in_a_study(header) else header
+        for header in joined
     ]
 
 
@@ -66,9 +67,10 @@ def _label(header: Header) -> Hashable:
 
 
 def _distinct(headers: list[Header]) -> Iterable[Header]:
-    """The slices less their copies."""
+    """Return the slices without their copies."""
     return {
-        (one.study, one.series, one.instance, one.frame, one.place): one for one in headers
+        (header.study, header.series, header.instance, header.frame, header.place): header
+        for header in headers
     }.values()
 
 

@@ -13,7 +13,7 @@ _PLACEHOLDER = re.compile(
     r"|patient|test|dummy|name|id|[\W_])*|[\W_0x]+"
 )
 _PLACEHOLDER_DATES = {"00010101", "18000101", "19000101", "19010101", "19700101"}
-# A person can be under a second name or a mistyped date, but hardly under a third.
+# One person may have a second name or a mistyped birth date. An id with three is many people's.
 _MAX_VARIANTS = 2
 
 
@@ -32,37 +32,47 @@ def identity_of(patient_id: str, name: str, born: str) -> Identity:
 
 
 def patient_keys(identities: Iterable[Identity]) -> dict[Identity, str | None]:
-    """A key per person: by id; by name and birth date where the id is blank or many people's.
+    """Return a key for each person: the id, or the name and birth date if that is blank or shared.
 
-    Doubt merges rather than splits, since one person under two keys would leak across a split.
+    In doubt, two identities get one key, since one person under two keys could leak across a split.
     """
-    holders: dict[str, set[Identity]] = defaultdict(set)
+    by_id: dict[str, set[Identity]] = defaultdict(set)
     for identity in identities:
-        holders[identity.id].add(identity)
+        by_id[identity.id].add(identity)
     keys: dict[Identity, str | None] = {}
-    for patient_id, people in holders.items():
-        names, dates = {one.name for one in people} - {""}, {one.born for one in people} - {""}
+    for patient_id, people in by_id.items():
+        names, dates = (
+            {identity.name for identity in people} - {""},
+            {identity.born for identity in people} - {""},
+        )
         shared = max(len(names), len(dates)) > _MAX_VARIANTS or min(len(names), len(dates)) > 1
-        for one in people:
+        for identity in people:
             if patient_id and not shared:
-                keys[one] = patient_id
+                keys[identity] = patient_id
             else:
-                keys[one] = one.name + one.born if one.name else None
+                keys[identity] = identity.name + identity.born if identity.name else None
     return _joined_by_name(keys)
 
 
 def _joined_by_name(keys: dict[Identity, str | None]) -> dict[Identity, str | None]:
     """Give one key to the ids of a person who was registered again, with a name and birth date."""
-    namesakes = defaultdict(set)
-    for one, key in keys.items():
-        if key and one.name and one.born:
-            namesakes[one.name, one.born].add(key)
-    everyone = len(set(keys.values()))
-    for own in namesakes.values():
+    keys_by_name_and_date = defaultdict(set)
+    for identity, key in keys.items():
+        if key and identity.name and identity.born:
+            keys_by_name_and_date[identity.name, identity.born].add(key)
+    patient_count = len(set(keys.values()))
+    for their_keys in keys_by_name_and_date.values():
         # A name and date that most of an export shares is the work of an anonymiser.
-        if 1 < len(own) <= max(_MAX_VARIANTS, everyone / 4):
-            now = {keys[one] for one in keys if one.id in own or keys[one] in own}
-            keys = {one: min(own) if key in now else key for one, key in keys.items()}
+        if 1 < len(their_keys) <= max(_MAX_VARIANTS, patient_count / 4):
+            joined_keys = {
+                keys[identity]
+                for identity in keys
+                if identity.id in their_keys or keys[identity] in their_keys
+            }
+            keys = {
+                identity: min(their_keys) if key in joined_keys else key
+                for identity, key in keys.items()
+            }
     return keys
 
 

@@ -33,18 +33,18 @@ def without_repeats(headers: Sequence[Header], path: Path) -> list[Header]:
     acquisitions = defaultdict(list)
     for header in sorted(unique.values(), key=lambda header: header.acquisition):
         acquisitions[header.acquisition].append(header)
-    rest = sorted(acquisitions.values(), key=_positions, reverse=True)
+    remaining = sorted(acquisitions.values(), key=_positions, reverse=True)
     kept: list[Header] = []
-    while rest:
-        run = _one_per_position(rest.pop(0), path)
+    while remaining:
+        run = _one_per_position(remaining.pop(0), path)
         kept += run
         depths = np.array([header.plane.depth for header in run])
         reach = min(np.median(np.diff(depths)) / 2, _MAX_REACH) if len(run) > 1 else 0
         uncovered = (
             [header for header in other if not _covers(depths, reach, header.plane.depth)]
-            for other in rest
+            for other in remaining
         )
-        rest = list(filter(None, uncovered))
+        remaining = list(filter(None, uncovered))
     return kept
 
 

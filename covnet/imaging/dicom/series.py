@@ -9,7 +9,7 @@ from pathlib import Path
 from covnet import ranks, workers
 from covnet.imaging.dicom.choice import Series, best_series
 from covnet.imaging.dicom.headers import Header, Parsed, read_headers
-from covnet.imaging.dicom.joining import JOINED, groups, join_lone_slices
+from covnet.imaging.dicom.joining import groups, join_lone_slices
 from covnet.imaging.dicom.patients import Identity
 from covnet.imaging.dicom.privacy import DAMAGED
 from covnet.imaging.dicom.repeats import without_repeats
@@ -20,21 +20,21 @@ from covnet.imaging.source import Found, Source
 _FILES_PER_BATCH = 500
 
 
-def add_studies(files: Sequence[Path], found: Found, parsed: Parsed) -> list[Identity]:
-    """Enter the main series of each study in `found`, and the reason for every other file.
+def add_studies(files: Sequence[Path], result: Found, parsed: Parsed) -> list[Identity]:
+    """Enter the main series of each study in `result`, and the reason for every other file.
 
     Returns:
         The identities of all images, which `Found.finish` needs.
     """
-    export = _Export(*_read_all(files, found, parsed))
+    export = _Export(*_read_all(files, result, parsed))
     for study in groups(export.headers, _study):
-        export.add_study(study, found)
+        export.add_study(study, result)
     return export.identities
 
 
-def is_image(file: Path, found: Found, parsed: Parsed) -> bool:
-    """Say whether a file holds slices. If not, enter the reason in `found`."""
-    return bool(_read_all([file], found, parsed)[0])
+def is_image(file: Path, result: Found, parsed: Parsed) -> bool:
+    """Say whether a file holds slices. If not, enter the reason in `result`."""
+    return bool(_read_all([file], result, parsed)[0])
 
 
 class SeriesByFile:
@@ -56,21 +56,21 @@ class SeriesByFile:
         """The series of a file, as the same object for all of its files."""
         if (numbers := frozenset(self._numbers[file])) not in self._found:
             headers = [header for number in sorted(numbers) for header in self._members[number]]
-            # A fault then names the file that was asked for.
+            # The file that was asked for comes first, so that an error names it.
             headers.sort(key=lambda header: header.path != file)
-            self._found[numbers] = found = Found()
-            self._export.add_study(headers, found, by_file=True)
-            found.finish(self._export.identities)
+            self._found[numbers] = result = Found()
+            self._export.add_study(headers, result, by_file=True)
+            result.finish(self._export.identities)
         return self._found[numbers]
 
 
 def _read_all(
-    files: Sequence[Path], found: Found, parsed: Parsed
+    files: Sequence[Path], result: Found, parsed: Parsed
 ) -> tuple[list[Header], list[Path]]:
     """The headers of the images, and the files too damaged to tell which series they are of."""
     new, failures = [file for file in files if file not in parsed], {}
-    worth = len(new) // _FILES_PER_BATCH
-    outcomes = workers.mapped(_try_reading, new, lambda _, reason: reason, at_most=worth)
+    processes = len(new) // _FILES_PER_BATCH
+    outcomes = workers.mapped(_try_reading, new, lambda _, reason: reason, at_most=processes)
     with closing(outcomes):
         work = ranks.progress(outcomes, "Reading DICOM headers", "file", len(new))
         for file, outcome in zip(new, work, strict=True):
@@ -78,12 +78,12 @@ def _read_all(
                 failures[file] = outcome
             else:
                 parsed[file] = outcome
-    found.failed += failures.items()
+    result.failed += failures.items()
     headers = []
     for file in (file for file in files if file not in failures):
         frames = parsed[file]
         if not frames:
-            found.left_out.append((file, "It is a DICOM report or index, not an image."))
+            result.left_out.append((file, "It is a DICOM report or index, not an image."))
         headers += frames
     return headers, list(failures)
 
@@ -96,7 +96,7 @@ def _try_reading(file: Path) -> list[Header] | str:
 
 
 class _Export:
-    """Files that came together."""
+    """The DICOM files of one search, which are sorted into studies together."""
 
     def __init__(self, headers: list[Header], damaged: list[Path]) -> None:
         self.headers = join_lone_slices(headers)
@@ -105,30 +105,30 @@ class _Export:
         self.studies_in = _per_folder(self.headers, _study)
         self.series_in = _per_folder(self.headers, _series)
 
-    def add_study(self, study: list[Header], found: Found, by_file: bool = False) -> None:
+    def add_study(self, study: list[Header], result: Found, by_file: bool = False) -> None:
         """Enter a study's main series; `by_file` names it by its first file, not its folder."""
-        every = groups(study, _series)
-        usable = [series for series in every if not series[0].unfit]
+        all_series = groups(study, _series)
+        usable = [series for series in all_series if not series[0].unfit]
         if not usable:
-            kinds = " and ".join(sorted({str(series[0].unfit) for series in every}))
+            kinds = " and ".join(sorted({str(series[0].unfit) for series in all_series}))
             reason = f"There is no axial CT series, only {kinds}. Export the axial chest CT."
-            found.failed.append((_name(study, self.studies_in), reason))
+            result.failed.append((_name(study, self.studies_in), reason))
             return
         best, sharp_kernel = best_series(usable)
-        # The same series in another folder is a copy that someone wants read, or a part of it.
+        # The same series in another folder is either a copy, which is a scan too, or a part of it.
         chosen = [series for series in usable if _label(series[0]) == _label(best[0])]
-        for series in every:
-            if not any(series is one for one in chosen):
-                self._pass_over(series, len(best), found)
+        for series in all_series:
+            if not any(series is other for other in chosen):
+                self._pass_over(series, len(best), result)
         covered = {header.place for header in best}
         if any(covered.isdisjoint(header.place for header in series) for series in chosen):
             reason = "The series is spread over several folders. Put its files into one."
-            found.failed.append((_name(best, self.studies_in), reason))
+            result.failed.append((_name(best, self.studies_in), reason))
             return
         for series in chosen:
-            self._add_series(series, sharp_kernel, found, by_file)
+            self._add_series(series, sharp_kernel, result, by_file)
 
-    def _add_series(self, series: Series, sharp_kernel: str, found: Found, by_file: bool) -> None:
+    def _add_series(self, series: Series, sharp_kernel: str, result: Found, by_file: bool) -> None:
         path = series[0].path if by_file else _name(series, self.studies_in)
         try:
             if damaged := self.damaged.get(series[0].path.parent):
@@ -141,27 +141,27 @@ class _Export:
                 raise UnreadableError(cut, DAMAGED)
             stack = stack_slices(without_repeats(series, path), path)
         except UnreadableError as error:
-            found.failed.append((error.path, error.reason))
+            result.failed.append((error.path, error.reason))
             return
         slices = stack.slices
         files = tuple(dict.fromkeys(header.path for header in slices))
         notes = []
-        if series[0].series.startswith(JOINED):
+        if series[0].joined:
             notes.append("Each slice has its own series UID, so they were joined by position.")
         if len(slices) < len(series):
             notes.append(f"Repeated slices were left out: {len(series) - len(slices)}.")
         path = path if path == files[0].parent else files[0]
         notes += stack.notes
         source = Source(path, "dicom", files, notes=tuple(notes), identity=series[0].identity)
-        found.sources.append(replace(source, sharp_kernel=sharp_kernel))
+        result.sources.append(replace(source, sharp_kernel=sharp_kernel))
         repeats = {header.path for header in series}.difference(files)
-        found.left_out += [(file, "It repeats a slice of its series.") for file in repeats]
+        result.left_out += [(file, "It repeats a slice of its series.") for file in repeats]
 
-    def _pass_over(self, series: Series, chosen: int, found: Found) -> None:
+    def _pass_over(self, series: Series, chosen: int, result: Found) -> None:
         kind = series[0].unfit or "another axial series"
         reason = f"It is {kind}. It has {len(series)} slice(s), and the series in use has {chosen}."
-        found.left_out.append((_name(series, self.series_in), reason))
-        found.failed += {(header.path, DAMAGED) for header in series if not header.whole}
+        result.left_out.append((_name(series, self.series_in), reason))
+        result.failed += {(header.path, DAMAGED) for header in series if not header.whole}
 
 
 def _study(header: Header) -> Hashable:
@@ -185,4 +185,6 @@ def _name(headers: list[Header], neighbours: Counter[Path]) -> Path:
 
 
 def _per_folder(headers: Iterable[Header], key: Callable[[Header], Hashable]) -> Counter[Path]:
-    return Counter(folder for folder, _ in {(one.path.parent, key(one)) for one in headers})
+    return Counter(
+        folder for folder, _ in {(header.path.parent, key(header)) for header in headers}
+    )

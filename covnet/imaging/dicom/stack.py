@@ -16,7 +16,7 @@ from covnet.imaging.volumes.grid import LPS_TO_RAS
 COINCIDENT = 0.01  # mm
 # Scanners round positions, to 0.1 mm at worst; a missing slice doubles a step.
 _MAX_STEP_RATIO = 1.4
-# A gap is small up to so many millimetres or so many steps, whichever is more.
+# A gap is accepted up to this many millimetres or this many steps, whichever is more.
 _MAX_GAP, _MAX_GAP_STEPS = 20, 3.5
 _MAX_MISSING_SHARE = 0.2
 
@@ -30,7 +30,7 @@ class Stack:
         direction: -1 if ITK stacks them feet first, else 1. Masks are stored in ITK's order, so
             that they have the grid that it gives to the series.
         affine: From (column, row, slice in ITK's order) to RAS millimetres, with the mean step.
-        voxel_volumes: Each slice's mm³ a voxel: it reaches half way to each of its neighbours.
+        voxel_volumes: The mm³ of one voxel of each slice, which reaches half way to its neighbours.
         notes: Gaps and uneven steps.
     """
 

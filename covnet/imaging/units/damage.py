@@ -15,14 +15,14 @@ def refuse_flat_lungs(values: Values, path: Path) -> None:
     """Refuse a scan in which most of the lungs have its lowest value."""
     sample = sample_of(values)
     floor = sample.min()
-    rest = sample[sample > floor] - floor
-    if not 0.02 < len(rest) / len(sample) < 0.95:
+    above_floor = sample[sample > floor] - floor
+    if not 0.02 < len(above_floor) / len(sample) < 0.95:
         return
-    half, most, nearly_all = np.quantile(rest, [0.5, 0.75, 0.9])
-    # Cut off at 0 HU, the fat is gone too, and what is left of the body encloses nothing.
-    cut_at_water = len(rest) < 0.7 * len(sample) and half < 100 and nearly_all < 600
-    lungs = _enclosed(values, floor + most / 4)
-    if (cut_at_water and rest.max() > 255) or (len(lungs) and np.mean(lungs <= floor) > 0.5):
+    median, upper_quartile, ninth_decile = np.quantile(above_floor, [0.5, 0.75, 0.9])
+    # If values were clipped at 0 HU, the fat is black too and the body encloses no lungs.
+    cut_at_water = len(above_floor) < 0.7 * len(sample) and median < 100 and ninth_decile < 600
+    lungs = _enclosed(values, floor + upper_quartile / 4)
+    if (cut_at_water and above_floor.max() > 255) or (len(lungs) and np.mean(lungs <= floor) > 0.5):
         raise UnreadableError(
             path,
             "Its lungs are flat black: a soft-tissue window or an unsigned cast has cut off "
@@ -31,15 +31,15 @@ def refuse_flat_lungs(values: Values, path: Path) -> None:
 
 
 def refuse_wrapped_bytes(values: Values, path: Path) -> None:
-    """Noise that crosses a multiple of 256 puts near-black next to near-white."""
+    """Refuse a cast to 8 bits, after which noise puts nearly black next to nearly white pixels."""
     here, beside = neighbours(values)
     darker, lighter = np.minimum(here, beside), np.maximum(here, beside)
     if np.sum((lighter - darker > 235) & (darker > 0) & (lighter < 255)) > 0.002 * len(here):
         raise UnreadableError(path, f"A cast to 8 bits has wrapped its values around. {EXPORT}")
 
 
-def neither(values: Values, path: Path) -> UnreadableError:
-    """The refusal of values that nothing explains."""
+def unknown_unit_error(values: Values, path: Path) -> UnreadableError:
+    """Return the refusal of values that are neither HU nor grey levels."""
     return UnreadableError(
         path,
         f"Its values, {values.min():g} to {values.max():g}, are neither a chest CT's Hounsfield "
@@ -58,7 +58,7 @@ def _enclosed(values: Values, dark: float) -> Values:
     """The dark values inside the body, in the view that shows most; none if they are few."""
     from scipy import ndimage
 
-    found, most = values[:0].ravel(), _MIN_LUNG_SHARE
+    enclosed, largest_share = values[:0].ravel(), _MIN_LUNG_SHARE
     for axis in np.flatnonzero(values.size // np.array(values.shape) > max(values.shape)):
         length = values.shape[axis]
         planes = np.moveaxis(values, axis, 0)[length // 5 : length - length // 5 : length // 8 + 1]
@@ -67,6 +67,6 @@ def _enclosed(values: Values, dark: float) -> Values:
         wall = ndimage.maximum_filter(planes > dark, (1, 3, 3))
         body = np.stack([ndimage.binary_fill_holes(plane) for plane in wall])
         inside = planes[body & ~wall]
-        if (share := len(inside) / max(body.sum(), 1)) > most:
-            found, most = inside, share
-    return found
+        if (share := len(inside) / max(body.sum(), 1)) > largest_share:
+            enclosed, largest_share = inside, share
+    return enclosed

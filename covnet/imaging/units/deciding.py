@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from covnet.imaging.refusal import UnreadableError
-from covnet.imaging.units.damage import neither, refuse_flat_lungs, refuse_wrapped_bytes
+from covnet.imaging.units.damage import refuse_flat_lungs, refuse_wrapped_bytes, unknown_unit_error
 from covnet.imaging.units.offsets import is_hu, offset_by_air, offset_by_tissue, shift_, unwrap_
 from covnet.imaging.units.peaks import (
     LUNG,
@@ -68,7 +68,7 @@ def image_units_(values: Values, path: Path) -> Units:
     """
     low, high = _range(values, path)
     whites = [white for white in _WHITES if low >= 0 and high <= white]
-    # Within 8 bits, or with bone at the top of 10, there is no room for HU.
+    # Values within 8 bits cannot be HU. Nor can 10-bit values that are clipped at 1023.
     if not (whites and (whites[0] <= 255 or high == 1023)):
         notes = unwrap_(values, low, high)
         peaks = find_peaks(values)
@@ -81,7 +81,7 @@ def image_units_(values: Values, path: Path) -> Units:
                     "offset, or save the whole scan as one volume.",
                 )
             return Units(True, notes + shift_(values, offset, peaks))
-        # Grey levels of 12 bits or more are an image's own window, whichever that is.
+        # Grey levels of 12 bits or more are accepted in any window, so their lungs are not checked.
         if not whites or notes or np.quantile(sample_of(values), 0.95) < 2**11:
             refuse_flat_lungs(values, path)
         if (usual := offset_by_tissue(values, peaks)) is not None:
@@ -103,7 +103,7 @@ def volume_units_(values: Values, path: Path) -> Units:
             values /= white
             return Units(False)
         if peaks is None:
-            raise neither(values, path)
+            raise unknown_unit_error(values, path)
         if not unscale_exactly_(values, peaks):
             unscale_by_peaks_(values, peaks, path)
         return _UNSCALED
@@ -155,5 +155,5 @@ def _other_than_a_chest(values: Values, peaks: Peaks | None, path: Path) -> Unit
     if np.mean(sample_of(values) <= LUNG) < 0.01 or (
         peaks and peaks.tissue - peaks.dark >= LUNG_TO_FAT
     ):
-        raise neither(values, path)
+        raise unknown_unit_error(values, path)
     return Units(True)

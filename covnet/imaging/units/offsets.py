@@ -43,7 +43,8 @@ def unwrap_(values: Values, low: float, high: float) -> tuple[str, ...]:
         lower, upper = sample[sample <= limit], sample[sample > limit]
         fewer, more = sorted(len(np.unique(group)) for group in (lower, upper))
         if modulus > _CT_RANGE:
-            # The padding alone may have wrapped. The very top alone is a saturated pixel.
+            # It may be only the padding that has wrapped. But if the upper group is just the
+            # highest value, those are saturated pixels.
             plausible = more > _NOISE_LEVELS and upper.min() < modulus - 1
         else:
             # Metal reaches the top of 12 bits too, but is rare, unlike air and lung.
@@ -61,14 +62,14 @@ def is_hu(values: Values, peaks: Peaks, path: Path) -> bool:
     if not shows_air(peaks):
         return False
     offset = offset_by_air(peaks)
-    # In a small field of view, lung and contrast agent can pass for shifted air and tissue.
+    # In a small field of view, lung and contrast agent can be mistaken for shifted air and tissue.
     doubtful = any(0 < offset - usual < -LUNG for usual in _USUAL_OFFSETS)
     if doubtful and not shows_aerated_lungs(values, peaks):
         return False
     if has_dark_corners(values, peaks):
         return True
     below = peaks.dark - sample_of(values)
-    if np.mean((below > SOFT_TISSUE) & (below < -LUNG)) > 0.003:  # bone, on the wrong side
+    if np.mean((below > SOFT_TISSUE) & (below < -LUNG)) > 0.003:  # Inverted, bone is darkest.
         raise UnreadableError(path, f"Its values are inverted: air is bright. {EXPORT}")
     return offset in _USUAL_OFFSETS
 
@@ -77,9 +78,9 @@ def offset_by_air(peaks: Peaks) -> int:
     """What was added to HU. A round number that fits is more exact than the measured air."""
     measured = peaks.dark - TRUE_AIR
     by_1000, by_1024 = (unit * round(measured / unit) for unit in (1000, 1024))
-    # 1024 is far commoner than 1000, so a little bowel gas does not decide between them.
-    plenty = peaks.dark_share >= 0.08
-    if by_1000 and plenty and abs(measured - by_1000) <= min(8, abs(measured - by_1024)):
+    # An offset of 1024 is far commoner, so 1000 is chosen only if much air shows it.
+    has_much_air = peaks.dark_share >= 0.08
+    if by_1000 and has_much_air and abs(measured - by_1000) <= min(8, abs(measured - by_1024)):
         return by_1000
     least, most = _AIR_DRIFT if by_1024 in _USUAL_OFFSETS else (-AIR_ERROR, AIR_ERROR)
     if least <= measured - by_1024 <= most:
@@ -104,7 +105,7 @@ def offset_by_tissue(values: Values, peaks: Peaks | None) -> int | None:
 
 
 def shift_(values: Values, offset: int, peaks: Peaks | None) -> tuple[str, ...]:
-    """Subtract an offset, and say if a peak still lies in an odd place."""
+    """Subtract an offset, and note if soft tissue then has implausible HU."""
     notes = []
     if offset:
         values -= offset

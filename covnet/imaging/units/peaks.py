@@ -34,7 +34,7 @@ class Peaks(NamedTuple):
         dark: The lowest peak: air, or lung where the scan shows no air.
         tissue: The highest peak: muscle, blood and organs.
         floor: The value to which the noise of the dark peak was clipped, if it was.
-        dark_share: The share of the values, less padding, that lie at the dark peak.
+        dark_share: The share of the values without padding that lie at the dark peak.
     """
 
     dark: float
@@ -90,7 +90,7 @@ def _stride(values: Values) -> int:
 
 
 def _without_padding(values: Values) -> Values:
-    """A sample less padding and saturated regions, which unlike air and tissue have no noise."""
+    """Return a sample without padding and saturated regions, which are those without noise."""
     line = values.reshape(-1)
     places = np.arange(0, line.size, _stride(values))
     sample = line[places]
@@ -101,7 +101,8 @@ def _without_padding(values: Values) -> Values:
         run = np.stack([line.take(places + way * step, mode="clip") for step in _RUN])
         flat |= np.abs(run - sample).max(0) <= _JITTER * span
     sample = sample[~flat]
-    # The rim of the padding is left. Clipped noise has one value too, but with many just above.
+    # The rim of the padding is still in the sample, at the lowest value. Noise that was clipped has
+    # that value too, but it is kept, and it is recognised by the many values just above it.
     lowest = sample <= low + _JITTER * span
     near, further = np.histogram(sample[~lowest], low + span * np.array([0, 0.025, 0.05]))[0]
     if near < max(0.4 * lowest.sum(), 0.7 * further):
@@ -136,7 +137,7 @@ def shows_lung(peaks: Peaks) -> bool:
 
 
 def has_dark_corners(values: Values, peaks: Peaks) -> bool:
-    """Inverted values have two peaks at the same distance, but their air is bright."""
+    """Whether the corners are dark. Inverted values have the same two peaks, but bright air."""
     corners = values[np.ix_(*[[0, -1]] * values.ndim)]
     return bool(np.mean(corners < (peaks.dark + peaks.tissue) / 2) >= 0.5)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from covnet.imaging.units.damage import neither, shows_aerated_lungs
+from covnet.imaging.units.damage import shows_aerated_lungs, unknown_unit_error
 from covnet.imaging.units.peaks import (
     MUSCLE,
     TRUE_AIR,
@@ -24,7 +24,8 @@ _MIN_LEVELS = 48  # from air to soft tissue
 
 def in_a_lung_window(values: Values, peaks: Peaks | None, white: int) -> bool:
     """Whether grey levels from 0 to `white` can be used as they are."""
-    # A window turns all bone white. A volume's own maximum is no commoner than the next value.
+    # A window makes all bone white, so its top value is common. In a volume that was scaled by its
+    # own extremes, the top value is as rare as the next one.
     levels, counts = np.unique(sample_of(values), return_counts=True)
     deep = np.any(np.diff(levels) < white / 512)
     rare = counts[-1] <= (3 * counts[-2] + 2 if deep else counts.sum() / 2000)
@@ -58,12 +59,12 @@ def unscale_by_peaks_(values: Values, peaks: Peaks, path: Path) -> None:
     levels = np.unique(sample_of(values))
     fine = np.sum((levels > peaks.dark) & (levels < peaks.tissue)) >= _MIN_LEVELS
     if not (aerated and fine and has_dark_corners(values, peaks)) or _is_cyclic(values, peaks):
-        raise neither(values, path)
+        raise unknown_unit_error(values, path)
     _unscale_(values, peaks.dark, distance / (MUSCLE - TRUE_AIR))
 
 
 def _is_cyclic(values: Values, peaks: Peaks) -> bool:
-    """Bone thins out towards the top, or is cut off there. Wrapped bytes do neither."""
+    """Whether bytes have wrapped around: the top values are neither rare nor clipped to one."""
     levels, counts = np.unique(sample_of(values), return_counts=True)
     valley = np.abs(2 * levels - peaks.dark - peaks.tissue) < (peaks.tissue - peaks.dark) / 3
     if len(levels) > 256 or not valley.any():

@@ -16,13 +16,13 @@ from covnet.imaging.options import ORIENTATIONS
 
 Mask = NDArray[np.bool_]
 
-# Between lung and fat: in HU, and as a share of white in a lung window.
+# A threshold between lung and fat, in HU and as a grey level in a lung window.
 DARK_HU, DARK_GREY = -400, 0.57
 
 _MAX_SIDE = 160
 _MIN_SIDE = 8
 _MIN_LUNG_SHARE = 0.08  # of the body
-# The least that each sign must show. In ten real chests, the weakest showed about 1.5 times this.
+# The minimum strength of each sign. In ten real chests, the weakest was about 1.5 times this.
 _MIN_PARTING = 0.6
 _MIN_SPINE = 0.15
 _MIN_WIDENING = 0.09
@@ -79,7 +79,7 @@ def _letters(voxels: NDArray[np.float32], dark: float) -> dict[int, str]:
 
 
 def _long_axis(tissue: Mask, shape: tuple[int, ...]) -> int | None:
-    """A scan cuts through the body at both ends of its long axis, and its slices are square."""
+    """Find the head-to-feet axis: both of its ends cut through the body, and slices are square."""
     cuts = [min(tissue.take(0, axis).mean(), tissue.take(-1, axis).mean()) for axis in range(3)]
     second, first = np.argsort(cuts)[1:]
     square = len(set(np.delete(shape, first))) == 1 and len(set(shape)) == 2
@@ -93,7 +93,7 @@ def _parting(profile: NDArray[Any]) -> float:
 
 
 def _towards_back(values: NDArray[np.float32], lungs: Mask) -> int:
-    """The spine is dense in every slice, and the heart pushes the inner lungs towards it."""
+    """Find the back: the spine is dense in every slice, and the inner lungs lie nearer to it."""
     midline = values[..., _part(lungs.shape[2], 0.4, 0.6)]
     dense = (midline >= np.quantile(midline, 0.9)).any(2).mean(0)
     spine = _centre(dense**2)
@@ -102,7 +102,7 @@ def _towards_back(values: NDArray[np.float32], lungs: Mask) -> int:
 
 
 def _towards_feet(lungs: Mask) -> int:
-    """The lungs lie further apart at their base than at their apex, and no further forwards."""
+    """Find the feet: the lungs' bases lie further apart than their apices, and not in front."""
     quarter = len(lungs) // 4
     ends = (lungs[:quarter], lungs[-quarter:])
     away = np.abs(np.linspace(-1, 1, lungs.shape[2]))
@@ -114,9 +114,10 @@ def _towards_feet(lungs: Mask) -> int:
 
 
 def _towards_left(lungs: Mask, gas: Mask) -> int:
-    """The aortic arch lies left of the trachea, and the heart and the diaphragm must bear it out.
+    """Find the left: the aortic arch lies to the left of the trachea.
 
-    Those two cannot decide: a collapsed lung pulls the heart to its own side.
+    The heart and the diaphragm must agree. They cannot decide by themselves, because a collapsed
+    lung pulls the heart to its side.
     """
     slices, rows, columns = lungs.shape
     arch = _lean(_rows_through_trachea(gas[_part(slices, 0.08, 0.4)]))

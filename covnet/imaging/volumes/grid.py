@@ -1,4 +1,4 @@
-"""A voxel grid in patient space, and the turn between its axes and those of our slices."""
+"""A voxel grid in patient space, and how its axes map to those of axial slices."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,7 +79,7 @@ class VolumeGrid:
 
     @property
     def affines(self) -> list[Affine]:
-        """From voxel indices to RAS millimetres: the best form, then ITK's if that has no shear."""
+        """From voxel indices to RAS millimetres: the header's, then ITK's if that differs."""
         unit = _MILLIMETRES.get(int(self.header["xyzt_units"]) % 8, 1.0)
         best = np.diag([unit, unit, unit, 1]) @ self.header.get_best_affine()
         return [best, _without_shear(best)] if _is_sheared(best) else [best]
@@ -157,7 +157,7 @@ def _is_sheared(affine: Affine) -> bool:
 
 
 def _without_shear(affine: Affine) -> Affine:
-    """Set the third axis square to the first two, as ITK does with a tilted series."""
+    """Make the third axis perpendicular to the first two, as ITK does with a tilted series."""
     normal = np.cross(affine[:3, 0], affine[:3, 1])
     length = np.linalg.norm(affine[:3, 2]) / np.linalg.norm(normal)
     square = affine.copy()

@@ -52,14 +52,16 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
             else:
                 stream.seek(skip or start)
             if _is_true(fields.get("CompressedData", "")):
-                data, whole = inflated(stream, size), True
+                data, is_complete = inflated(stream, size), True
             else:
                 data = np.fromfile(stream, np.uint8, size)
                 surplus = file.stat().st_size - stream.tell()
-                # Whole further planes, or as much again, mean that the shape or the type is wrong.
+                # If whole planes or a second volume are left over, the shape or the type is wrong.
                 planes = (size // length for length in shape)
-                whole = not surplus or (surplus < size and all(surplus % one for one in planes))
-        if not whole:
+                is_complete = not surplus or (
+                    surplus < size and all(surplus % plane_size for plane_size in planes)
+                )
+        if not is_complete:
             raise EOFError
         voxels = data.view(dtype).reshape(grid.stored_shape, order="F")
         return grid.as_slices(voxels, np.float32), grid
@@ -88,9 +90,9 @@ def _affine(fields: dict[str, str], dimensions: int) -> NDArray[np.float64]:
     )
     # Each row of the matrix is the direction of one axis.
     axes = numbers(fields.get("TransformMatrix"), np.eye(dimensions)).T * spacing
-    affine, n = np.eye(4), min(dimensions, 3)
-    affine[:n, :n] = axes[:n, :n]
-    affine[:n, 3] = numbers(fields.get("Offset"), np.zeros(dimensions))[:n]
+    affine, axes_used = np.eye(4), min(dimensions, 3)
+    affine[:axes_used, :axes_used] = axes[:axes_used, :axes_used]
+    affine[:axes_used, 3] = numbers(fields.get("Offset"), np.zeros(dimensions))[:axes_used]
     return LPS_TO_RAS @ affine
 
 

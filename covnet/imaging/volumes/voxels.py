@@ -59,7 +59,7 @@ def read_volume(source: Source, options: ReadOptions, *, exact: bool = False) ->
 
 
 def _holds_labels(values: NDArray[np.float32]) -> bool:
-    """Whether it has whole numbers only: a few small ones, or even regions on a zero background."""
+    """Whether it is a mask: a few small whole numbers, or uniform regions on a background of 0."""
     low, high = values.min(), values.max()
     if not low >= 0 or np.isinf(high):
         return False

@@ -1,0 +1,256 @@
+"""The form of the data does not matter.
+
+The same scans give the same patients and results in folders, in zips and on discs, whether class
+folders or a table label them. The same table gives the same results however it was saved.
+
+The owners are `covnet.imaging.finding`, which gives one kind of `Source` for every container, and
+`covnet.data.tables.sheets`, which gives one kind of cell for every table.
+"""
+
+import shutil
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import covnet
+from covnet.data.sets import Folder
+from covnet.errors import CovnetError
+from covnet.imaging import Canvas
+from tests.cohorts import MARKER, write_cohort
+from tests.runs import QUICKEST, metrics_of, own_data, phantom_hu
+from tests.scans import write_dicom, write_disc
+
+
+class Study(NamedTuple):
+    """One scan. Both hospitals number their patients from 1, so an id alone names two people."""
+
+    label: str
+    hospital: str
+    number: int
+    visit: str = ""
+
+    @property
+    def place(self):
+        return f"{self.label}/{self.hospital}/{self.number}/{self.visit}".rstrip("/")
+
+    @property
+    def date(self):
+        month = 1 + (self.hospital == "South") + 2 * (self.visit == "later")
+        return f"2020{month:02}{self.number + 12}"
+
+
+STUDIES = [
+    Study(label, hospital, number, visit)
+    for label, numbers in {"covid": (1, 2), "normal": (3, 4)}.items()
+    for hospital in ("North", "South")
+    for number in numbers
+    for visit in (("first", "later") if (hospital, number) == ("North", 1) else ("",))
+]
+
+
+def zipped(folder):
+    shutil.make_archive(folder, "zip", folder)
+    shutil.rmtree(folder)
+
+
+def burnt(folder):
+    files = folder.rename(folder.with_name(".files"))
+    write_disc(folder, sorted(files.iterdir()))
+    shutil.rmtree(files)
+
+
+CONTAINERS = {"folder": [], "zip": [zipped], "disc": [burnt], "zipped disc": [burnt, zipped]}
+OTHER_CONTAINERS = list(CONTAINERS)[1:]
+
+
+@pytest.fixture(scope="module")
+def roots(tmp_path_factory):
+    """The root of the studies in each container, with tables that find them in three ways."""
+    roots = {container: tmp_path_factory.mktemp("form") / "scans" for container in CONTAINERS}
+    for seed, study in enumerate(STUDIES):
+        hu = phantom_hu(seed, diseased=study.label == "covid", slices=3)
+        tags = {"PatientID": str(study.number), "StudyDate": study.date, "SeriesNumber": 2}
+        tags |= {"AccessionNumber": f"A{seed}", "StudyInstanceUID": f"1.2.{seed}"}
+        for container, steps in CONTAINERS.items():
+            write_dicom(folder := roots[container] / study.place, hu, spacing=(40, 5, 5), **tags)
+            for step in steps:
+                step(folder)
+    for container, root in roots.items():
+        suffix = ".zip" if "zip" in container else ""
+        keys = {
+            "path": {"path": [study.place + suffix for study in STUDIES]},
+            "accession": {"AccessionNumber": [f"A{seed}" for seed in range(len(STUDIES))]},
+            "id": {
+                "PatientID": [study.number for study in STUDIES],
+                "StudyDate": [study.date for study in STUDIES],
+            },
+        }
+        for name, columns in keys.items():
+            table = pd.DataFrame(STUDIES)[["label", "hospital"]].assign(**columns)
+            table.to_csv(root.parent / f"{name}.csv", index=False)
+    return roots
+
+
+def settings(root, labelling):
+    if labelling == "class folders":
+        return {"patient_folders": "site/number", "folds": 3}
+    labels = str(root.parent / f"{labelling}.csv")
+    return {"labels": labels, "numbered_within": "hospital", "folds": 3}
+
+
+def without_container(table):
+    """Return a table with each path shortened to the place of its study."""
+    place = r"((?:covid|normal)/\w+/\d(?:/first|/later)?)"
+    paths = [name for name in ("path", "scan") if name in table]
+    shortened = {name: table[name].astype(str).str.extract(place)[0] for name in paths}
+    return table.assign(**shortened).reset_index(drop=True)
+
+
+def cohort_rows(root, **settings):
+    cohort = Folder(str(root), canvas=Canvas(32), **settings).cohort
+    return without_container(cohort.table)
+
+
+@pytest.mark.parametrize("labelling", ["class folders", "path", "accession", "id"])
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_every_form_gives_the_true_patients_and_one_split(roots, container, labelling):
+    rows = cohort_rows(roots[container], **settings(roots[container], labelling))
+    people = list(dict.fromkeys((study.hospital, study.number) for study in STUDIES))
+    # An id from a header is never written, so each person has a pseudonym.
+    assert list(rows[["path", "label", "patient"]].drop_duplicates().itertuples(False, None)) == [
+        (study.place, study.label, f"patient-{people.index(study[1:3]) + 1:04}")
+        for study in STUDIES
+    ]
+    reference = cohort_rows(roots["folder"], **settings(roots["folder"], "path"))
+    pd.testing.assert_frame_equal(rows, reference)
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_ids_that_two_hospitals_share_are_never_merged_silently(roots, container):
+    with pytest.raises(CovnetError, match="ids occur under both hospital"):
+        cohort_rows(roots[container], labels=str(roots[container].parent / "path.csv"), folds=3)
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_one_id_for_everybody_is_told_apart_by_the_names(tmp_path, container):
+    for seed, name in enumerate(["Abe", "Bea", "Cal", "Abe"]):
+        hu, folder = phantom_hu(seed, slices=1), tmp_path / f"scan{seed}"
+        write_dicom(folder, hu, PatientID="CT4711", PatientName=name)
+        for step in CONTAINERS[container]:
+            step(folder)
+    patients = pd.Series([scan.patient for scan in covnet.imaging.find_scans(tmp_path).sources])
+    assert patients.factorize()[0].tolist() == [0, 1, 2, 0]
+
+
+@pytest.fixture(scope="module")
+def model(study, tmp_path_factory):
+    """A model of other people."""
+    data = own_data(study[0], folds=3)
+    return covnet.train(QUICKEST, data, overrides={"run_dir": tmp_path_factory.mktemp("model")})
+
+
+def train(root, model, out):
+    run = covnet.train(QUICKEST, own_data(root, **settings(root, "id")), overrides={"run_dir": out})
+    return pd.read_csv(run / "predictions.csv")
+
+
+def evaluate(root, model, out):
+    covnet.evaluate(model, own_data(root, **settings(root, "accession")), QUICK_REPORT, out=out)
+    return pd.read_csv(out / "predictions.csv")
+
+
+def predict(root, model, out):
+    return covnet.predict(model, root / "covid/North/1").slices
+
+
+def features(root, model, out):
+    return covnet.features(model, root / "covid/North/1").slices
+
+
+def segment(root, model, out):
+    scans = covnet.segment("builtin", root / "covid/North/1", out=out).scans
+    return scans.drop(columns="name", errors="ignore")
+
+
+QUICK_REPORT = {"report": QUICKEST["report"]}
+
+
+@pytest.mark.parametrize("command", [train, evaluate, predict, features, segment])
+def test_every_command_gives_the_same_results_in_every_container(roots, model, command, tmp_path):
+    reference = without_container(command(roots["folder"], model, tmp_path / "folder"))
+    assert len(reference)
+    for container in OTHER_CONTAINERS:
+        results = command(roots[container], model, tmp_path / container)
+        pd.testing.assert_frame_equal(without_container(results), reference, obj=container)
+
+
+MARKERS = np.exp(np.random.default_rng(0).normal(6.5 + np.arange(18) % 2, 0.5)).round().astype(int)
+
+
+def grouped(separator, decimals=""):
+    return [f"{value:,}".replace(",", separator) + decimals for value in MARKERS]
+
+
+TABLES = {
+    "German": (grouped("."), {"sep": ";", "encoding": "cp1252"}),
+    "German with decimals": (grouped(".", ",0"), {"sep": "\t", "encoding": "utf-16"}),
+    "English": (grouped(","), {"encoding": "utf-8-sig"}),
+    "French": (grouped("\u202f", ",00"), {"sep": ";"}),
+    "Swiss": (grouped("’"), {"sep": ";"}),
+    "workbook": (MARKERS, None),
+}
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """A plain table, and a model of its one column."""
+    rows = {"label": ["normal", "covid"] * 9, "patient": list(map(str, range(18)))}
+    root = write_cohort(tmp_path_factory.mktemp("study"), rows | {"marker": MARKERS})
+    run = tmp_path_factory.mktemp("marker")
+    return root, covnet.train(MARKER, own_data(root, folds=3), overrides={"run_dir": run})
+
+
+def saved_as(root, name, markers, options):
+    table = pd.read_csv(root / "labels.csv").assign(marker=markers)
+    path = root / f"{name}.{'xlsx' if options is None else 'csv'}"
+    table.to_excel(path, index=False) if options is None else table.to_csv(
+        path, index=False, **options
+    )
+    return path
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_every_way_to_save_a_table_gives_the_same_numbers(study, form):
+    root, run = study
+    table = saved_as(root, form, *TABLES[form])
+    items = Folder(str(root), labels=str(table)).listing().items
+    assert [float(item.columns["marker"]) for item in items] == MARKERS.tolist()
+    plain = covnet.predict(run, root / "labels.csv", root / "1.png", root / "2.png").scans
+    pd.testing.assert_frame_equal(
+        covnet.predict(run, table, root / "1.png", root / "2.png").scans, plain
+    )
+
+
+def test_a_german_table_trains_the_same_model(study, tmp_path):
+    root, run = study
+    data = own_data(root, folds=3, labels=str(saved_as(root, "German", *TABLES["German"])))
+    again = covnet.train(MARKER, data, overrides={"run_dir": tmp_path})
+    assert (again / "predictions.csv").read_text() == (run / "predictions.csv").read_text()
+    assert metrics_of(again)["patient"] == metrics_of(run)["patient"]
+
+
+def test_numbers_with_two_readings_are_refused_by_every_command_that_uses_them(study, tmp_path):
+    root, run = study
+    table = saved_as(root, "unclear", grouped("."), {})
+    data, folder = own_data(root, folds=3, labels=str(table)), {"run_dir": tmp_path}
+    subgroups = {"report": QUICKEST["report"] | {"subgroups": ["marker"]}}
+    for command in (
+        lambda: covnet.train(MARKER, data, overrides=folder),
+        lambda: covnet.crossval(QUICKEST, data, subgroups, overrides=folder),
+        lambda: covnet.evaluate(run, data),
+        lambda: covnet.predict(run, table),
+    ):
+        with pytest.raises(CovnetError, match=r"row \d+: in the column 'marker'.*thousands"):
+            command()
