@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from covnet.data.items import Item
-from covnet.imaging import Scan, UnreadableError, read_mask
+from covnet.imaging import Scan, UnreadableError
 from covnet.imaging.formats import may_be_mask
+from covnet.imaging.reading import read_marked
 
 KINDS = ("lungs", "lesions")
 _MAX_LABELS = 8
@@ -80,7 +81,7 @@ def read_region(item: Item, scan: Scan, kind: str, label: int | None = None) -> 
         if stem_of(other).name.casefold() == stem_of(path).name.casefold():
             reason = f"{other.name} is a mask of the same scan's {kind}. Move one of the two away."
             raise UnreadableError(path, reason)
-    region = read_mask(path, like=scan, label=label) > 0
+    region = read_marked(path, scan, label)
     if (
         scan.kind == "image"
         and region[0, [0, 0, -1, -1], [0, -1, 0, -1]].all()

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from covnet.imaging.refusal import UnreadableError
 
-Values = NDArray[np.float32]
-Labels = NDArray[np.int32]
+Values = NDArray[Any]
+Labels = NDArray[np.integer[Any]]
 
 # Whole numbers up to this are always labels: interpolation has no room for an edge between them.
 _FEW_LABELS = 15
@@ -33,7 +33,7 @@ def drawn_labels(values: Values, path: Path, *, lossy: bool = False) -> Labels:
     """Return the (N, H, W) labels that were drawn, with 0 for the background.
 
     Args:
-        values: The mask as it is stored.
+        values: The mask as it is stored. Exact integers are returned without a copy.
         path: Its file, for messages.
         lossy: Whether its format is known to change values, as JPEG does.
 
@@ -49,15 +49,15 @@ def drawn_labels(values: Values, path: Path, *, lossy: bool = False) -> Labels:
     if not np.isfinite(high - low):
         raise UnreadableError(path, "Some of its labels are NaN or infinite. Set them to 0.")
     if high <= 0:
-        return np.zeros(values.shape, np.int32)
+        return np.zeros(values.shape, np.uint8)
     labels = _whole(values) if high > 1 - _ROUNDING else None
     if labels is not None and high <= _FEW_LABELS and lossy:
         raise UnreadableError(path, f"JPEG has destroyed its small labels. {_SAVE_EXACTLY}")
     if labels is None or high > _FEW_LABELS:
         if lossy or _is_blurred(values):
-            return _cut_at_half(values, path)
+            return _cut_at_half(values.astype(np.float32, copy=False), path)
         labels = _of_scaled_labels(values) if labels is None else labels
-    if low < high and labels.min() > 0:
+    if _ROUNDING < low < high:
         raise UnreadableError(path, "It has no background. Set all that is not marked to 0.")
     # Resampling may fill what lies outside the original mask with the value of air.
     return labels.clip(min=0) if low < 0 else labels
@@ -65,6 +65,8 @@ def drawn_labels(values: Values, path: Path, *, lossy: bool = False) -> Labels:
 
 def _whole(values: Values) -> Labels | None:
     """Return the values as integers, or None if they are not whole numbers."""
+    if np.issubdtype(values.dtype, np.integer):
+        return values
     labels = np.empty(values.shape, np.int32)
     for plane, whole in zip(values, labels, strict=True):
         rounded = np.rint(plane)

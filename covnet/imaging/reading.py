@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from covnet.imaging.drawn import Labels
 from covnet.imaging.finding import Search, find_scan
 from covnet.imaging.image_masks import read_image_mask
 from covnet.imaging.images import image_format, read_image
@@ -109,7 +111,20 @@ def read_mask(path: str | Path, like: Scan | None = None, label: int | None = No
     Raises:
         UnreadableError: If the mask cannot be read, or does not lie on the scan's grid.
     """
-    source = find_scan(Path(path), Search())
+    labels = _read_labels(Path(path), like, label).astype(np.int32, copy=False)
+    if label is not None:
+        labels[labels != label] = 0
+    return torch.from_numpy(labels)
+
+
+def read_marked(path: Path, like: Scan, label: int | None = None) -> Tensor:
+    """Return `read_mask(path, like, label) > 0`, without the memory that int32 labels take."""
+    labels = _read_labels(path, like, label)
+    return torch.from_numpy(labels > 0 if label is None else (labels == label) & (label > 0))
+
+
+def _read_labels(path: Path, like: Scan | None, label: int | None) -> Labels:
+    source = find_scan(path, Search())
     if source.kind == "dicom" or source.members:
         raise UnreadableError(
             source.path, "DICOM masks and archives are not supported. Convert it to NIfTI."
@@ -126,6 +141,4 @@ def read_mask(path: str | Path, like: Scan | None = None, label: int | None = No
             f"The mask's shape {labels.shape} differs from its scan's "
             f"{tuple(like.slices[:, 0].shape)}. Save it at the size of the scan.",
         )
-    if label is not None:
-        labels[labels != label] = 0
-    return torch.from_numpy(labels)
+    return labels

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from covnet import ranks, workers
 from covnet.columns import find_column
@@ -17,12 +17,22 @@ from covnet.data.items import Finder, Item, fault, report
 from covnet.data.needs import Needs
 from covnet.data.tables.checks import refused_values
 from covnet.errors import CovnetError
-from covnet.imaging import ReadOptions, Source
+from covnet.imaging import ReadOptions, Scan, Source
 from covnet.models.clinical import Clinical
 
 T = TypeVar("T")
 _READ_AHEAD = 4  # whole scans in memory
 _TABLES = (".csv", ".tsv", ".xlsx", ".xlsm")
+
+
+class _HasScan(Protocol):
+    """What a command's reader returns. The notes of its scan are logged."""
+
+    @property
+    def scan(self) -> Scan: ...
+
+
+R = TypeVar("R", bound=_HasScan)
 
 
 @dataclass
@@ -102,8 +112,8 @@ def read_chest(item: Item, needs: Needs, orientation: str | None, **options: boo
 
 def for_each_scan(
     inputs: Iterable[str | Path],
-    read: Callable[[Item], Reading],
-    job: Callable[[Item, Reading], T],
+    read: Callable[[Item], R],
+    job: Callable[[Item, R], T],
     encoders: Sequence[Clinical] = (),
 ) -> Outcome[T]:
     """Run a job on every readable scan, while other processes read the next few.
@@ -121,12 +131,12 @@ def for_each_scan(
     items = [item for at, item in enumerate(items) if at not in refused]
     outcome, done = Outcome[T](failures=faults), 0
 
-    def attempt_reading(item: Item) -> Reading | str:
+    def attempt_reading(item: Item) -> R | str:
         if columns and item.row is None:
             return fault(item.source.path, "It has no row in the table.")
         return attempt(item, partial(read, item))
 
-    def lost(item: Item, reason: str) -> Reading | str:
+    def lost(item: Item, reason: str) -> R | str:
         return fault(item.source.path, reason)
 
     # A single scan is read in this process, which saves copying it. A crash loses no other result.

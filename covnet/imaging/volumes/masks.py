@@ -9,7 +9,7 @@ from covnet.imaging.drawn import Labels, drawn_labels
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.scan import Grid
 from covnet.imaging.source import Source
-from covnet.imaging.volumes import nrrd
+from covnet.imaging.volumes import nifti, nrrd
 from covnet.imaging.volumes.grid import Affine, VolumeGrid
 from covnet.imaging.volumes.voxels import read_voxels
 
@@ -24,7 +24,10 @@ def read_volume_mask(source: Source, scan: Grid | None, label: int | None) -> La
     if source.kind == "nrrd":
         labels, grid = _read_segments(source.path, label)
     else:
-        values, grid = read_voxels(source)
+        is_nifti = source.kind == "nifti"
+        values, grid = (
+            nifti.read(source.path, keep_integers=True) if is_nifti else read_voxels(source)
+        )
         labels = drawn_labels(values, source.path)
     if isinstance(scan, VolumeGrid):
         return _align(labels, grid, scan, source.path)
@@ -40,7 +43,7 @@ def _read_segments(path: Path, label: int | None) -> tuple[Labels, VolumeGrid]:
     """Merge the layers of a NRRD file into one volume of labels."""
     stored, segments, grid = nrrd.read_segments(path)
     if not segments:
-        layers = [drawn_labels(grid.as_slices(layer, np.float32), path) for layer in stored]
+        layers = [drawn_labels(grid.as_slices(layer, layer.dtype.type), path) for layer in stored]
         if len(layers) == 1:
             return layers[0], grid
         segments = [
@@ -49,7 +52,7 @@ def _read_segments(path: Path, label: int | None) -> tuple[Labels, VolumeGrid]:
             for value in np.unique(layer[layer > 0])
         ]
     else:
-        layers = [grid.as_slices(layer, np.int32) for layer in stored]
+        layers = [grid.as_slices(layer, layer.dtype.type) for layer in stored]
     # Each layer numbers its segments anew. If two share a value, all are numbered in their order.
     numbers = [segment.value for segment in segments]
     if len(set(numbers)) < len(numbers):
@@ -72,7 +75,8 @@ def _align(labels: Labels, grid: VolumeGrid, scan: VolumeGrid, path: Path) -> La
         # Where neither header gives an orientation, only the order of the voxels relates them.
         unoriented = not (grid.is_oriented or scan.is_oriented)
         if unoriented or np.allclose(grid.affines[0], scan.affines[0], atol=1e-3):
-            return scan.as_slices(voxels, np.int32)
+            is_turned = grid.orientation != scan.orientation
+            return scan.as_slices(voxels, labels.dtype.type) if is_turned else labels
     if not grid.is_oriented:
         cause = "The mask's header has no orientation, so it cannot be placed on its scan"
     elif scan.turned:
@@ -115,4 +119,4 @@ def _place(voxels: Labels, to_scan: Affine, scan: VolumeGrid) -> Labels | None:
         slice(-before, length + after)
         for (before, after), length in zip(margins.clip(max=0), voxels.shape, strict=True)
     )
-    return scan.as_slices(np.pad(voxels[kept], margins.clip(min=0)), np.int32)
+    return scan.as_slices(np.pad(voxels[kept], margins.clip(min=0)), voxels.dtype.type)

@@ -1,7 +1,7 @@
 """NIfTI-1 and NIfTI-2."""
 
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import nibabel as nib
 import numpy as np
@@ -15,8 +15,12 @@ from covnet.imaging.volumes.checks import check_shape
 from covnet.imaging.volumes.grid import VolumeGrid
 
 
-def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
-    """Decode a plane at a time into (N, H, W) slices, so that no second copy is ever held."""
+def read(path: Path, *, keep_integers: bool = False) -> tuple[NDArray[Any], VolumeGrid]:
+    """Decode a plane at a time into (N, H, W) slices, so that no second copy is ever held.
+
+    They are float32. With `keep_integers`, integers without scale factors keep their type, which
+    for a mask takes a quarter of the memory.
+    """
     with parsing(path, "NIfTI"):
         image = nib.load(path)
         if not isinstance(image, nib.Nifti1Image):
@@ -24,7 +28,9 @@ def read(path: Path) -> tuple[NDArray[np.float32], VolumeGrid]:
         check_shape(path, image.shape, grey=image.get_data_dtype().kind in "iuf")
         grid = VolumeGrid.like(image.header)
         check_size(path, *grid.shape)
-        values = np.empty(grid.shape, np.float32)
+        dtype, scaled = image.get_data_dtype(), cast(ArrayProxy, image.dataobj)
+        is_integer = dtype.kind in "iu" and (scaled.slope, scaled.inter) == (1, 0)
+        values = np.empty(grid.shape, dtype.type if keep_integers and is_integer else np.float32)
         stored = grid.as_stored(values)
         with igzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             proxy = cast(ArrayProxy, type(image).from_stream(file).dataobj)

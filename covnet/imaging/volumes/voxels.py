@@ -1,5 +1,6 @@
 """Reading a volume of any format as a scan."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from covnet.imaging.volumes import arrays, metaimage, nifti, nrrd
 from covnet.imaging.volumes.anatomy import DARK_GREY, DARK_HU, possible_orientations
 from covnet.imaging.volumes.grid import VolumeGrid
 
-_READERS = {
+_READERS: dict[str, Callable[[Path], tuple[NDArray[np.float32], VolumeGrid]]] = {
     "nifti": nifti.read,
     "metaimage": metaimage.read,
     "nrrd": nrrd.read,
