@@ -37,14 +37,14 @@ SAME = {
 def pyradiomics(image: SimpleITK.Image, mask: SimpleITK.Image) -> dict[str, float]:
     """Return its first-order and GLCM features, without the maximal correlation, which we lack."""
     image, mask = cropToTumorMask(image, mask, checkMask(image, mask)[0])
-    found = {}
+    values = {}
     for kind in (RadiomicsFirstOrder, RadiomicsGLCM):
         features = kind(image, mask, binWidth=8)
         for name, is_deprecated in features.getFeatureNames().items():
             if not is_deprecated and name != "MCC":
                 features.enableFeatureByName(name)
-        found |= features.execute()
-    return found
+        values |= features.execute()
+    return values
 
 
 def main() -> None:
@@ -74,12 +74,12 @@ def main() -> None:
     times = np.median([list(map(seconds, works.values())) for _ in range(3)], 0) / len(x)
     peers = (0, 0, 2, 2, 2)
     rows = [
-        [name, f"{1e3 * own:.1f}", f"{times[peer] / own:.1f}×"]
-        for name, own, peer in zip(works, times, peers, strict=True)
+        [name, f"{1e3 * time:.1f}", f"{times[peer] / time:.1f}×"]
+        for name, time, peer in zip(works, times, peers, strict=True)
     ]
     theirs, ours = (work() for work in list(works.values())[:2])
     ours = dict(zip(FirstOrder.names + GLCM.names, torch.cat(ours, 1).T.numpy(), strict=True))
-    gap = max(np.abs([own[a] for own in theirs] / ours[b] - 1).max() for a, b in SAME.items())
+    gap = max(np.abs([row[a] for row in theirs] / ours[b] - 1).max() for a, b in SAME.items())
     rows.append(
         [f"The largest relative difference in {len(SAME)} common features: {gap:.0e}", "", ""]
     )

@@ -178,7 +178,7 @@ def _orientation_maps(planes: Tensor, orientations: int) -> Tensor:
     # Dividing the energy by this length gives a flat pixel no weight and no gradient.
     length = energy.clamp_min(1e-30).sqrt()
     angles = [2 * math.pi * o / orientations - math.pi for o in range(orientations)]
-    # The concentration is in base 2, whose exponential is the quicker.
+    # The concentration is in base 2, because exp2 is faster than exp.
     kappa = orientations / math.pi / math.log(2)
     directions = [(kappa * math.cos(a), kappa * math.sin(a)) for a in angles]
     axes = constant(directions, planes.dtype, planes.device)

@@ -16,7 +16,8 @@ from covnet.descriptors.regions import (
     within_masks,
 )
 
-# Each table has the features' names and their meanings. These are taken of values and of bins.
+# Each table maps the features' names to their meanings. The features in the first table are
+# computed twice: from the grey levels, and from their bin numbers.
 _COMMON = {
     "mean": "mean brightness",
     "var": "spread of the grey levels",

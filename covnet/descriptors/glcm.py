@@ -156,7 +156,7 @@ def matrix_features(joint: Tensor, levels: int, highest: Tensor) -> Tensor:
     mean, variance = (marginal * level).sum(1), moment(marginal, level, 2)
     tendency, contrast = moment(by_sum, total, 2), by_gap(gap**2)
     covariance = (tendency - contrast) / 4
-    # Both of the IBSI's mixed entropies equal twice that of the marginal.
+    # For a symmetric matrix, the IBSI's HXY1 and HXY2 both equal twice the marginal's entropy.
     joint_entropy, marginal_entropy = entropy(joint), entropy(marginal)
     information = 2 * marginal_entropy - joint_entropy
     return torch.stack(

@@ -130,7 +130,7 @@ def _hard_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Ten
     def vote(chunk: Tensor) -> Tensor:
         down, across = _slopes(chunk, cell)
         magnitude = (down * down).addcmul_(across, across).sqrt_()
-        # A float32 tangent falls on the wrong side of an edge in the odd slice.
+        # In float32, a few tangents of real slices would fall on the wrong side of a bin's edge.
         down, across = down.double(), across.double()
         if orientations % 2 == 0:
             across.sub_(down, alpha=_TILT)
@@ -160,7 +160,8 @@ def _soft_cells(planes: Tensor, orientations: int, cell: tuple[int, int]) -> Ten
     """Return ``(B, rows, columns, orientations)``, votes spread by a von Mises kernel."""
     down, across = _slopes(planes, cell)
     energy = down * down + across * across + _FAINT**2
-    # Doubled angles make opposite slopes alike, and need no arctangent.
+    # These are the cosine and sine of twice the angle. They are equal for opposite slopes, and
+    # they need no arctangent.
     cosine, sine = (across * across - down * down) / energy, 2 * across * down / energy
     bins = torch.arange(orientations, dtype=planes.dtype, device=planes.device)
     centres = ((bins + 0.5) * (2 * math.pi / orientations))[:, None, None]
@@ -189,7 +190,8 @@ def _pullback(
     down, across = _slopes(planes, cell)
     count, height, width = down.shape
     strips = (count, height // cell[0], cell[0], width)
-    # One block for all maps: the allocator would hand many small ones back to the system.
+    # All maps share one block of memory. The allocator would return separate ones to the system
+    # after each chunk, and getting them back is slow.
     work = planes.new_empty(orientations + 8, count, height, width)
     votes, d_direction = work[:orientations], work[-2:]
     inverse, cosine, sine, total, magnitude, lead, d_cosine, d_sine = work[orientations:]
@@ -202,7 +204,7 @@ def _pullback(
     angles = [(k + 0.5) * 2 * math.pi / orientations for k in range(orientations)]
     directions = [(math.cos(angle), math.sin(angle)) for angle in angles]
     centres = constant(directions, planes.dtype, planes.device)[..., None, None, None]
-    # The softmax is in base 2, whose exponential is the quicker. Its exponents are shifted by
+    # The softmax is in base 2, because exp2 is faster than exp. Its exponents are shifted by
     # their largest possible value, so that none overflows.
     scale = kappa / math.log(2)
     shift = torch.mul(inverse, scale * _FAINT**2, out=magnitude).sub_(scale)

@@ -135,7 +135,7 @@ def _neighbours(planes: Tensor, points: int, radius: float) -> Iterator[Tensor]:
             return near
         return near.lerp(source.narrow(dim, margin + whole + 1, planes.shape[dim]), offset - whole)
 
-    # Neighbours above one another share the interpolation across.
+    # Neighbours with the same horizontal offset share their horizontal interpolation.
     columns: dict[float, Tensor] = {}
     for down, across in _offsets(points, radius):
         if across not in columns:
@@ -188,7 +188,7 @@ def _hard_shares(planes: Tensor, points: int, radius: float) -> Tensor:
 
 def _soft_shares(planes: Tensor, points: int, radius: float) -> Tensor:
     """Return the expected shares when each bit is 1 with a sigmoid's probability."""
-    # Logarithms are in base 2, whose exponential is the quicker.
+    # Logarithms are in base 2, because exp2 is faster than exp.
     width = _SOFTNESS * math.log(2)
     images, weights = _images_and_weights(planes)
     logits = [(near - images).flatten(1) / width for near in _neighbours(images, points, radius)]
@@ -218,8 +218,8 @@ def _pullback(planes: Tensor, upstream: Tensor, points: int, radius: float) -> T
     bound, scale = 1.5 * exponent / points, 2.0 ** (-0.625 * exponent)
 
     # The ring goes round almost twice, so that any rotation of the neighbours is a slice of it.
-    # It shares one block with the other maps, as the allocator would hand small ones back to the
-    # system after each chunk.
+    # It shares one block of memory with the other maps. The allocator would return separate blocks
+    # to the system after each chunk, and getting them back is slow.
     work = images.new_empty(4 * points - 1, *images.shape, dtype=dtype)
     ring, covering, scratch = work.split([2 * points - 1, points, points])
     odds = ring[:points]

@@ -7,9 +7,9 @@ from covnet.descriptors.checks import check_counts, check_images
 from covnet.descriptors.chunks import in_chunks
 from covnet.descriptors.precision import grey_planes
 
-# A peak below this counts as this, which bounds the ratio at 99.
+# A lower peak is raised to this value, which bounds the ratio at 99.
 _LOWEST_PEAK = 0.01
-# A row of less variance is empty: its spread is under a 16-bit grey level.
+# A row of less variance counts as constant, since its spread is under one 16-bit grey level.
 _MIN_VARIANCE = 1e-10
 
 
@@ -88,7 +88,8 @@ def _ratios(rows: Tensor) -> Tensor:
     spectrum = torch.fft.rfft(rows, 2 * size)
     lags: Tensor = torch.fft.irfft(spectrum * spectrum.conj(), 2 * size)[..., :size]
     energy = lags[..., 0]
-    # The highest lag past the first fall is the highest of those that are reached by rising.
+    # The autocorrelation first falls from lag 0. Its highest value after that fall is at a lag
+    # where it has just risen, so only those lags are compared.
     rising = lags.detach().diff().sign_().clamp_min_(0)
     peak = (lags[..., 1:] * rising).amax(-1) / energy.clamp_min(size * _MIN_VARIANCE)
     ratio = peak.clamp_min(_LOWEST_PEAK).reciprocal() - 1

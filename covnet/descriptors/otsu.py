@@ -23,13 +23,13 @@ def otsu_thresholds(counts: Tensor, thresholds: int) -> Tensor:
     """
     levels = torch.arange(counts.shape[1], device=counts.device)
     running = torch.stack([counts, counts * levels], dim=1).cumsum(2).double()
-    # Rules out classes that would end before they start.
+    # This penalty rules out classes that would end before they start.
     penalty = running.new_zeros(len(levels), len(levels))
     penalty.masked_fill_(levels[:, None] < levels, -torch.inf)
 
     def solve(chunk: Tensor) -> Tensor:
         size, total = chunk.unbind(1)
-        # gain[:, j, i] is that of the class of levels i + 1 to j.
+        # gain[:, j, i] is the gain of the class that holds the levels i + 1 to j.
         gain = _gain(size[:, :, None] - size[:, None], total[:, :, None] - total[:, None])
         gain += penalty
         # best[k][:, j] is the most that k + 1 classes gain from levels 0 to j.

@@ -28,7 +28,8 @@ class _Surrogate(torch.autograd.Function):
             gradient: Tensor = torch.func.vjp(ctx.smooth, chunk)[1](part)[0]
             return gradient
 
-        # A pullback works in place, which suits neither a second derivative nor a compiler.
+        # A closed-form pullback overwrites its tensors, so it can be neither differentiated again
+        # nor compiled. In those cases autograd takes its place.
         is_traced = torch.is_grad_enabled() or torch.compiler.is_compiling()
         pullback = traced if is_traced or ctx.pullback is None else ctx.pullback
         chunks = split(ctx.saved_tensors[0], ctx.maps)
