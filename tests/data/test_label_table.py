@@ -7,6 +7,7 @@ from covnet import CovnetError
 from covnet.data.items import Finder
 from covnet.data.sets.folder import Folder
 from covnet.data.tables.labels import LabelTable
+from covnet.data.tables.sheets import read_sheet
 from covnet.imaging.dicom import series
 from tests.runs import phantom_hu, write_images
 from tests.scans import write_dicom
@@ -106,3 +107,8 @@ def test_a_row_for_each_dicom_file_puts_each_series_together_once(tmp_path, monk
     monkeypatch.setattr(series, "stack_slices", lambda *given: calls.append(1) or stack(*given))
     assert len(LabelTable(tmp_path / "labels.csv").items(tmp_path, Finder())) == 4
     assert (len(rows), len(calls)) == (24, 8)  # once for the tree, and once for the rows
+
+
+def test_padding_with_nul_makes_no_second_class(tmp_path):
+    (path := tmp_path / "a.csv").write_text("path,label\na,normal\0\0\nb,normal\n")
+    assert read_sheet(path, {"label": ["label"]})["label"].tolist() == ["normal"] * 2

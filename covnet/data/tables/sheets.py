@@ -130,7 +130,8 @@ def _cell_text(value: object) -> str:
 
 def _splittings(path: Path) -> Iterator[tuple[str, Rows]]:
     """Yield the rows of a text file, once for each delimiter that it may have."""
-    text = f"{read_text(path)}\n{_END}"
+    # Fixed-width exports pad their cells with NUL.
+    text = f"{read_text(path)}\n{_END}".replace("\0", "")
     for delimiter in ",;\t|":
         rows: Rows = {}
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
