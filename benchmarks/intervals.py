@@ -1,4 +1,4 @@
-"""How often intervals hold the truth, and how often `compare` calls equal models different.
+"""How often intervals hold the truth, and how often comparisons call models different.
 
 The truth is each metric on 100,000 simulated patients. A trial in which a metric has no interval,
 such as a PPV that rests on one patient, does not count for that metric.
@@ -12,15 +12,16 @@ import pandas as pd
 
 from benchmarks.measure import markdown_table
 from benchmarks.stored import keep
-from covnet.evaluation.classification import classification_metrics
-from covnet.evaluation.comparison import METRICS, compare_tables
+from covnet.evaluation.classification import measure
+from covnet.evaluation.comparison import compare_tables
 from covnet.evaluation.intervals import Metric
-from covnet.evaluation.metrics import estimates
-from covnet.evaluation.operating_point import at_cuts
+from covnet.evaluation.predictions import Predictions
 from covnet.evaluation.summary import metric_title
 from tests.evaluation.simulation import (
     BINARY,
+    ablated,
     cross_validated_noise,
+    delong_p,
     delong_width,
     rivals,
     simulated,
@@ -28,13 +29,25 @@ from tests.evaluation.simulation import (
 
 RATIOS, ILL = (1, 5, 20), (5, 10, 20, 50)
 DEPTHS = {"1": 1, "1 to 23": 12}
+SPREADS = (1, 2)
+TRAININGS = {
+    "not at all": (0.0, True),
+    "a little, in each fold": (0.1, True),
+    "much, in each fold": (0.3, True),
+    "a little, in each repeat": (0.05, False),
+    "much, in each repeat": (0.2, False),
+}
+"""How training varies: the spread of a model's shift, and whether each fold draws its own."""
+GAINS = [(15, 9, 0.6, 0.88), (15, 9, 1.0, 1.3), (30, 1, 0.6, 0.8), (100, 1, 0.9, 1.02)]
+"""The number of ill patients, the ratio, and the shifts of the two models."""
 _MIN_FOR_DELONG = 20
 
 
 def metrics(table: pd.DataFrame, ratio: int) -> dict[str, Metric]:
-    """Return every metric of one simulated test set."""
+    """Return every metric of one simulated test set that has an interval."""
     cuts = [(4 / (4 + 3 * ratio),)] * len(table)  # a specificity of 0.9
-    return classification_metrics(table, BINARY) | at_cuts(table, BINARY, cuts)
+    measured = measure(Predictions(table, BINARY, cuts))
+    return {name: metric for name, metric in measured.items() if name != "calibration_error"}
 
 
 def coverage(trials: list[Metric], truth: float | None) -> float:
@@ -42,65 +55,124 @@ def coverage(trials: list[Metric], truth: float | None) -> float:
     return 100 * np.mean([m["low"] <= truth <= m["high"] for m in trials if m["low"] is not None])
 
 
-def of_test_sets(rng: np.random.Generator, ratio: int, depth: int, trials: int) -> list[list[str]]:
-    """Return a row for each number of ill patients."""
-    truth, rows = metrics(simulated(rng, 100_000, depth=depth, ratio=ratio), ratio), []
-    for ill in ILL:
-        found, widths, differ, size = [], [], [], ill * (ratio + 1)
+def coverages(trials: list[dict[str, Metric]], truth: dict[str, Metric]) -> dict[str, float]:
+    """Return that percentage for each metric."""
+    return {n: coverage([trial[n] for trial in trials], truth[n]["value"]) for n in truth}
+
+
+def differ(comparison: pd.DataFrame) -> bool:
+    """Say whether any verdict calls two models different."""
+    return comparison["verdict"].isin(["better", "worse"]).any()
+
+
+def single_test_sets(rng: np.random.Generator, trials: int) -> str:
+    """Return the coverage of single test sets."""
+    rows = []
+    for ratio, (slices, depth), spread in product(RATIOS, DEPTHS.items(), SPREADS):
+        design = {"depth": depth, "ratio": ratio}
+        truth = metrics(simulated(rng, 100_000, spread=spread, **design), ratio)
+        for ill in ILL:
+            measured, widths, verdicts, size = [], [], [], ill * (ratio + 1)
+            for _ in range(trials):
+                table = simulated(rng, size, spread=spread, **design)
+                measured.append(metrics(table, ratio))
+                if ill >= _MIN_FOR_DELONG and len(widths) < 100:
+                    auc = measured[-1]["auc"]
+                    widths.append([auc["high"] - auc["low"], delong_width(table)])
+                if spread == 1:
+                    pair = rivals(rng, size, [1, 1], **design)
+                    verdicts.append(differ(compare_tables(pair, BINARY, ["auc"])))
+            covered = coverages(measured, truth)
+            worst = min(covered, key=covered.__getitem__)
+            rows.append(
+                [
+                    *(f"1:{ratio}", slices, f"{spread}:1", ill),
+                    *(f"{covered[name]:.1f}" for name in ("auc", "balanced_accuracy")),
+                    f"{covered[worst]:.1f} ({metric_title(worst)})",
+                    f"{np.divide(*np.mean(widths, 0)):.2f}" if widths else "",
+                    f"{100 * np.mean(verdicts):.1f}" if verdicts else "",
+                ]
+            )
+    header = ["ratio", "slices", "spread", "ill", "AUC, %", "balanced accuracy, %"]
+    header += ["the worst metric, %", "AUC's width over DeLong's", "equal models differ, %"]
+    return markdown_table(header, rows)
+
+
+def hundred(rng: np.random.Generator, trials: int) -> str:
+    """Return each metric's coverage with about 50 patients in each class, and one row each."""
+    population = simulated(rng, 200_000, depth=1)
+    truth, columns = metrics(population, 1), []
+    for draw in (
+        lambda: simulated(rng, 100, depth=1),
+        lambda: population.iloc[rng.choice(len(population), 100, replace=False)],
+    ):
+        columns.append(coverages([metrics(draw(), 1) for _ in range(4 * trials)], truth))
+    rows = [[metric_title(n), *(f"{column[n]:.1f}" for column in columns)] for n in truth]
+    return markdown_table(["metric", "50 of each class, %", "100 drawn at random, %"], rows)
+
+
+def noise(rng: np.random.Generator, trials: int) -> str:
+    """Return how often cross-validations of random labels miss 0.5."""
+    rows, names = [], ("auc", "balanced_accuracy")
+    for ratio, (slices, depth) in product(RATIOS, DEPTHS.items()):
+        rows.append([f"1:{ratio}", slices])
+        for ill in (5, 20):
+            size = ill * (ratio + 1)
+            tables = (cross_validated_noise(rng, size, depth, ratio) for _ in range(trials // 3))
+            measured = [measure(Predictions(table, BINARY), names) for table in tables]
+            rows[-1] += [f"{100 - coverage([m[n] for m in measured], 0.5):.1f}" for n in names]
+    header = [f"{ill} ill: {metric_title(name)}" for ill in (5, 20) for name in names]
+    return markdown_table(["ratio", "slices", *header], rows)
+
+
+def equal(rng: np.random.Generator, trials: int) -> str:
+    """Return how often an ablation calls two equal recipes different."""
+    rows = []
+    for name, (spread, by_fold) in TRAININGS.items():
+        rows.append([name])
+        for repeats in range(1, 6):
+            ablations = (
+                ablated(rng, 300, [0.9, 0.9], repeats, spread, by_fold=by_fold)
+                for _ in range(trials)
+            )
+            compared = (compare_tables(m, BINARY, ["auc"], same_folds=True) for m in ablations)
+            rows[-1].append(f"{100 * np.mean(list(map(differ, compared))):.1f}")
+    return markdown_table(["training varies", "1 repeat", "2", "3", "4", "5"], rows)
+
+
+def power(rng: np.random.Generator, trials: int) -> str:
+    """Return how often one repeat finds a real gain in AUC, beside DeLong's test on all pairs."""
+    rows = []
+    for ill, ratio, *shifts in GAINS:
+        outcomes = []
         for _ in range(trials):
-            table = simulated(rng, size, depth=depth, ratio=ratio)
-            found.append(metrics(table, ratio))
-            if ill >= _MIN_FOR_DELONG:
-                widths.append([found[-1]["auc"]["high"] - found[-1]["auc"]["low"]])
-                widths[-1].append(delong_width(table))
-            pair = rivals(rng, size, [1, 1], depth=depth, ratio=ratio)
-            verdicts = compare_tables(pair, BINARY, METRICS)["verdict"]
-            differ.append(verdicts.isin(["better", "worse"]).any())
-        covered = {n: coverage([each[n] for each in found], truth[n]["value"]) for n in truth}
-        worst = min(covered, key=covered.__getitem__)
-        rows.append(
-            [
-                str(ill),
-                *(f"{covered[name]:.1f}" for name in ("auc", "balanced_accuracy")),
-                f"{covered[worst]:.1f} ({metric_title(worst)})",
-                f"{np.divide(*np.mean(widths, 0)):.2f}" if widths else "",
-                f"{100 * np.mean(differ):.1f}",
-            ]
-        )
-    return rows
+            models = ablated(rng, ill * (ratio + 1), shifts, 1, 0, by_fold=True, ratio=ratio)
+            (row,) = compare_tables(models, BINARY, ["auc"], same_folds=True).to_dict("records")
+            by_delong = delong_p(*(table for (table,) in models.values())) < 0.05
+            outcomes.append([row["baseline_value"], row["value"], row["p"] < 0.05, by_delong])
+        before, after, ours, delongs = np.mean(outcomes, 0)
+        rates = [f"{100 * ours:.0f}", f"{100 * delongs:.0f}", f"{ours / delongs:.2f}"]
+        rows.append([f"{ill} of {ill * (ratio + 1)}", f"{before:.2f} to {after:.2f}", *rates])
+    return markdown_table(["ill", "AUC", "found, %", "by DeLong, %", "ratio"], rows)
 
 
-def of_noise(rng: np.random.Generator, ratio: int, depth: int, trials: int) -> list[str]:
-    """Return how often cross-validations miss 0.5, for some numbers of ill patients."""
-    cells = []
-    for ill in (5, 20):
-        tables = (
-            cross_validated_noise(rng, ill * (ratio + 1), depth, ratio) for _ in range(trials)
-        )
-        found = [estimates(table, BINARY) for table in tables]
-        for name in ("auc", "balanced_accuracy"):
-            cells.append(f"{100 - coverage([each[name].metric() for each in found], 0.5):.1f}")
-    return cells
+TABLES = {
+    "intervals": single_test_sets,
+    "intervals_hundred": hundred,
+    "intervals_noise": noise,
+    "intervals_equal": equal,
+    "intervals_power": power,
+}
 
 
 def main() -> None:
     """Measure and store the tables."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1000, help="test sets for each row")
-    parser.add_argument(
-        "--crossvals", type=int, default=300, help="cross-validations for each cell"
-    )
-    arguments, rng = parser.parse_args(), np.random.default_rng(2)
-    test_sets, noise = [], []
-    for ratio, (slices, depth) in product(RATIOS, DEPTHS.items()):
-        names = [f"1:{ratio}", slices]
-        test_sets += [names + row for row in of_test_sets(rng, ratio, depth, arguments.trials)]
-        noise.append(names + of_noise(rng, ratio, depth, arguments.crossvals))
-    header = ["ill", "AUC, %", "balanced accuracy, %", "the worst metric, %"]
-    header += ["AUC's width over DeLong's", "equal models differ, %"]
-    keep("intervals", markdown_table(["ratio", "slices", *header], test_sets))
-    header = [f"{ill} ill: {name}" for ill in (5, 20) for name in ("AUC", "balanced accuracy")]
-    keep("intervals_noise", markdown_table(["ratio", "slices", *header], noise))
+    parser.add_argument("--trials", type=int, default=1000, help="simulations for each cell")
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES, help="some tables")
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        keep(name, TABLES[name](np.random.default_rng(2), arguments.trials))
 
 
 if __name__ == "__main__":

@@ -31,23 +31,23 @@ def audit(*configs: Source, overrides: Overrides = (), out: str | Path | None = 
     settings = Settings(configs, overrides)
     data, refusal = settings.data, None
     cohort = data.read(data.needs(data.label_names))  # no class needs to be the positive one
-    try:  # even if patients leak
+    try:  # A split that shares patients is not refused here, since the audit reports on that.
         cohort = cohort.with_parts(data.splitter.parts(cohort))
     except CovnetError as error:
         cohort, refusal = cohort.with_parts(None), f"Not defined. {error}"
     if data.open_lungs != "all":
         cohort = cohort.select(cohort.table["open"])
-    found = audit_cohort(cohort, images=settings.reporting.errors)
+    outcome = audit_cohort(cohort, images=settings.reporting.errors)
     if refusal is not None:
-        found.findings.insert(
+        outcome.findings.insert(
             0, {"check": "Split", "text": refusal, "flagged": True, "examples": []}
         )
     if folder is not None:
-        write_csv(folder / "duplicates.csv", found.duplicates)
+        write_csv(folder / "duplicates.csv", outcome.duplicates)
         facts = _facts(cohort, data) | {"Protocol": data.protocol, "Patients": cohort.patients}
-        write_text(folder / "report.html", audit_page(cohort.title, facts, found.findings))
-        write_cases(folder, cohort.title, found.findings, found.images, [])
-    return found
+        write_text(folder / "report.html", audit_page(cohort.title, facts, outcome.findings))
+        write_cases(folder, cohort.title, outcome.findings, outcome.images, [])
+    return outcome
 
 
 def _facts(cohort: Cohort, data: SliceData) -> dict[str, str]:
@@ -58,8 +58,8 @@ def _facts(cohort: Cohort, data: SliceData) -> dict[str, str]:
     sizes = class_sizes(table, classes, ordered=data.order is not None)
     facts = {
         "Classes": "; ".join(
-            f"{name}: {', '.join(f'{n:,} {unit}' for unit, n in own.items())}"
-            for name, own in sizes.iterrows()
+            f"{name}: {', '.join(f'{n:,} {unit}' for unit, n in counts.items())}"
+            for name, counts in sizes.iterrows()
         )
     }
     if table["part"].notna().all():

@@ -7,28 +7,21 @@ from typing import Literal
 
 import pandas as pd
 
-from covnet.config.merging import read_config
+from covnet.commands.origin import origin_of
 from covnet.data.cohort import ROW_COLUMNS
 from covnet.errors import CovnetError
 from covnet.evaluation.comparison import compare_tables
+from covnet.evaluation.flow import accounting
 from covnet.evaluation.results import Results
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv, write_csv
 
 log = logging.getLogger(__name__)
 
-# None of these changes what a recipe learns, beyond chance.
-_INCIDENTAL = (
-    *("seed_everything", "recipe", "run_dir", "wandb", "report", "data.root", "data.seed"),
-    "data.num_workers",
-    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
-    *("trainer.default_root_dir", "trainer.enable_progress_bar", "trainer.log_every_n_steps"),
-)
-
 
 def compare(
     *runs: str | Path,
-    metrics: Sequence[str] = ("accuracy", "auc"),
+    metrics: Sequence[str] = ("auc", "accuracy"),
     level: Literal["patient", "scan", "slice"] = "patient",
     margin: float = 0.02,
     out: str | Path | None = None,
@@ -38,13 +31,15 @@ def compare(
     Args:
         *runs: Runs, cross-validations or folders that `evaluate` wrote, with one test set. Runs
             with `test=false` are compared on their validation sets.
-        metrics: Any of accuracy, auc, balanced_accuracy, sensitivity and specificity.
+        metrics: Any of auc, accuracy, balanced_accuracy, sensitivity and specificity. The first is
+            the primary metric, and only it gets verdicts.
         level: What is counted. Inferred groups are no patients, so their scans are counted.
         margin: The largest difference that counts as equal.
         out: A new CSV file for the table.
 
     Returns:
-        A row per model and metric, with the `difference`, its interval and the `verdict`.
+        A row per model and metric, with the `difference`, its interval, `p` and the `verdict`. The
+        `caveat` says who was left out of the baseline's results.
     """
     if out is not None and Path(out).expanduser().exists():
         raise CovnetError(f"{out} already exists. Choose another --out.")
@@ -68,14 +63,14 @@ def compare(
 
     models = {
         str(group[0].path): [getattr(results[run], f"{level}s") for run in group]
-        for group in _by_recipe(list(results))
+        for group in _by_recipe(results)
     }
-    found = compare_tables(
+    table = compare_tables(
         models, results[first].about["classes"], list(dict.fromkeys(metrics)), margin
-    ).assign(level=level)
+    ).assign(level=level, caveat=" ".join(accounting(results[first].about)))
     if out is not None:
-        write_csv(Path(out).expanduser(), found.round(6))
-    return found
+        write_csv(Path(out).expanduser(), table.round(6))
+    return table
 
 
 def _read(run: RunFolder) -> Results:
@@ -91,8 +86,8 @@ def _read(run: RunFolder) -> Results:
 
 
 def _test_pixels(run: RunFolder) -> set[str]:
-    splits = [read_csv(each.split) for each in run.folds or [run] if each.split.exists()]
-    return {mark for split in splits for mark in split["fingerprint"][split["part"] == "test"]}
+    splits = [read_csv(fold.split) for fold in run.folds or [run] if fold.split.exists()]
+    return {pixels for split in splits for pixels in split["fingerprint"][split["part"] == "test"]}
 
 
 def _check_same_test(
@@ -115,19 +110,22 @@ def _check_same_test(
     )
 
 
-def _by_recipe(runs: list[RunFolder]) -> list[list[RunFolder]]:
+def _by_recipe(results: dict[RunFolder, Results]) -> list[list[RunFolder]]:
     """Group the runs that differ in seed alone. If that is all of them, each stands by itself."""
-    groups: dict[object, dict[object, RunFolder]] = {}
-    for run in runs:
-        if not run.config.exists():
-            groups[run] = {None: run}
+    recipes: dict[object, dict[object, RunFolder]] = {}
+    for run, result in results.items():
+        origin = origin_of(run) if run.config.exists() else result.about.get("origin")
+        if origin is None:
+            recipes[run] = {None: run}
             continue
-        config = read_config(run.config)
-        flat = pd.json_normalize(config).iloc[0].items()
-        recipe = repr(sorted((k, repr(v)) for k, v in flat if not str(k).startswith(_INCIDENTAL)))
-        # A repeat of one seed is the same model, and would understate the spread between seeds.
-        seeds = config.get("seed_everything"), config.get("data", {}).get("seed")
-        groups.setdefault(recipe, {}).setdefault(seeds, run)
-    if len(groups) == 1:
-        return [[run] for run in runs]
-    return [list(group.values()) for group in groups.values()]
+        by_seed, seeds = recipes.setdefault(origin["recipe"], {}), tuple(origin["seeds"])
+        if (twin := by_seed.setdefault(seeds, run)) == run:
+            continue
+        if results[twin].slices.equals(result.slices):
+            # Counting it again would understate the spread between seeds.
+            log.info("%s has the same predictions as %s, so it counts once.", run.path, twin.path)
+        else:  # Something that no setting shows has changed, such as a column or a part's code.
+            recipes[run] = {None: run}
+    if len(recipes) == 1:
+        return [[run] for run in results]
+    return [list(by_seed.values()) for by_seed in recipes.values()]

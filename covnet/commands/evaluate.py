@@ -1,7 +1,6 @@
 """`covnet evaluate`."""
 
 import logging
-import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,17 +8,18 @@ from typing import Any
 import pandas as pd
 
 from covnet import ranks
+from covnet.commands.origin import origin_of
 from covnet.config.merging import Config, Overrides, Source, layers, leaves, stack
 from covnet.config.settings import Settings
 from covnet.config.stored import stored_config
 from covnet.data.cohort import Cohort
 from covnet.data.intake import is_long
-from covnet.data.items import fault
 from covnet.data.open_slices import keep_open_slices
 from covnet.data.tables.checks import check_subgroups, without_unknown_values
 from covnet.data.tables.classes import match_classes
 from covnet.errors import CovnetError, listing
-from covnet.evaluation.results import Results, read_appendix
+from covnet.evaluation.flow import FlowCounter, Step, total_of
+from covnet.evaluation.results import Results, read_appendix, read_metrics
 from covnet.evaluation.scoring import limited, score
 from covnet.inference.checkpoints import load
 from covnet.inference.predictor import Model, Predictor, needs_of
@@ -77,16 +77,15 @@ def evaluate(
             "on, such as --config data/folder.yaml --data.root=FOLDER."
         )
     else:
-        each = [
+        folds = [
             _on_test_set(
-                load(fold.path if folder.folds else run),
-                fold,
-                changes,
-                report=target is not None,
+                load(fold.path if folder.folds else run), fold, changes, report=target is not None
             )
             for fold in folder.folds or [folder]
         ]
-        results = Results.joined(each) if folder.folds else each[0]
+        results = Results.joined(folds) if folder.folds else folds[0]
+    if folder is not None:
+        results = replace(results, about=results.about | {"origin": origin_of(folder)})
     if target is not None:
         ranks.on_first(lambda: results.write(target.path))
     return results.metrics
@@ -99,9 +98,9 @@ def _stored(run: RunFolder, *keys: str) -> Config:
 
 def _scored(model: Model, cohort: Cohort, rows: list[int], settings: Settings) -> Results:
     size = settings.data.batch_size
-    some = limited(rows, size, settings.trainer["limit_test_batches"]) or rows[:size]
+    chosen = limited(rows, size, settings.trainer["limit_test_batches"]) or rows[:size]
     return score(
-        model, cohort, some, size, start(settings.trainer), settings.data.splitter, of=len(rows)
+        model, cohort, chosen, size, start(settings.trainer), settings.data.splitter, of=len(rows)
     )
 
 
@@ -116,7 +115,13 @@ def _on_test_set(model: Model, run: RunFolder, changes: list[Config], *, report:
     test = split[split["part"] == "test"].reset_index(drop=True)
     cohort = settings.data.read(needs_of(model), test, only_stored=True)
     results = _scored(model, cohort, cohort.rows("test"), settings)
-    results = replace(results, appendix=replace(read_appendix(run.path), mistakes=[]))
+    # Only the test set has been read, so the run's files must tell who else there is.
+    stored = read_metrics(run.results.path) if run.results.metrics.exists() else {}
+    exclusions: list[Step] = [step for step in stored.get("flow", []) if step["reason"]]
+    flow = [*exclusions, *FlowCounter.of(results.about).flow(split, (), results.slices)]
+    about = results.about | {"flow": flow} | ({"withheld": True} if stored.get("withheld") else {})
+    appendix = replace(read_appendix(run.results.path), mistakes=[])
+    results = replace(results, about=about, appendix=appendix)
     # Of the run's own data only the test set is read, so its stored audit has to serve.
     reporting = replace(settings.reporting, audit=False)
     return reporting.completed(results, model, cohort) if report else _plain(results, settings)
@@ -149,21 +154,24 @@ def _on_other_data(
         cohort = without_unknown_values(cohort, model.encoders)
         check_subgroups(cohort, settings.reporting.subgroups)
     results = _scored(model, cohort, list(range(len(cohort))), settings)
+    table = pd.concat([cohort.table, everyone.table[seen].assign(part="seen")], ignore_index=True)
+    flow = FlowCounter.of(results.about).flow(table, cohort.excluded, results.slices)
     about = {
         "protocol": "external" if is_settled else "unverified",
         "fold": None,
+        "flow": flow,
         "left_out": int(seen.sum()),
         "known_patients": len(known),
-        "refused": len(everyone.refused),
+        "refused": sum(total_of({"flow": flow}, "no_answer")["scans"].values()),
     }
     results = replace(results, about=results.about | about)
-    if everyone.refused:
-        log.info("The model gives no answer for:%s", listing(fault(*r) for r in everyone.refused))
+    refused = [(scan.path, scan.message) for scan in cohort.excluded if scan.reason.has_no_answer]
+    if refused:
+        log.info("The model gives no answer for:%s", listing(map(": ".join, refused)))
     if target is None:
         return _plain(results, settings)
     results = settings.reporting.completed(results, model, cohort)
-    if everyone.refused:
-        refused = pd.DataFrame(everyone.refused, columns=["path", "reason"]).astype(str)
-        refused["path"] = [os.path.relpath(p, settings.data.location) for p in refused["path"]]
-        ranks.on_first(lambda: write_csv(target.path / "refused.csv", refused))
+    if refused:
+        reasons = pd.DataFrame(refused, columns=["path", "reason"])
+        ranks.on_first(lambda: write_csv(target.path / "refused.csv", reasons))
     return results

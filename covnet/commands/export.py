@@ -1,6 +1,5 @@
 """`covnet export`."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from covnet.data.splits import PARTS
 from covnet.errors import CovnetError
 from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.report.card import model_card
-from covnet.evaluation.results import read_appendix
+from covnet.evaluation.results import read_appendix, read_metrics
 from covnet.inference.checkpoints import load, save
 from covnet.inference.onnx_graph import obstacles, refusal, to_onnx
 from covnet.inference.predictor import Predictor
@@ -46,7 +45,7 @@ def export(run: str | Path, out: str | Path, *, skip_onnx: bool = False) -> Path
         raise CovnetError(
             f"The {head} head stores the features of training slices, which are patient data, so "
             "it is not exported. Train again with --model.head.kind=logistic or linear_svm. The "
-            f"features are cached, so that is quick.{'' if skip_onnx else _besides(model)}"
+            f"features are cached, so that is quick.{'' if skip_onnx else _onnx_refusal(model)}"
         )
     card = _card(model, Path(run).expanduser(), onnx=not skip_onnx)
     graph = None if skip_onnx else to_onnx(model)
@@ -58,8 +57,8 @@ def export(run: str | Path, out: str | Path, *, skip_onnx: bool = False) -> Path
     return target.path
 
 
-def _besides(model: Predictor) -> str:
-    """Say now what would be refused after that training too."""
+def _onnx_refusal(model: Predictor) -> str:
+    """Say why ONNX would refuse this model too, so that nobody trains again in vain."""
     reasons = obstacles(model)
     return f" {refusal(reasons)}" if reasons else ""
 
@@ -68,11 +67,11 @@ def _card(model: Predictor, path: Path, *, onnx: bool) -> str:
     metrics, appendix, split, settings = None, Appendix(), None, {}
     if (run := RunFolder.around(path)) is not None:
         settings = stored_config(run.config, only=("model",))["model"]
-        tables = pd.concat([read_csv(each.split) for each in run.folds or [run]])
+        tables = pd.concat([read_csv(fold.split) for fold in run.folds or [run]])
         split = tables[tables["part"].isin(PARTS)].drop_duplicates(["path", "slice"])
         # The results are those of the best epoch, and not of any other checkpoint of the run.
         if run.results.metrics.exists() and (path.is_dir() or path == run.best):
-            metrics = json.loads(run.results.metrics.read_text(encoding="utf-8"))
+            metrics = read_metrics(run.results.path)
             appendix = read_appendix(run.results.path)
     return model_card(model, metrics, appendix, split, list(_licences(model, settings)), onnx=onnx)
 

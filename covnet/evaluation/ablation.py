@@ -1,18 +1,33 @@
 """The table of an ablation: each model's metrics, and its difference from the first."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from covnet.errors import CovnetError
 from covnet.evaluation.comparison import compare_tables
+from covnet.evaluation.flow import accounting
+from covnet.evaluation.intervals import Metric
+from covnet.evaluation.metrics import COMPARABLE_METRICS
 from covnet.evaluation.results import Results
-from covnet.evaluation.summary import levels, metric_text, metric_title, people
+from covnet.evaluation.summary import (
+    TWO_TRAININGS,
+    caveats,
+    comparison_methods,
+    levels,
+    metric_text,
+    metric_title,
+    p_text,
+    people,
+    text_table,
+    warnings,
+)
 
-METRICS = ("auc", "accuracy", "balanced_accuracy", "sensitivity", "specificity")
-COMPARED = METRICS[:2]
+COMPARED = COMPARABLE_METRICS[:2]
 _DIFFERENCE = ["difference", "difference_low", "difference_high", "p", "verdict"]
 _SAME = ["path", "slice", "patient", "label"]
 
@@ -22,90 +37,108 @@ Repeats = Mapping[str, Sequence[Results]]
 
 @dataclass(frozen=True)
 class Ablation:
-    """The outcome.
+    """The outcome of an ablation.
 
     Attributes:
-        table: A row for each model and metric.
+        table: A row for each model and metric. The primary metric comes first.
         legend: How to read it.
+        accounting: Sentences on the patients that the table says nothing about.
+        notes: Those sentences, and every warning about the first model.
     """
 
     table: pd.DataFrame
     legend: str
+    accounting: list[str]
+    notes: list[str]
 
     @classmethod
-    def of(cls, results: Repeats, *, by_branch: bool) -> "Ablation":
+    def of(cls, results: Repeats, *, by_branch: bool, primary: str = "auc") -> "Ablation":
         """Compare each model with the first, or with `by_branch` the first with each.
 
-        Either way, "better" speaks for what was added.
+        Either way, "better" speaks for what was added. Only the `primary` metric gets verdicts.
         """
         _check_same_folds(results)
-        first, (one, *others) = next(iter(results.items()))
-        level = levels(one.metrics)[0]
-        rows = [
-            {"model": name, "level": level, "metric": metric, **_over(own, level, metric)}
-            for name, own in results.items()
-            for metric in METRICS
-        ]
-        tables = {name: [getattr(r, f"{level}s") for r in own] for name, own in results.items()}
-        found = compare_tables(tables, one.about["classes"], COMPARED, same_folds=True)
-        found = found.rename(columns={"low": "difference_low", "high": "difference_high"})
-        found["comparison"] = found["model"] + f" − {first}"
-        if by_branch:
-            found["comparison"] = f"{first} − " + found["model"]
-            found[_DIFFERENCE[:3]] = -found[[_DIFFERENCE[at] for at in (0, 2, 1)]].to_numpy()
-            found["verdict"] = found["verdict"].replace({"better": "worse", "worse": "better"})
-        found = found[["model", "metric", "comparison", *_DIFFERENCE]]
-        table = pd.DataFrame(rows).merge(found, how="left", on=["model", "metric"])
+        first, repeats = next(iter(results.items()))
+        about, metrics = repeats[0].public, list(dict.fromkeys([primary, *COMPARABLE_METRICS]))
+        level = levels(about)[0]
+        values = pd.DataFrame(
+            {"model": name, "level": level, "metric": metric, **_mean(runs, level, metric)}
+            for name, runs in results.items()
+            for metric in metrics
+        )
+        tables = {name: [getattr(r, f"{level}s") for r in runs] for name, runs in results.items()}
+        compared = compare_tables(tables, about["classes"], metrics, same_folds=True)
+        compared = compared.rename(columns={"low": "difference_low", "high": "difference_high"})
+        compared["comparison"] = compared["model"] + f" − {first}"
         direction = f"Each difference is this row minus “{first}”."
         if by_branch:
+            compared["comparison"] = f"{first} − " + compared["model"]
+            compared[_DIFFERENCE[:3]] = -compared[[_DIFFERENCE[at] for at in (0, 2, 1)]].to_numpy()
+            compared["verdict"] = compared["verdict"].replace(
+                {"better": "worse", "worse": "better"}
+            )
             direction = (
                 f"Each difference is the {first} minus this row, so “better” means that the "
                 "branches which the row lacks help."
             )
-        repeats = f" Values are means of {len(others) + 1} repeats, ± their standard deviation."
+        compared = compared[["model", "metric", "comparison", *_DIFFERENCE]]
+        spread = f" Values are means of {len(repeats)} repeats, ± their standard deviation."
         legend = (
-            f"Results are by {level}, on the {one.about.get('set', 'test')} sets. In brackets are "
-            f"95 % intervals over {people(one.metrics)}.{repeats * bool(others)} {direction} Its "
-            "interval and p-value have Bonferroni's correction for the whole table."
+            f"Results are by {level}, on the {about.get('set', 'test')} sets. In brackets are "
+            f"95 % intervals over {people(about)}.{spread * (len(repeats) > 1)} {direction} "
+            f"{comparison_methods(primary, len(repeats))}"
         )
-        return cls(table, legend)
+        left_out = accounting(about)
+        of_first = [text for text in (*caveats(about), *warnings(about)) if text not in left_out]
+        notes = [*left_out, *(f"{first}, in the first repeat: {text}" for text in of_first)]
+        notes += [TWO_TRAININGS] * (len(repeats) == 2)
+        table = values.merge(compared, how="left", on=["model", "metric"])
+        return cls(table, legend, left_out, notes)
+
+    @property
+    def leading_metrics(self) -> list[str]:
+        """The metrics that the terminal and the LaTeX table show: the primary one and the next."""
+        return list(self.table["metric"].unique()[:2])
 
     def cells(self, metric: str) -> list[list[str]]:
         """Return a metric's rows as text, under their headings."""
         rows = [["model", metric_title(metric), "difference", "p", "verdict"]]
-        for row in self.table[self.table["metric"] == metric].to_dict("records"):
-            known = {str(key): value for key, value in row.items() if pd.notna(value)}
-            own = [known["model"], "not defined", "", "", known.get("verdict", "")]
-            if "value" in known:
-                spread = f" ± {known['sd']:.3f}" if "sd" in known else ""
-                ends = {end: known.get(end) for end in ("value", "low", "high")}
-                own[1] = metric_text(ends | {"reason": "no interval"}) + spread  # type: ignore[arg-type]
-            if "p" in known:
+        for record in self.table[self.table["metric"] == metric].to_dict("records"):
+            row = {str(key): value for key, value in record.items() if pd.notna(value)}
+            cells = [row["model"], "not defined", "", "", row.get("verdict", "")]
+            if "value" in row:
+                ends = {end: row.get(end) for end in ("value", "low", "high")}
+                cells[1] = metric_text(cast("Metric", ends | {"reason": "no interval"}))
+                cells[1] += f" ± {row['sd']:.3f}" if "sd" in row else ""
+            if "p" in row:
                 text = "{difference:+z.3f} ({difference_low:+z.3f} to {difference_high:+z.3f})"
-                own[2:4] = (
-                    text.format(**known),
-                    f"{p:.3f}" if (p := known["p"]) >= 1e-3 else "< 0.001",
-                )
-            rows.append(own)
-        return rows if metric in COMPARED else [row[:2] for row in rows]
+                cells[2:4] = text.format(**row), p_text(row["p"])
+            rows.append(cells)
+        return rows
+
+    def summary(self) -> str:
+        """Return the lines that end a command."""
+        tables = (text_table(self.cells(metric)) for metric in self.leading_metrics)
+        return "\n\n".join([*tables, *(textwrap.fill(t, 100) for t in (self.legend, *self.notes))])
 
 
-def _over(repeats: Sequence[Results], level: str, metric: str) -> dict[str, float]:
-    """The repeats test the same patients, so their intervals are averaged and do not shrink."""
-    found = [each.metrics[level][metric] for each in repeats]
-    ends = {key: np.array([own[key] for own in found], float) for key in ("value", "low", "high")}
-    deviation = ends["value"].std(ddof=1) if len(found) > 1 else np.nan
-    return {key: own.mean() for key, own in ends.items()} | {"sd": deviation, "repeats": len(found)}
+def _mean(repeats: Sequence[Results], level: str, metric: str) -> dict[str, float]:
+    """Average a metric and its limits. Repeats test the same patients, so limits do not shrink."""
+    by_repeat = pd.DataFrame([run.public[level][metric] for run in repeats])
+    ends = by_repeat[["value", "low", "high"]].astype(float)
+    deviation = ends["value"].std(skipna=False) if len(repeats) > 1 else np.nan
+    means = {str(key): values.mean(skipna=False) for key, values in ends.items()}
+    return means | {"sd": deviation, "repeats": len(repeats)}
 
 
 def _check_same_folds(results: Repeats) -> None:
     def rows(of: Results, *further: str) -> set[tuple[object, ...]]:
-        return set(of.slices[[*_SAME, *further]].itertuples(index=False))
+        return set(of.slices.filter([*_SAME, *further]).itertuples(index=False))
 
     baseline = next(iter(results.values()))
     for name, repeats in results.items():
-        for own, base in zip(repeats, baseline, strict=True):
-            if rows(own, "fold") != rows(base, "fold") or rows(own) != rows(baseline[0]):
+        for run, base in zip(repeats, baseline, strict=True):
+            if rows(run, "fold") != rows(base, "fold") or rows(run) != rows(baseline[0]):
                 raise CovnetError(
                     f"The variant {name!r} was scored on other slices, labels or folds than the "
                     "first. If the data has changed, start a new ablation."

@@ -1,30 +1,44 @@
-"""Every classification metric of a predictions table, with intervals over patients."""
+"""The metrics of a predictions table, with 95 % intervals over patients."""
 
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import pandas as pd
 
-from covnet.evaluation.calibration import brier, calibration_error
 from covnet.evaluation.intervals import Metric
-from covnet.evaluation.metrics import estimates
+from covnet.evaluation.metrics import METRICS, VALIDATION_METRICS
+from covnet.evaluation.predictions import Predictions
+
+BY_CLASS = ("sensitivity", "specificity", "auc")
 
 
-def rescaled(metric: Metric, factor: float, offset: float) -> Metric:
-    """Return a linear function of a metric, with its interval."""
-    moved = {k: factor * v + offset if isinstance(v, float) else v for k, v in metric.items()}
-    if factor < 0:
-        moved["low"], moved["high"] = moved["high"], moved["low"]
-    return cast("Metric", moved)
+def measure(predictions: Predictions, names: Iterable[str] = METRICS) -> dict[str, Metric]:
+    """Return those of some metrics that apply to the predictions. By default it tries all."""
+    rows = {name: METRICS[name] for name in names if METRICS[name].applies(predictions)}
+    return {name: row.estimate(predictions).metric() for name, row in rows.items()}
 
 
 def classification_metrics(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Metric]:
     """Return the metrics of a table with `patient`, `label`, `predicted` and `p_<class>`."""
-    metrics = {name: estimate.metric() for name, estimate in estimates(table, classes).items()}
-    youden = rescaled(metrics.pop("mean_rate"), 2, -1)
-    return metrics | {
-        "youden": youden,
-        "error_rate": rescaled(metrics["accuracy"], -1, 1),
-        "brier": brier(table, classes).metric(),
-        "calibration_error": calibration_error(table, classes).metric(),
-    }
+    return measure(Predictions(table, classes))
+
+
+def validation_metrics(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, float]:
+    """Return the values that training logs. A metric that is not defined is left out."""
+    predictions = Predictions(table, classes)
+    values = {name: METRICS[name].estimate(predictions).value for name in VALIDATION_METRICS}
+    return {name: value for name, value in values.items() if not np.isnan(value)}
+
+
+def by_class(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, dict[str, Metric]]:
+    """Return the sensitivity, specificity and AUC of each class against the rest."""
+    metrics = {}
+    for name in classes:
+        rest = f"not {name}"
+        against_rest = table.filter(["patient", "fold", f"p_{name}"]).assign(
+            **{key: np.where(table[key] == name, name, rest) for key in ("label", "predicted")}
+        )
+        if "margin" in table:
+            against_rest["margin"] = table["margin"] * (1 if name == classes[-1] else -1)
+        metrics[name] = measure(Predictions(against_rest, [rest, name]), BY_CLASS)
+    return metrics

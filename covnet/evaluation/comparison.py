@@ -1,28 +1,38 @@
 """Whether one model beats another on the same patients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import optimize, special
 
 from covnet.errors import CovnetError
-from covnet.evaluation.intervals import Estimate, freedom
-from covnet.evaluation.metrics import estimates
+from covnet.evaluation.differences import Trainings
+from covnet.evaluation.intervals import ALPHA, TOO_FEW_PATIENTS, Estimate, Limits, critical_value
+from covnet.evaluation.metrics import COMPARABLE_METRICS, METRICS
+from covnet.evaluation.predictions import Predictions
 
-METRICS = ("accuracy", "auc", "balanced_accuracy", "sensitivity", "specificity")
+SECONDARY = "secondary"
+"""What stands in place of a verdict, for every metric but the primary one."""
 _MIN_PATIENTS = 5
-_RISK = 0.05
-# The patients' variance is widened for the folds already. With the one degree of freedom of two
-# repeats, a second repeat would make a clear difference inconclusive.
-_REPEAT_DEGREES = 5
-_UNSEEN = 2  # patients on whom the models disagree
+_HETEROGENEITY_LEVEL = 0.1  # the customary level of Cochran's Q test
+_SMALLEST_P = 1e-12
+# With two trainings, Student's t allows for standard deviations that no metric between 0 and 1
+# has. An AUC of 0.97 would then not beat one of 0.5.
+_LARGEST_DEVIATION = 0.2
+
+
+def check_metrics(metrics: Sequence[str]) -> None:
+    """Refuse metrics on which models cannot be compared."""
+    if not metrics or not set(metrics) <= set(COMPARABLE_METRICS):
+        raise CovnetError(f"Compare on one or more of: {', '.join(COMPARABLE_METRICS)}.")
 
 
 def compare_tables(
     models: Mapping[str, Sequence[pd.DataFrame]],
     classes: Sequence[str],
-    metrics: Sequence[str] = ("accuracy", "auc"),
+    metrics: Sequence[str] = ("auc", "accuracy"),
     margin: float = 0.02,
     *,
     same_folds: bool = False,
@@ -32,69 +42,149 @@ def compare_tables(
     Args:
         models: Each model's predictions, a table for each seed, all of the same patients.
         classes: The class names.
-        metrics: What to compare.
+        metrics: What to compare. The first is the primary metric, and only it gets verdicts.
         margin: The largest difference that counts as equal.
         same_folds: Whether the models' tables of one seed have the same folds, so that they pair.
 
     Returns:
-        A row per model and metric. Intervals and `p` have Bonferroni's correction for all rows.
+        A row per model and metric, with the difference and its own 95 % interval. The p-values of
+        each metric have Holm's correction for the number of models.
     """
-    if not metrics or not set(metrics) <= set(METRICS):
-        raise CovnetError(f"Compare on one or more of: {', '.join(METRICS)}.")
+    check_metrics(metrics)
     if not 0 <= margin < 1:
         raise CovnetError(f"The margin is {margin:g}. Give a share, such as 0.02 for two points.")
     (first, baseline), *others = [
-        (name, [estimates(table, classes) for table in seeds]) for name, seeds in models.items()
+        (name, [Predictions(table, classes) for table in seeds]) for name, seeds in models.items()
     ]
-    tests = len(others) * len(metrics)
-    rows = []
-    for name, seeds in others:
-        for metric in metrics:
-            own, base = ([seed[metric] for seed in side] for side in (seeds, baseline))
-            names = {"model": name, "baseline": first, "metric": metric}
-            counts = {"seeds": len(own), "baseline_seeds": len(base)}
-            rows.append(names | counts | _paired(own, base, tests, margin, same_folds))
-    return pd.DataFrame(rows)
-
-
-def _paired(
-    own: list[Estimate], base: list[Estimate], tests: int, margin: float, same_folds: bool
-) -> dict[str, float | str]:
-    """Compare the means over seeds, allowing for other patients and for other seeds."""
-    value, base_value = (float(np.mean([e.value for e in side])) for side in (own, base))
-    difference = value - base_value
-    found = {"value": value, "baseline_value": base_value, "difference": difference}
-    left_out = np.mean([e.left_out for e in own], 0) - np.mean([e.left_out for e in base], 0)
-    patients = len(left_out)
-    if patients < _MIN_PATIENTS or not np.isfinite(left_out).all():
-        reason = "too few patients" if np.isfinite(difference) else own[0].reason
-        return {
-            **found,
-            "low": np.nan,
-            "high": np.nan,
-            "verdict": f"not defined: {reason}",
-            "p": np.nan,
-        }
-    inflation = np.mean([e.inflation for e in (*own, *base)])
-    # Models that agree on all patients so far may still differ on the next few.
-    step = np.mean([e.best.value - e.worst.value for e in (*own, *base)])
-    seen = (patients - 1) * left_out.var() * inflation
-    parts = [(max(seen, _UNSEEN * step**2), freedom(left_out))]
-    sides = [np.array([e.value for e in side]) for side in (own, base)]
-    parts += [
-        (values.var(ddof=1) / len(values), max(len(values) - 1, _REPEAT_DEGREES * same_folds))
-        for values in ([sides[0] - sides[1]] if same_folds else sides)
-        if len(values) > 1
+    rows: list[dict[str, Any]] = [
+        {"model": name, "baseline": first, "metric": metric}
+        | {"seeds": len(model), "baseline_seeds": len(baseline)}
+        | _compare(metric, model, baseline, same_folds=same_folds)
+        for name, model in others
+        for metric in metrics
     ]
-    variance = sum(part for part, _ in parts)
-    degrees = variance**2 / sum(part**2 / own for part, own in parts)  # Satterthwaite
-    half = special.stdtrit(degrees, 1 - _RISK / tests / 2) * np.sqrt(variance)
-    low, high = max(difference - half, -1.0), min(difference + half, 1.0)
-    p = min(2 * tests * special.stdtr(degrees, -abs(difference) / np.sqrt(variance)), 1.0)
-    return {**found, "low": low, "high": high, "verdict": _verdict(low, high, margin), "p": p}
+    for metric in metrics:
+        family = [row for row in rows if row["metric"] == metric and "verdict" not in row]
+        for row, p in zip(family, holm([row["p"] for row in family]), strict=True):
+            row["p"] = p
+            row["verdict"] = _verdict(row, margin) if metric == metrics[0] else SECONDARY
+    table = pd.DataFrame(rows)
+    return table[[*table.columns.drop(["verdict", "p"]), "verdict", "p"]]
 
 
-def _verdict(low: float, high: float, margin: float) -> str:
-    if -margin <= low and high <= margin:
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Return the p-values with Holm's (1979) correction for their number.
+
+    >>> holm([0.04, 0.01, 0.03])
+    [0.06, 0.03, 0.06]
+    """
+    order, adjusted = np.argsort(p_values), np.empty(len(p_values))
+    adjusted[order] = np.maximum.accumulate(np.sort(p_values) * np.arange(len(order), 0, -1))
+    return list(map(float, adjusted.clip(max=1)))
+
+
+def _compare(
+    metric: str, model: Trainings, baseline: Trainings, *, same_folds: bool
+) -> dict[str, Any]:
+    """Compare the means over trainings, allowing for other patients and for other trainings."""
+    definition = METRICS[metric]
+    assert definition.difference is not None
+    values, baseline_values = (
+        np.array([definition.estimate(predictions).value for predictions in side])
+        for side in (model, baseline)
+    )
+    difference = float(values.mean() - baseline_values.mean())
+    row = {"value": values.mean(), "baseline_value": baseline_values.mean()}
+    tested, cautious = definition.difference(model, baseline)
+    if tested.limits is None or cautious.limits is None or len(tested.influence) < _MIN_PATIENTS:
+        reason = tested.reason if np.isnan(difference) else TOO_FEW_PATIENTS
+        no_test = dict.fromkeys(("low", "high", "p"), np.nan)
+        return row | {"difference": difference, **no_test, "verdict": f"not defined: {reason}"}
+    if same_folds and len(model) == 1:
+        samples = _between_folds(definition.estimate, model[0], baseline[0], tested)
+    else:
+        samples = [values - baseline_values] if same_folds else [values, baseline_values]
+    limits = _with_training(difference, tested.limits, samples)
+    low, high = limits(ALPHA)
+    cautious_low, cautious_high = _with_training(difference, cautious.limits, samples)(ALPHA)
+    # The interval is never widened across 0, where it would contradict the test.
+    low = low if low > 0 else max(min(low, cautious_low), -1.0)
+    high = high if high < 0 else min(max(high, cautious_high), 1.0)
+    return row | {"difference": difference, "low": low, "high": high, "p": _p_value(limits)}
+
+
+def _between_folds(
+    estimate: Callable[[Predictions], Estimate],
+    model: Predictions,
+    baseline: Predictions,
+    difference: Estimate,
+) -> list[np.ndarray]:
+    """Let the folds stand in for repeats, if they differ more than their patients explain."""
+    if "fold" not in model.table:
+        return []
+    values, baseline_values = (
+        pd.Series(
+            {
+                fold: estimate(Predictions(rows, side.classes)).value
+                for fold, rows in side.table.groupby("fold")
+            }
+        )
+        for side in (model, baseline)
+    )
+    by_fold = (values - baseline_values).dropna()
+    variance = float(np.square(difference.influence).sum())
+    if len(by_fold) < 2 or variance == 0:
+        return []
+    # A fold's variance is that of the whole difference, over the fold's share of the rows.
+    shares = model.table["fold"].value_counts(normalize=True)[by_fold.index]
+    cochrans_q = shares @ np.square(by_fold - np.average(by_fold, weights=shares)) / variance
+    if special.chdtrc(len(by_fold) - 1, cochrans_q) > _HETEROGENEITY_LEVEL:
+        return []
+    return [by_fold.to_numpy()]
+
+
+def _half_width(sample: np.ndarray, alpha: float) -> float:
+    """Return half the t interval of a mean over trainings, or 0 for a single training."""
+    if len(sample) < 2:
+        return 0.0
+    deviation = float(sample.std(ddof=1))
+    by_t = critical_value(alpha, len(sample) - 1) * deviation
+    at_most = critical_value(alpha) * max(deviation, _LARGEST_DEVIATION)
+    return min(by_t, at_most) / float(np.sqrt(len(sample)))
+
+
+def _with_training(
+    difference: float, over_patients: Limits, samples: Sequence[np.ndarray]
+) -> Limits:
+    """Join the limits over patients with the t limits over trainings, by squaring and adding."""
+
+    def limits(alpha: float) -> tuple[float, float]:
+        low, high = over_patients(alpha)
+        half = np.linalg.norm([_half_width(sample, alpha) for sample in samples])
+        below, above = np.hypot([difference - low, high - difference], half)
+        return float(difference - below), float(difference + above)
+
+    return limits
+
+
+def _p_value(limits: Limits) -> float:
+    """Return the significance level at which the interval just reaches 0."""
+
+    def gap(log_alpha: float) -> float:
+        low, high = limits(np.exp(log_alpha))
+        return max(low, -high)
+
+    smallest, largest = np.log([_SMALLEST_P, 1 - 1e-9])
+    if gap(largest) <= 0:
+        return 1.0
+    if gap(smallest) >= 0:
+        return _SMALLEST_P
+    return float(np.exp(optimize.brentq(gap, smallest, largest, xtol=1e-9)))
+
+
+def _verdict(row: Mapping[str, Any], margin: float) -> str:
+    if -margin <= row["low"] and row["high"] <= margin:
         return "equal"
-    return "better" if low > 0 else "worse" if high < 0 else "inconclusive"
+    if row["p"] < ALPHA:
+        return "better" if row["difference"] > 0 else "worse"
+    return "inconclusive"

@@ -18,20 +18,28 @@ def numbers_of(values: pd.Series) -> pd.Series:
 
 
 def subgroups_of(values: pd.Series) -> pd.Series:
-    """Name each value's group. The groups are in order, which that of the rows does not change.
+    """Name each value's group. The order of the groups does not depend on that of the rows.
 
     >>> subgroups_of(pd.Series(["0"] * 30 + list("123456") + ["-"])).unique().tolist()
     ['0', '1 or more', 'missing']
     """
-    names, order = _binned(numbers_of(values)) if is_numeric(values) else _named(values)
+    if not is_numeric(values):
+        return categories_of(values)
+    return _categorical(*_binned(numbers_of(values)))
+
+
+def categories_of(values: pd.Series) -> pd.Series:
+    """Name each value's category by its commonest spelling. Numbers are categories too."""
+    meanings = values.map(categories(values))
+    spellings = {
+        meaning: str(cells.mode().min()) for meaning, cells in values.groupby(meanings) if meaning
+    }
+    return _categorical(meanings.map(spellings).astype(object), list(spellings.values()))
+
+
+def _categorical(names: pd.Series, order: list[str]) -> pd.Series:
     kind = pd.CategoricalDtype([*(name for name in order if name != MISSING), MISSING])
     return names.fillna(MISSING).astype(kind)
-
-
-def _named(values: pd.Series) -> tuple[pd.Series, list[str]]:
-    meant = values.map(categories(values))
-    spelt = {value: str(own.mode().min()) for value, own in values.groupby(meant) if value}
-    return meant.map(spelt).astype(object), list(spelt.values())
 
 
 def _binned(numbers: pd.Series) -> tuple[pd.Series, list[str]]:
@@ -57,7 +65,7 @@ def _edges(ordered: np.ndarray) -> list[float]:
     places = {int(at) for side in ("left", "right") for at in ordered.searchsorted(marks, side)}
     for bins, least in ((_BINS, max(MIN_PATIENTS, total / (2 * _BINS))), (2, MIN_PATIENTS)):
         sizes = {cut: np.diff([0, *cut, total]) for cut in combinations(sorted(places), bins - 1)}
-        if allowed := [cut for cut, own in sizes.items() if own.min() >= least]:
+        if allowed := [cut for cut, counts in sizes.items() if counts.min() >= least]:
             best = min(allowed, key=lambda cut: sizes[cut] @ sizes[cut])
             return [_roundest(float(ordered[at - 1]), float(ordered[at])) for at in best]
     return []

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
-from covnet.evaluation.intervals import Metric, freedom, undefined, without_interval
+from covnet.evaluation.intervals import Metric
 from covnet.evaluation.overlap import COUNTS, overlap_scores
+from covnet.evaluation.proportions import bounded_score
 
 _LESION_MEASURES = ("global_accuracy", "mean_accuracy", "mean_iou", "weighted_iou", "boundary_f1")
 _EMPTY = "nothing is marked in any mask"
@@ -35,7 +35,7 @@ def scan_counts(slices: pd.DataFrame) -> pd.DataFrame:
 
 
 def mean_dice(table: pd.DataFrame) -> dict[str, Metric]:
-    """Return the mean of the rows' own Dice. A row whose two masks are empty has none."""
+    """Return the mean of each row's Dice. A row whose two masks are empty has none."""
     metrics = {}
     for target in _targets(table):
         dice = with_dice(table)[f"{target}_dice"].groupby(table["patient"]).agg(["sum", "count"])
@@ -57,22 +57,5 @@ def pooled_overlap(table: pd.DataFrame) -> dict[str, Metric]:
 
 
 def _metric(counts: np.ndarray, score: Callable[..., np.ndarray], weight: np.ndarray) -> Metric:
-    """Return a score of summed counts, with a Clopper-Pearson interval at its effective size.
-
-    Overlap varies by degrees, and is not right or wrong as a class is. So the size comes from the
-    variance alone, which a jackknife over patients gives (Korn and Graubard 1998).
-    """
-    total = counts.sum(0)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        value, left_out = float(score(total)), score(total - counts[weight > 0])
-    if not np.isfinite(value):
-        return undefined(_EMPTY)
-    if (patients := len(left_out)) < 2 or not np.isfinite(left_out).all():
-        return without_interval(value)
-    variance = (patients - 1) * left_out.var()
-    size = value * (1 - value) / variance if 0 < value < 1 and variance > 1e-12 else patients
-    size *= (special.ndtri(0.975) / special.stdtrit(freedom(left_out), 0.975)) ** 2
-    hits, misses = np.array([value, 1 - value]) * max(size, patients)
-    low = float(special.betaincinv(hits, misses + 1, 0.025)) if hits > 0 else 0.0
-    high = float(special.betaincinv(hits + 1, misses, 0.975)) if misses > 0 else 1.0
-    return {"value": value, "low": low, "high": high}
+    """Return a score of summed counts, with an interval over the patients who have any weight."""
+    return bounded_score(counts[weight > 0], score, _EMPTY).metric()

@@ -1,99 +1,167 @@
-"""How well a predictions table tells the classes apart."""
+"""The table of classification metrics, which validation, reports and comparisons all read.
+
+To add a metric, write a function from `Predictions` to an `Estimate`, and give it a row in
+`METRICS`. With two classes, the last is the positive one. With more, each metric but accuracy and
+the Brier score is the mean over the classes, each against the rest.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from covnet.evaluation.intervals import Estimate, from_counts, typical_size
-from covnet.evaluation.ranking import auc, patient_numbers
-from covnet.inference.table import class_numbers, ranked_classes
+from covnet.evaluation import calibration, differences, grades
+from covnet.evaluation.differences import Difference, Trainings
+from covnet.evaluation.intervals import Estimate, mean_of, weighted_sum
+from covnet.evaluation.predictions import Predictions
+from covnet.evaluation.proportions import Proportion
 
-Score = Callable[[np.ndarray], np.ndarray]
+Proportions = Callable[[Predictions], list[Proportion]]
+"""Gives the proportions of which a metric is the mean."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    """One row of the table.
+
+    Attributes:
+        title: The metric's name as people write it.
+        estimate: Computes it, with its confidence limits.
+        difference: Compares two models on it. Without this, `compare` does not offer the metric.
+        applies: Whether some predictions have this metric at all.
+        is_headline: Whether summaries and reports show it first.
+        in_validation: Whether training logs it after each epoch.
+        higher_is_better: Its direction, or None if its best value lies in the middle.
+    """
+
+    title: str
+    estimate: Callable[[Predictions], Estimate]
+    difference: Callable[[Trainings, Trainings], Difference] | None = None
+    applies: Callable[[Predictions], bool] = lambda _: True
+    is_headline: bool = False
+    in_validation: bool = False
+    higher_is_better: bool | None = True
+
+
+def _accuracy(of: Predictions) -> list[Proportion]:
+    is_right = (of.truth & of.called).any(1)
+    return [of.proportion(is_right, np.ones_like(is_right))]
+
+
+def _recalls(of: Predictions) -> list[Proportion]:
+    return [of.proportion(of.called[:, k], of.truth[:, k]) for k in range(len(of.classes))]
+
+
+def _sensitivity(of: Predictions) -> list[Proportion]:
+    return [of.proportion(of.called[:, k], of.truth[:, k]) for k in of.ranked]
+
+
+def _specificity(of: Predictions) -> list[Proportion]:
+    return [of.proportion(~of.called[:, k], ~of.truth[:, k]) for k in of.ranked]
+
+
+def _ppv(of: Predictions) -> list[Proportion]:
+    reason = "a class was never predicted"
+    return [of.proportion(of.truth[:, k], of.called[:, k], reason) for k in of.ranked]
+
+
+def _npv(of: Predictions) -> list[Proportion]:
+    reason = "one class was always predicted"
+    return [of.proportion(~of.truth[:, k], ~of.called[:, k], reason) for k in of.ranked]
+
+
+def _mean(proportions: Proportions, of: Predictions) -> Estimate:
+    return mean_of([proportion.estimate() for proportion in proportions(of)])
+
+
+def _f1(of: Predictions) -> Estimate:
+    """F1 is `2 J / (1 + J)`, where the Jaccard index `J = TP / (TP + FP + FN)` is a proportion."""
+    both, either = of.truth & of.called, of.truth | of.called
+    jaccard = (of.proportion(both[:, k], either[:, k]).estimate() for k in of.ranked)
+    return mean_of([index.transformed(lambda j: 2 * j / (1 + j)) for index in jaccard])
+
+
+def _youden(of: Predictions) -> Estimate:
+    rates = [_mean(_sensitivity, of), _mean(_specificity, of)]
+    return weighted_sum(rates, [1, 1]).transformed(lambda total: total - 1)
+
+
+def _at_cuts(of: Predictions, *, positive: bool) -> Estimate:
+    """Return the sensitivity, or else the specificity, at the thresholds from validation."""
+    if of.cuts is None or any(cuts is None for cuts in of.cuts):
+        return Estimate.undefined("too few negatives in validation")
+    flagged, truth = of.risks[:, of.ranked] > np.array(of.cuts), of.truth[:, of.ranked]
+    pairs = zip((flagged == positive).T, (truth == positive).T, strict=True)
+    return mean_of([of.proportion(hit, among).estimate() for hit, among in pairs])
+
+
+def _comparable(title: str, proportions: Proportions) -> Definition:
+    difference = partial(differences.in_proportions, proportions)
+    return Definition(title, partial(_mean, proportions), difference)
+
+
+METRICS = {
+    "auc": Definition(
+        "AUC",
+        lambda of: of.auc(of.inflation),
+        differences.in_auc,
+        is_headline=True,
+        in_validation=True,
+    ),
+    "accuracy": replace(_comparable("accuracy", _accuracy), is_headline=True, in_validation=True),
+    "balanced_accuracy": replace(_comparable("balanced accuracy", _recalls), in_validation=True),
+    "sensitivity": replace(_comparable("sensitivity", _sensitivity), is_headline=True),
+    "specificity": replace(_comparable("specificity", _specificity), is_headline=True),
+    "ppv": Definition("PPV", partial(_mean, _ppv)),
+    "npv": Definition("NPV", partial(_mean, _npv)),
+    "f1": Definition("F1", _f1),
+    "youden": Definition("Youden's index", _youden),
+    "error_rate": Definition(
+        "error rate",
+        lambda of: _mean(_accuracy, of).transformed(lambda accuracy: 1 - accuracy),
+        higher_is_better=False,
+    ),
+    "brier": Definition("Brier score", calibration.brier, higher_is_better=False),
+    "calibration_error": Definition(
+        "calibration error", calibration.calibration_error, higher_is_better=False
+    ),
+    "calibration_slope": Definition(
+        "calibration slope", calibration.calibration_slope, higher_is_better=None
+    ),
+    "calibration_intercept": Definition(
+        "calibration intercept", calibration.calibration_intercept, higher_is_better=None
+    ),
+    "weighted_kappa": Definition(
+        "weighted kappa", grades.weighted_kappa, applies=lambda of: of.ordered, is_headline=True
+    ),
+    "grade_error": Definition(
+        "mean grade error",
+        grades.grade_error,
+        applies=lambda of: of.ordered,
+        is_headline=True,
+        higher_is_better=False,
+    ),
+    "sensitivity_at_fixed_specificity": Definition(
+        "sensitivity at fixed specificity",
+        partial(_at_cuts, positive=True),
+        applies=lambda of: of.cuts is not None,
+    ),
+    "specificity_reached": Definition(
+        "specificity reached",
+        partial(_at_cuts, positive=False),
+        applies=lambda of: of.cuts is not None,
+    ),
+}
+"""Every metric, under its name in `metrics.json`, in the order in which reports show them."""
+
+HEADLINE_METRICS = tuple(name for name, row in METRICS.items() if row.is_headline)
+VALIDATION_METRICS = tuple(name for name, row in METRICS.items() if row.in_validation)
+COMPARABLE_METRICS = tuple(name for name, row in METRICS.items() if row.difference)
 
 
 def confusions(table: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
     """Return a (patients, true, predicted) array of counts."""
-    patient = patient_numbers(table)
-    truth, predicted = (class_numbers(table[c], classes) for c in ("label", "predicted"))
-    counts = np.zeros((patient.max() + 1, len(classes), len(classes)))
-    np.add.at(counts, (patient, truth, predicted), 1)
-    return counts
-
-
-def _hits(matrix: np.ndarray) -> np.ndarray:
-    return np.diagonal(matrix, axis1=-2, axis2=-1)
-
-
-def _recall(matrix: np.ndarray) -> np.ndarray:
-    return np.asarray(_hits(matrix) / matrix.sum(-1))
-
-
-def _precision(matrix: np.ndarray) -> np.ndarray:
-    return np.asarray(_hits(matrix) / matrix.sum(-2))
-
-
-def _f1(matrix: np.ndarray) -> np.ndarray:
-    return np.asarray(2 * _hits(matrix) / (matrix.sum(-1) + matrix.sum(-2)))
-
-
-def _specificity(matrix: np.ndarray) -> np.ndarray:
-    others = matrix.sum((-2, -1))[..., None] - matrix.sum(-1)
-    return np.asarray(1 - (matrix.sum(-2) - _hits(matrix)) / others)
-
-
-def _npv(matrix: np.ndarray) -> np.ndarray:
-    not_called = matrix.sum((-2, -1))[..., None] - matrix.sum(-2)
-    return np.asarray(1 - (matrix.sum(-1) - _hits(matrix)) / not_called)
-
-
-def possible_confusions(counts: np.ndarray) -> np.ndarray:
-    """Return the counts of a typical patient of each class, all of whose rows get one answer."""
-    classes = counts.shape[-1]
-    cells = np.eye(classes**2).reshape(-1, classes, classes)
-    return np.asarray(cells * typical_size(counts.sum(2))[:, None])
-
-
-def fold_inflation(table: pd.DataFrame, area: float) -> float:
-    """Return the factor by which a cross-validation's variance exceeds that of one test set.
-
-    Two patients of different folds each help to train the model that scores the other. Where the
-    models fit nothing but noise, that doubles the variance. It fades as they find a real signal.
-    """
-    if "fold" not in table or table["fold"].nunique() < 2 or not np.isfinite(area):
-        return 1.0
-    return 1 + min(2 * (1 - area), 1) ** 2
-
-
-def estimates(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Estimate]:
-    """Estimate the metrics of a table with `patient`, `label`, `predicted` and `p_<class>`.
-
-    With two classes the last is the positive one. With more, each metric but accuracy is the mean
-    over classes of that class against the rest. `mean_rate` is the mean of sensitivity and
-    specificity, of which Youden's index is a rescaling.
-    """
-    counts = confusions(table, classes)
-    absent = [name for name, count in zip(classes, counts.sum((0, 2)), strict=True) if not count]
-    no_class, never = f"no slice of {', '.join(absent)}", "a class was never predicted"
-
-    def overall(by_class: Score) -> Score:
-        return lambda m: by_class(m)[..., -len(ranked_classes(classes)) :].mean(-1)
-
-    scores: dict[str, tuple[Score, str]] = {
-        "accuracy": (lambda m: _hits(m).sum(-1) / m.sum((-2, -1)), "no slices"),
-        "balanced_accuracy": (lambda m: _recall(m).mean(-1), no_class),
-        "sensitivity": (overall(_recall), no_class),
-        "specificity": (overall(_specificity), no_class),
-        "ppv": (overall(_precision), never),
-        "npv": (overall(_npv), "one class was always predicted"),
-        "f1": (overall(_f1), no_class),
-        "mean_rate": (lambda m: (_recall(m) + _specificity(m)).mean(-1) / 2, no_class),
-    }
-    area = auc(table, classes, no_class if absent else "no fold has two classes to rank")
-    possible, inflation = possible_confusions(counts), fold_inflation(table, area.value)
-    found = {
-        name: from_counts(counts, score, possible, reason, inflation)
-        for name, (score, reason) in scores.items()
-    }
-    return {"accuracy": found.pop("accuracy"), "auc": replace(area, inflation=inflation), **found}
+    predictions = Predictions(table, classes)
+    return predictions.by_patient(predictions.truth[:, :, None] & predictions.called[:, None])

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 from torch import Tensor
 
-from covnet.segmentation.morphology import Mask, boundary
+from covnet.segmentation.classical.morphology import Mask, boundary
 
 COUNTS = (
     "true_positives",

@@ -9,15 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import optimize, special
 
-from covnet.evaluation.intervals import Estimate, Extreme
+from covnet.evaluation.intervals import (
+    Estimate,
+    critical_value,
+    effective_size,
+    influence_of,
+    satterthwaite,
+    t_limits,
+)
 from covnet.inference.table import ranked_classes
-
-# A patient who loses every pair is far less likely than one who is merely misclassified. In
-# simulations, about a fifth of such a patient gives full coverage at close to DeLong's width.
-_EXTREME_WEIGHT = 0.22
-_PRIOR_PATIENTS = 2
 
 
 class Ranking(NamedTuple):
@@ -31,9 +33,9 @@ class Ranking(NamedTuple):
     def by_fold(self) -> Iterator["Ranking"]:
         """Yield the folds that have rows both of the class and of the rest."""
         for fold in np.unique(self.fold):
-            own = Ranking(*(values[self.fold == fold] for values in self))
-            if own.positive.any() and not own.positive.all():
-                yield own
+            rows = Ranking(*(values[self.fold == fold] for values in self))
+            if rows.positive.any() and not rows.positive.all():
+                yield rows
 
 
 def patient_numbers(table: pd.DataFrame) -> np.ndarray:
@@ -58,70 +60,105 @@ def rankings(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Ranking]:
 
 def _beaten(scores: np.ndarray, among: np.ndarray) -> np.ndarray:
     """Count, for each of the scores `among`, the other scores below it. A tie counts half."""
-    others, own = np.sort(scores[~among]), scores[among]
-    return np.asarray((others.searchsorted(own) + others.searchsorted(own, "right")) / 2)
+    others, chosen = np.sort(scores[~among]), scores[among]
+    return np.asarray((others.searchsorted(chosen) + others.searchsorted(chosen, "right")) / 2)
 
 
-def _pairs(ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:
-    """Return the (patients, 3) pairs that each patient has won, and those that they are in.
+class Placements(NamedTuple):
+    """What the variance of an AUC needs (DeLong et al. 1988, Obuchowski 1997).
 
-    The columns count their pairs as the positive row, as the negative row, and as both.
+    A row's placement is the share of the other class's rows against which it is ranked correctly.
+
+    Attributes:
+        area: The AUC, which is the mean placement.
+        influence: (2, patients) each patient's influence, by their positive and negative rows.
+        patients: The number of patients with positive rows, and with negative ones.
+        sizes: The effective number of positive rows, and of negative ones.
     """
-    count = ranking.patient.max() + 1
-    won, played = np.zeros((2, count, 3))
-    for scores, positive, patient, _ in ranking.by_fold():
-        ill, well = (np.bincount(patient[own], minlength=count) for own in (positive, ~positive))
-        played += np.column_stack([ill * well.sum(), well * ill.sum(), ill * well])
-        won[:, 0] += np.bincount(patient[positive], _beaten(scores, positive), count)
-        won[:, 1] += np.bincount(patient[~positive], _beaten(-scores, ~positive), count)
-        for mixed in np.flatnonzero(ill * well):
-            won[mixed, 2] += _beaten(scores[patient == mixed], positive[patient == mixed]).sum()
-    return won, played
+
+    area: float
+    influence: np.ndarray
+    patients: tuple[int, ...]
+    sizes: tuple[float, ...]
 
 
-def _alikeness(ranking: Ranking, seen: float) -> float:
-    """Return how far a patient's mean rank strays within their class, relative to a single row's.
+def placements(ranking: Ranking) -> Placements | None:
+    """Return the placements, or None if no fold has a pair to rank."""
+    won, pairs = np.zeros((2, len(ranking.scores)))
+    for fold in np.unique(ranking.fold):
+        rows = np.flatnonzero(ranking.fold == fold)
+        scores, positive = ranking.scores[rows], ranking.positive[rows]
+        won[rows[positive]] = _beaten(scores, positive)
+        won[rows[~positive]] = _beaten(-scores, ~positive)
+        pairs[rows] = np.where(positive, np.sum(~positive), np.sum(positive))
+    if not pairs.any():
+        return None
+    area = float(won.sum() / pairs.sum())
+    residuals, influences, patients, sizes = won - area * pairs, [], [], []
+    for side in (ranking.positive, ~ranking.positive):
+        patient_residuals, patient_pairs, patient_rows = (
+            np.bincount(ranking.patient, values * side) for values in (residuals, pairs, pairs > 0)
+        )
+        influences.append(influence := influence_of(patient_residuals, patient_pairs))
+        patients.append(int(np.count_nonzero(patient_rows)))
+        row_variance = (
+            np.square(residuals[side]).sum() * patient_rows.sum() / pairs[side].sum() ** 2
+        )
+        degrees = satterthwaite(influence[patient_rows > 0])
+        sizes.append(effective_size(influence, patient_rows, row_variance, degrees))
+    return Placements(area, np.stack(influences), tuple(patients), tuple(sizes))
 
-    It is 1 where a patient's rows rank alike, which is assumed until enough patients were `seen`.
+
+def auc(placed: Placements, inflation: float = 1.0) -> Estimate:
+    """Return the AUC, with the wider of two published limits on each side.
+
+    DeLong's interval follows the data, and is too narrow if a small sample happens to be well
+    separated. Newcombe's does not, and is too narrow if one class's scores spread more.
     """
-    rows = pd.DataFrame(ranking._asdict())
-    ranks = rows.groupby(["fold", "positive"])["scores"].rank(pct=True)
-    ranks -= ranks.groupby([rows["fold"], rows["positive"]]).transform("mean")
-    means = ranks.groupby([rows["patient"], rows["positive"]]).transform("mean")
-    share = means.var() / ranks.var() if ranks.var() > 0 else 1.0
-    return float(np.sqrt((seen * share + _PRIOR_PATIENTS) / (seen + _PRIOR_PATIENTS)))
+    if min(placed.patients) < 2:
+        return Estimate(placed.area)
+    influence, degrees = placed.influence.sum(0), min(placed.patients) - 1
+    variance = float(np.square(influence).sum()) * inflation
+    positives, negatives = (size / inflation for size in placed.sizes)
+
+    def limits(alpha: float) -> tuple[float, float]:
+        ends = (
+            *delong_logit(placed.area, variance, degrees, alpha),
+            *newcombe(placed.area, positives, negatives, alpha),
+        )
+        return min(ends), max(ends)
+
+    return Estimate(placed.area, limits, influence)
 
 
-def auc(table: pd.DataFrame, classes: Sequence[str], reason: str) -> Estimate:
-    """Estimate the AUC or, with more than two classes, the mean of each against the rest."""
-    each = list(rankings(table, classes).values())
-    won, played = np.stack([_pairs(own) for own in each], 1)
-    wins, pairs, own_share = won[..., :1].sum(1), played[..., :1].sum(1), np.array([1, 1, -1])
-    with np.errstate(divide="ignore", invalid="ignore"):
-        areas = (wins / pairs)[:, 0]
-        left_out = ((wins - won @ own_share) / (pairs - played @ own_share)).mean(0)
-    sides = np.count_nonzero(played[..., :2], axis=1)  # the positive and the negative patients
-    alike = np.array([_alikeness(own, seen) for own, seen in zip(each, sides.min(1), strict=True)])
-    # A further patient is positive in the ranking of their own class, and negative in the others.
-    is_own = np.eye(len(classes), dtype=bool)[:, -len(areas) :]
-    # In a fold with one rival, to lose every pair is no rarer than to be misclassified.
-    weight = max(_EXTREME_WEIGHT, min(len(np.unique(each[0].fold)) / max(sides.min(), 1), 1))
-    shares = weight / (np.where(is_own, *sides.T) + weight)
-    degrees = max(len(left_out) - 1, 1)
-    variance = (
-        degrees * left_out.var() * (special.stdtrit(degrees, 0.975) / special.ndtri(0.975)) ** 2
-    )
+def delong_logit(area: float, variance: float, degrees: float, alpha: float) -> tuple[float, float]:
+    """Return the t interval of `logit(area)`, transformed back."""
+    if not 0 < area < 1:
+        return area, area
+    error = np.sqrt(variance) / (area * (1 - area))
+    low, high = special.expit(t_limits(special.logit(area), error, degrees, alpha))
+    return float(low), float(high)
 
-    def extreme(end: float) -> Extreme:
-        shifts = (shares * alike * (end - areas)).mean(1)
-        kind = np.abs(shifts).argmax()
-        rest = 1 - shares[kind].mean()
-        further = rest * shifts[kind] ** 2 / weight
-        # Patients who were seen to rank badly already stand for those who were not.
-        spread = np.hypot(rest**2 * variance, further)
-        return Extreme(float(areas.mean() + shifts[kind]), float(spread))
 
-    return Estimate(float(areas.mean()), left_out, extreme(0), extreme(1), reason)
+def newcombe(area: float, positives: float, negatives: float, alpha: float) -> tuple[float, float]:
+    """Return the score interval of Newcombe (2006, method 5).
+
+    >>> np.round(newcombe(1.0, 10, 10, 0.05), 3).tolist()
+    [0.8, 1.0]
+    """
+    rest = max((positives + negatives) / 2 - 1, 0)
+
+    def lower_limit(estimate: float) -> float:
+        def excess(theta: float) -> float:
+            shape = 1 + rest * (1 - theta) / (2 - theta) + rest * theta / (1 + theta)
+            variance = theta * (1 - theta) * shape / (positives * negatives)
+            return float(estimate - theta - critical_value(alpha) * np.sqrt(variance))
+
+        # An estimate of 1 is a root itself, and must be passed over.
+        end = min(estimate, 1 - 1e-12)
+        return float(optimize.brentq(excess, 0, end)) if estimate > 0 > excess(end) else estimate
+
+    return lower_limit(area), 1 - lower_limit(1 - area)
 
 
 def roc(ranking: Ranking, false_alarms: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -138,9 +175,9 @@ def roc(ranking: Ranking, false_alarms: np.ndarray, weights: np.ndarray) -> np.n
     for scores, positive, patient, _ in ranking.by_fold():
         order = np.argsort(-scores, kind="stable")
         last_of_ties = np.append(np.diff(scores[order]) != 0, True)
-        for curve, pairs, own in zip(curves, total, weights, strict=True):
+        for curve, pairs, weight in zip(curves, total, weights, strict=True):
             hits, alarms = (
-                np.append(0, (own[patient] * among)[order].cumsum()[last_of_ties])
+                np.append(0, (weight[patient] * among)[order].cumsum()[last_of_ties])
                 for among in (positive, ~positive)
             )
             curve += np.interp(false_alarms, alarms / alarms[-1], hits) * alarms[-1]

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from covnet.inference.saliency import Explanation
-from covnet.segmentation.drawing import contact_sheet
+from covnet.segmentation.measuring.drawing import contact_sheet
 
 _SIDE = 224
 _CAPTION = 22

@@ -7,20 +7,26 @@ from typing import Any
 import pandas as pd
 
 from covnet import ranks
+from covnet.columns import find_column
 from covnet.data.cohort import ROW_COLUMNS, Cohort
 from covnet.data.given_masks import KINDS, read_masks
+from covnet.data.labelling import labelled_scans
 from covnet.data.splits import Splitter
 from covnet.errors import CovnetError
+from covnet.evaluation.flow import FlowCounter
+from covnet.evaluation.grouping import categories_of
 from covnet.evaluation.mask_metrics import with_dice
+from covnet.evaluation.model_use import feature_counts, watching
 from covnet.evaluation.overlap import overlap
 from covnet.evaluation.results import Results
+from covnet.evaluation.small_cells import divide
 from covnet.inference import loop
 from covnet.inference.predictor import Model
 from covnet.inference.runtime import Runtime
 from covnet.segmentation import Masker
 
 _LIBRARIES = ("covnet", "torch", "pytorch-lightning", "timm", "kornia", "scikit-learn", "numpy")
-_OWN_COLUMNS = (*ROW_COLUMNS, "predicted", "attention", "margin", "fold", "slices", "scans")
+_RESERVED_COLUMNS = (*ROW_COLUMNS, "predicted", "attention", "margin", "fold", "slices", "scans")
 
 
 def limited(rows: Sequence[int], batch_size: int, limit: float | None) -> list[int]:
@@ -57,6 +63,9 @@ def score(
     """
     runtime.place(model.eval())
     table = cohort.table.loc[rows].reset_index(drop=True)
+    counter = (
+        FlowCounter(()) if isinstance(model, Masker) else FlowCounter(model.classes, model.ordered)
+    )
     about: dict[str, Any] = {
         "task": "segmentation" if isinstance(model, Masker) else "classification",
         "dataset": cohort.title,
@@ -64,17 +73,23 @@ def score(
         "patients": cohort.patients,
         "fold": splitter.fold,
         "group": splitter.group and cohort.column(splitter.group)[rows[0]],
+        "flow": counter.flow(cohort.table, cohort.excluded, table),
         "precision": runtime.precision,
         "versions": {name: version(name) for name in _LIBRARIES},
     }
+    if splitter.group:
+        about["group_column"] = find_column(splitter.group, cohort.headings)
+        if cohort.table["part"][rows[0]] == "test":
+            about["withheld"] = _is_hidden(cohort, splitter.group, rows, counter)
     if len(rows) < of:
         about["unscored"] = of - len(rows)
     if isinstance(model, Masker):
         return Results(about, with_dice(_overlaps(model, cohort, table, runtime)))
     classes = model.classes
-    _, probabilities, attention = loop.for_rows(model, cohort, rows, batch_size, runtime)
+    with watching(model, len(rows)) as uses:
+        _, probabilities, attention = loop.for_rows(model, cohort, rows, batch_size, runtime)
     slices = model.table(table[ROW_COLUMNS], probabilities, attention)
-    taken = {*_OWN_COLUMNS, *slices}
+    taken = {*_RESERVED_COLUMNS, *slices}
     columns = cohort.columns.loc[rows].reset_index(drop=True)
     columns = columns.rename(columns=lambda name: f"{name}_" if name in taken else name)
     about |= {
@@ -82,10 +97,19 @@ def score(
         "positive": classes[1] if len(classes) == 2 else None,
         "ordered": model.ordered,
         "columns": list(columns),
-        "features": model.network.feature_counts,
+        "features": feature_counts(model.network),
         "decision": model.decision.stored(),
     }
-    return Results(about, slices.join(columns))
+    return Results(about, slices.join(columns), uses=uses)
+
+
+def _is_hidden(cohort: Cohort, column: str, rows: list[int], counter: FlowCounter) -> bool:
+    """Say whether the table of all groups hides the tested group, or joins it with another."""
+    table = cohort.table if counter.classes else cohort.table.assign(label="")
+    scans = labelled_scans(table, counter.classes, ordered=counter.ordered)
+    names = categories_of(cohort.column(column)[scans.index])
+    is_tested = names == names[scans["scan"] == table["scan"][rows[0]]].iloc[0]
+    return not any(g.by_class and g.members.equals(is_tested) for g in divide(scans, names))
 
 
 def _overlaps(model: Masker, cohort: Cohort, table: pd.DataFrame, runtime: Runtime) -> pd.DataFrame:
@@ -100,8 +124,8 @@ def _overlaps(model: Masker, cohort: Cohort, table: pd.DataFrame, runtime: Runti
                 raise CovnetError("This data has no masks to score. Use `covnet segment` on it.")
             with runtime.inference():
                 marked = dict(zip(KINDS, model.segment(scan.slices), strict=True))
-            own = table[table["item"] == number]
-            for row, index in zip(own.index, own["slice"], strict=True):
+            item_rows = table[table["item"] == number]
+            for row, index in zip(item_rows.index, item_rows["slice"], strict=True):
                 counts[row] = {
                     f"{kind.removesuffix('s')}_{name}": value
                     for kind in truth

@@ -5,13 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from covnet.columns import MIN_PATIENTS
+from covnet.evaluation.classification import measure
+from covnet.evaluation.grouping import subgroups_of
 from covnet.evaluation.intervals import undefined
-from covnet.evaluation.metrics import estimates
-from covnet.evaluation.small_cells import divide
-
-BY_SUBGROUP = ("auc", "accuracy", "sensitivity", "specificity")
-_HIDDEN = f"it could reveal fewer than {MIN_PATIENTS} patients"
+from covnet.evaluation.metrics import HEADLINE_METRICS
+from covnet.evaluation.predictions import Predictions
+from covnet.evaluation.small_cells import HIDDEN, divide
 
 
 def patient_values(scans: pd.DataFrame, values: pd.Series) -> pd.Series:
@@ -23,13 +22,14 @@ def patient_values(scans: pd.DataFrame, values: pd.Series) -> pd.Series:
 def by_subgroup(patients: pd.DataFrame, column: str, classes: Sequence[str]) -> dict[str, Any]:
     """Return the number of patients and the main metrics, for each subgroup of a column.
 
-    A metric and its interval tell how many patients each class has, so they are hidden with those.
+    A subgroup has few pairs within any one fold. So its AUC ranks all of its patients by their
+    risks, whichever fold scored them.
     """
-    found = {}
-    for group in divide(patients, patients[column]):
-        own, metrics = patients[group.members], dict.fromkeys(BY_SUBGROUP, undefined(_HIDDEN))
-        if group.by_class:
-            each = estimates(own, classes)
-            metrics = {metric: each[metric].metric() for metric in BY_SUBGROUP}
-        found[group.name] = {"patients": int(own["patient"].nunique()), **metrics}
-    return found
+    pooled, subgroups = patients.drop(columns=["fold", "margin"], errors="ignore"), {}
+    for group in divide(patients, subgroups_of(patients[column])):
+        members = pooled[group.members]
+        metrics = measure(Predictions(members, classes), HEADLINE_METRICS)
+        if not group.by_class:
+            metrics = dict.fromkeys(metrics, undefined(HIDDEN))
+        subgroups[group.name] = {"patients": int(members["patient"].nunique()), **metrics}
+    return subgroups

@@ -5,12 +5,15 @@ from typing import Any
 
 import pandas as pd
 
+from covnet.evaluation.flow import accounting
 from covnet.evaluation.intervals import Metric
+from covnet.evaluation.metrics import HEADLINE_METRICS, METRICS
 
-_HEADLINE = ("auc", "accuracy", "sensitivity", "specificity")
 _FEW_PATIENTS = 5
 LEVELS = ("patient", "scan", "slice")
-_OF_GRADES = ("weighted_kappa", "grade_error")
+HISTOGRAM = "grey histogram"
+TWO_TRAININGS = "Two seeds say little about the spread of training. Five give narrower intervals."
+_RATES = ("auc", "sensitivity", "specificity")
 _PROTOCOLS = {
     "patient": "patient (no patient is in two sets)",
     "published": "published (split by slice: a patient's slices may lie in both training and "
@@ -30,18 +33,14 @@ def metric_title(name: str) -> str:
     >>> metric_title("auc"), metric_title("mean_lesion_dice")
     ('AUC', 'mean lesion Dice')
     """
-    words = {
-        "grade": "mean grade",
-        "youden": "Youden's index",
-        "brier": "Brier score",
-        "auc": "AUC",
-        "ppv": "PPV",
-        "npv": "NPV",
-        "f1": "F1",
-        "iou": "IoU",
-        "dice": "Dice",
-    }
-    return " ".join(words.get(word, word) for word in name.split("_"))
+    if name in METRICS:
+        return METRICS[name].title
+    return " ".join({"f1": "F1", "iou": "IoU", "dice": "Dice"}.get(w, w) for w in name.split("_"))
+
+
+def p_text(p: float) -> str:
+    """Return a p-value as papers give it."""
+    return f"{p:.3f}" if p >= 1e-3 else "< 0.001"
 
 
 def metric_text(metric: Metric | None) -> str:
@@ -78,6 +77,8 @@ def people(metrics: dict[str, Any]) -> str:
 def tested(metrics: dict[str, Any]) -> str:
     """Return what the leading results count, as in "40 test patients"."""
     counts, kind = metrics["counts"], metrics.get("set", "test")
+    if metrics.get("withheld") and not counts["slices"]:
+        return f"the {kind} {people(metrics)}"
     if metrics["patients"] == "given":
         return f"{counts['patients']:,} {kind} patients"
     unit = "images" if levels(metrics)[0] == "slice" else "scans"
@@ -88,13 +89,14 @@ def headline(metrics: dict[str, Any]) -> list[str]:
     """Return the metrics to show first."""
     if metrics["task"] != "classification":
         return list(metrics["slice"])
-    return [*_HEADLINE, *(name for name in _OF_GRADES if name in metrics["slice"])]
+    return [name for name in HEADLINE_METRICS if name in metrics["slice"]]
 
 
 def _too_few(metrics: dict[str, Any]) -> Iterator[str]:
     sizes = metrics.get("patients_by_class", {})
     few = [f"{count} of {name}" for name, count in sizes.items() if 0 < count < _FEW_PATIENTS]
-    if few or metrics[levels(metrics)[0]]["auc"].get("reason") == "too few patients":
+    auc = metrics[levels(metrics)[0]]["auc"]
+    if few or (auc["value"] is not None and auc["low"] is None):
         counts = f": only {' and '.join(few)}" if few else ""
         used = "validated on" if metrics.get("set") == "validation" else "tested"
         yield f"Too few {people(metrics)} were {used} to judge this model{counts}."
@@ -105,48 +107,81 @@ def _beaten(metrics: dict[str, Any]) -> Iterator[str]:
     if None in areas.values():
         return
     level = min(areas, key=areas.__getitem__)
-    rivals = [
-        f"{check.removeprefix('The label from ')} (AUC {auc['value']:.3f})"
-        for check, auc in metrics.get("shortcuts", {}).items()
+    rivals = {
+        name: f"{name} (AUC {auc['value']:.3f})"
+        for name, auc in metrics.get("shortcuts_on_test_set", {}).items()
         if (auc["low"] or 0) > 0.5 and auc["value"] >= areas[level]
-    ]
-    if rivals:
+    }
+    model = f"this model, whose AUC by {level} is {areas[level]:.3f}"
+    # Disease changes the histogram too, so the histogram alone does not prove a shortcut.
+    if list(rivals) == [HISTOGRAM]:
         yield (
-            f"A shortcut beats or equals this model, whose AUC by {level} is {areas[level]:.3f}: "
-            f"the audit predicts the label from {', and from '.join(rivals)}."
+            f"With the same training and test sets, the {rivals[HISTOGRAM]} alone beats or equals "
+            f"{model}. The histogram can show the scanner as well as the disease."
+        )
+    elif rivals:
+        yield (
+            f"A shortcut beats or equals {model}: with the same training and test sets, the audit "
+            f"predicts the label from {', and from '.join(rivals.values())}."
         )
 
 
 def caveats(metrics: dict[str, Any]) -> list[str]:
     """Return what a reader must know before any result."""
-    found = []
+    sentences = []
     if metrics["protocol"] == "unverified":
-        found.append(
+        sentences.append(
             "The overlap with the model's training patients is unknown. If it was trained on any "
             "of those tested here, the results are optimistically biased."
         )
     if metrics["task"] == "classification":
-        found += [*_too_few(metrics), *_beaten(metrics)]
-    return found
+        sentences += [*_too_few(metrics), *_beaten(metrics)]
+    return [*sentences, *accounting(metrics)]
+
+
+def is_by_group(metrics: dict[str, Any]) -> bool:
+    """Say whether each test set was a group, such as a hospital, that the model had not seen."""
+    return any(fold.get("group") for fold in metrics.get("folds", [metrics]))
+
+
+def _worst_group(metrics: dict[str, Any]) -> Iterator[str]:
+    """Name the group with the lowest AUC, sensitivity or specificity. Pooling would hide it."""
+    level, groups = levels(metrics)[0], metrics.get("by_group", {})
+    names = [name for name in _RATES if name in metrics[level]] or headline(metrics)[:1]
+    values = {group: [groups[group][level][name]["value"] for name in names] for group in groups}
+    lowest = {group: min(row) for group, row in values.items() if None not in row}
+    if len(lowest) > 1:
+        worst = min(lowest, key=lowest.__getitem__)
+        results = (f"{metric_title(n)} {metric_text(groups[worst][level][n])}" for n in names)
+        yield f"It did worst on the {_group_word(metrics)} {worst}, with {', '.join(results)}."
+    if len(lowest) < len(groups):
+        yield "The results of some groups are not shown, as they could reveal a few patients."
+
+
+def _group_word(metrics: dict[str, Any]) -> str:
+    return str(metrics.get("group_column", "group"))
 
 
 def conclusion(metrics: dict[str, Any]) -> str:
     """Return the result in a few sentences, after any reason not to rely on it."""
+    if metrics.get("withheld") and not metrics["counts"]["slices"]:
+        text = (
+            f"The results on the tested {_group_word(metrics)} are not shown, as they could reveal "
+            "a few patients. The run's metrics.json has them."
+        )
+        return " ".join([*caveats(metrics), text])
     level = levels(metrics)[0]
     names = [name for name in headline(metrics) if name in metrics[level] and name != "accuracy"]
-    found = [f"{metric_title(name)} {metric_text(metrics[level][name])}" for name in names]
-    where = {"external": " of other data", "unverified": ""}.get(metrics["protocol"])
-    if where is None:
-        grouped = any(fold.get("group") for fold in metrics.get("folds", [metrics]))
-        where = " from the source that it was trained on"
-        if grouped:
-            where = " from groups that it had not seen"
-    text = f"On {tested(metrics)}{where}, the model had {', '.join(found)}."
-    groups = (fold.get(level, {}) for fold in metrics.get("folds", []) if fold.get("group"))
-    areas = [area for own in groups if (area := own.get("auc", {}).get("value")) is not None]
-    if len(areas) > 1:
-        text += f" Within the groups, the AUC ranged from {min(areas):.3f} to {max(areas):.3f}."
-    return " ".join([*caveats(metrics), text])
+    results = [f"{metric_title(name)} {metric_text(metrics[level][name])}" for name in names]
+    where = {"external": " of other data", "unverified": ""}.get(
+        metrics["protocol"], " from the source that it was trained on"
+    )
+    if is_by_group(metrics):
+        where = f", with each {_group_word(metrics)} left out of training in turn"
+        if "folds" not in metrics:
+            where = f" of one {_group_word(metrics)} that was left out of training"
+    text = f"On {tested(metrics)}{where}, the model had {', '.join(results)}."
+    return " ".join([*caveats(metrics), text, *_worst_group(metrics)])
 
 
 def facts(metrics: dict[str, Any]) -> dict[str, str]:
@@ -159,13 +194,8 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
         lines[on] += f", pooled over {len(metrics['folds'])} folds"
     if metrics.get("group"):
         lines[on] += f", all of the group {metrics['group']}"
-    if metrics.get("left_out"):
-        lines["Left out"] = (
-            f"{metrics['known_patients']:,} {people(metrics)} ({metrics['left_out']:,} slices) "
-            "that the model was trained on"
-        )
-    if metrics.get("refused"):
-        lines["No answer"] = f"{metrics['refused']:,} scans that `predict` also refuses"
+    if not counts["slices"]:
+        del lines[on]
     lines["Protocol"] = _PROTOCOLS[metrics["protocol"]]
     lines["Patients"] = _PATIENTS[metrics["patients"]]
     if metrics.get("positive"):
@@ -175,7 +205,7 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
     if counts := metrics.get("features"):
         lines["Features"] = " + ".join(f"{count:,} ({key})" for key, count in counts.items())
     if decision := metrics.get("decision"):
-        lines["Scan rule"] = f"{metric_title(decision['pooling'])} of its slices"
+        lines["Scan rule"] = f"{decision['pooling'].replace('_', ' ')} of its slices"
         if metrics.get("positive"):
             lines["Scan rule"] += f", positive above {decision['threshold']:.3g}"
     return lines
@@ -183,40 +213,46 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
 
 def warnings(metrics: dict[str, Any]) -> list[str]:
     """Return what a reader must not miss."""
-    found = []
+    sentences = []
     if metrics["protocol"] == "published":
-        found.append("This split is by slice. The results do not hold for new patients.")
+        sentences.append("This split is by slice. The results do not hold for new patients.")
     if metrics.get("set") == "validation":
-        found.append(
+        sentences.append(
             "These are validation results. They are optimistically biased, since the epoch, the "
             "calibration and the thresholds were chosen on the same patients."
         )
     if metrics.get("unscored"):
-        found.append(f"limit_test_batches left {metrics['unscored']:,} test slices unscored.")
+        sentences.append(f"limit_test_batches left {metrics['unscored']:,} test slices unscored.")
     if metrics["task"] != "classification":
-        return found
+        return sentences
     # The level with the tighter bound decides, so that a small test set is not judged twice.
     level = max(levels(metrics), key=lambda level: metrics[level]["auc"]["low"] or 0)
     if (auc := metrics[level]["auc"])["low"] is not None and auc["low"] <= 0.5:
-        found.append(
+        sentences.append(
             f"This model is no better than chance, as far as its {metrics.get('set', 'test')} set "
             f"can show: the interval of its AUC by {level}, {metric_text(auc)}, reaches down to "
             "0.5 or below."
         )
+    return [*sentences, *_lacking_a_class(metrics)]
+
+
+def _lacking_a_class(metrics: dict[str, Any]) -> Iterator[str]:
+    ending = "so it has no AUC of its own"
+    if "folds" in metrics and len(metrics["classes"]) == 2:
+        ending += ", and no part in the pooled AUC"
+    elif "folds" in metrics:
+        ending += ", and it adds only the classes that it has to the pooled AUC"
+    danger = (
+        "Where a group has one class only, a model can learn the group in place of the disease."
+    )
+    if metrics.get("has_group_of_one_class"):
+        yield f"A group lacks a class, {ending}. {danger}"
     for fold in metrics.get("folds", [metrics]):
-        if (reason := fold["slice"]["auc"].get("reason", "")).startswith("no slice"):
-            pooled = ", and it adds only the classes that it has to the pooled AUC"
-            if len(metrics["classes"]) == 2:
-                pooled = ", and no part in the pooled AUC"
-            ending = f"has {reason}, so it has no AUC of its own{pooled * ('folds' in metrics)}."
+        if fold.get("counts", {}).get("slices") and (auc := fold["slice"]["auc"])["value"] is None:
             if fold.get("group"):
-                found.append(
-                    f"The group {fold['group']} {ending} Where a group has one class only, a model "
-                    "can learn the group in place of the disease."
-                )
+                yield f"The group {fold['group']} has {auc['reason']}, {ending}. {danger}"
             elif "folds" in metrics:
-                found.append(f"Fold {fold['fold']} {ending}")
-    return found
+                yield f"Fold {fold['fold']} has {auc['reason']}, {ending}."
 
 
 def track_record(metrics: dict[str, Any]) -> str:
@@ -232,6 +268,8 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
 
 def summary(metrics: dict[str, Any]) -> str:
     """Return the few lines that end a command."""
+    if metrics["task"] == "ablation":
+        return str(metrics["summary"])
     names, shown = headline(metrics), levels(metrics)
     rows = [("", *(f"by {level}" for level in shown))]
     rows += [
@@ -241,7 +279,7 @@ def summary(metrics: dict[str, Any]) -> str:
     left_out = {f["group"]: f["slice"] for f in metrics.get("folds", []) if f.get("group")}
     tables, parts = [text_table(rows)], dict(metrics.get("by_subgroup", {}))
     for title, groups in ({"left out, by slice": left_out} | parts).items():
-        lines = [(name, *(metric_text(own[n]) for n in names[:4])) for name, own in groups.items()]
+        lines = [(name, *(metric_text(row[n]) for n in names[:4])) for name, row in groups.items()]
         tables += (
             ["", text_table([(title, *map(metric_title, names[:4])), *lines])] if lines else []
         )
@@ -251,6 +289,21 @@ def summary(metrics: dict[str, Any]) -> str:
     return "\n".join([*first, *tables, legend, "", *context, *notes])
 
 
+def comparison_methods(primary: str, trainings: int) -> str:
+    """Say how models were compared, if each was trained that many times."""
+    over_trainings = (
+        f"a t interval over the {trainings} trainings"
+        if trainings > 1
+        else "a t interval over the folds, where Cochran's Q showed that those differ"
+    )
+    return (
+        f"The primary metric is the {metric_title(primary)}, and only it has verdicts. Differences "
+        "in AUC have DeLong's paired test and the other differences have Tango's score interval, "
+        f"each combined with {over_trainings}. The p-values of each metric have Holm's correction "
+        "for the number of models, and the intervals have none."
+    )
+
+
 def comparison_summary(table: pd.DataFrame, margin: float) -> str:
     """Return a comparison's table, with what it takes to read it."""
 
@@ -258,7 +311,7 @@ def comparison_summary(table: pd.DataFrame, margin: float) -> str:
         return f"{name} ({seeds} seeds)" if seeds > 1 else name
 
     records = table.to_dict("records")
-    rows = [("", f"by {records[0]['level']}", "own", "baseline", "difference", "verdict")]
+    rows = [("", f"by {records[0]['level']}", "model", "baseline", "difference", "p", "verdict")]
     for row in records:
         texts = {
             key: "" if pd.isna(row[key]) else f"{row[key]:{'' if 'value' in key else '+'}.3f}"
@@ -272,14 +325,19 @@ def comparison_summary(table: pd.DataFrame, margin: float) -> str:
                 texts["value"],
                 texts["baseline_value"],
                 texts["difference"] + interval,
+                "" if pd.isna(row["p"]) else p_text(row["p"]),
                 row["verdict"] + f" within {margin:g}" * (row["verdict"] == "equal"),
             )
         )
     lines = [
         f"Baseline: {seeded(records[0]['baseline'], records[0]['baseline_seeds'])}\n",
         text_table(rows),
-        "\nIn brackets: intervals over patients, which hold for all rows together with 95 %.",
+        "\nIn brackets: 95 % intervals. The p-values of each metric have Holm's correction.",
+        f"Only the primary metric, the {metric_title(records[0]['metric'])}, has verdicts.",
     ]
     if (table[["seeds", "baseline_seeds"]] == 1).any(axis=None):
         lines.append("With one seed, a verdict holds for the trained model and not for its recipe.")
+    if (table[["seeds", "baseline_seeds"]] == 2).any(axis=None):
+        lines.append(TWO_TRAININGS)
+    lines += filter(None, [records[0].get("caveat")])
     return "\n".join(lines)

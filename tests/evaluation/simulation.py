@@ -32,12 +32,14 @@ def scored(rows, scores, ratio=1):
 
 
 def predicted(rows, errors, shift=1.0, ratio=1):
-    return scored(rows, errors + np.where(rows["label"] == "ill", shift, -shift), ratio)
+    return scored(rows, errors + np.where(rows["label"] == "ill", 1, -1) * shift, ratio)
 
 
-def simulated(rng, patients, shift=1.0, depth=12, ratio=1):
+def simulated(rng, patients, shift=1.0, depth=12, ratio=1, spread=1.0):
+    """With `spread` times the healthy patients' standard deviation among the ill."""
     rows = cohort(rng, patients, depth, ratio)
-    return predicted(rows, noise(rng, rows), shift, ratio)
+    errors = noise(rng, rows) * np.where(rows["label"] == "ill", spread, 1)
+    return predicted(rows, errors, shift, ratio)
 
 
 def rivals(rng, patients, shifts, seeds=1, seed_spread=0.0, depth=12, ratio=1):
@@ -46,12 +48,30 @@ def rivals(rng, patients, shifts, seeds=1, seed_spread=0.0, depth=12, ratio=1):
     hard = noise(rng, rows)
     return {
         f"model {number}": [
-            predicted(rows, 0.8 * hard + 0.6 * own, shift + seed_spread * rng.normal(), ratio)
+            predicted(rows, 0.8 * hard + 0.6 * errors, shift + seed_spread * rng.normal(), ratio)
             for _ in range(seeds)
         ]
         for number, shift in enumerate(shifts)
-        for own in [noise(rng, rows)]
+        for errors in [noise(rng, rows)]
     }
+
+
+def ablated(rng, patients, shifts, repeats, spread, *, by_fold, ratio=1, folds=5):
+    """The repeats of an ablation, with one row for each patient.
+
+    Each training moves a model's shift by a draw of some `spread`. A training is one fold of a
+    repeat with `by_fold`, and otherwise the whole repeat.
+    """
+    rows = cohort(rng, patients, 1, ratio)
+    hard, models = noise(rng, rows), {f"model {number}": [] for number in range(len(shifts))}
+    for _ in range(repeats):
+        shuffled = rows.sample(frac=1, random_state=rng)
+        fold = (shuffled.groupby("label").cumcount() % folds).sort_index().to_numpy()
+        for tables, shift in zip(models.values(), shifts, strict=True):
+            luck = spread * rng.normal(size=folds)[fold * by_fold]
+            errors = 0.9 * hard + 0.436 * noise(rng, rows)
+            tables.append(predicted(rows, errors, shift + luck, ratio).assign(fold=fold))
+    return models
 
 
 def cross_validated_noise(rng, patients, depth, ratio, features=20, folds=5):
@@ -76,3 +96,15 @@ def delong_width(table):
         sums = pd.Series(placements - wins.mean()).groupby(rows["patient"].to_numpy()).sum()
         variance += len(sums) / (len(sums) - 1) * np.square(sums).sum() / len(rows) ** 2
     return 2 * stats.norm.ppf(0.975) * np.sqrt(variance)
+
+
+def delong_p(first, second):
+    """The p-value of DeLong's paired test, for tables with one row for each patient."""
+    ill = (first["label"] == "ill").to_numpy()
+    wins = [
+        (np.sign(scores[ill, None] - scores[~ill]) + 1) / 2
+        for scores in (table["p_ill"].to_numpy() for table in (first, second))
+    ]
+    gains = wins[1] - wins[0]
+    variance = sum(means.var(ddof=1) / len(means) for means in (gains.mean(1), gains.mean(0)))
+    return 2 * stats.norm.sf(abs(gains.mean()) / np.sqrt(variance)) if variance else 1.0

@@ -5,7 +5,7 @@ from scipy import stats
 
 from covnet import CovnetError
 from covnet.evaluation.comparison import compare_tables
-from tests.evaluation.simulation import BINARY, rivals, simulated
+from tests.evaluation.simulation import BINARY, ablated, delong_p, rivals, simulated
 
 
 def calls_different(models):
@@ -26,25 +26,45 @@ def test_each_verdict():
     found = compare_tables(rivals(rng, 100, [1, 2, 0.3, 1]), BINARY, ["auc"], margin=0.01)
     assert found["verdict"].tolist() == ["better", "worse", "inconclusive"]
     many = compare_tables(rivals(rng, 3000, [1, 1]), BINARY)
-    assert many["verdict"].tolist() == ["equal", "equal"]
+    assert many["verdict"].tolist() == ["equal", "secondary"]
 
 
-def test_with_a_slice_per_patient_it_is_the_paired_t_interval():
-    rng = np.random.default_rng(1)
-    models = {k: [t.drop_duplicates("patient")] for k, (t,) in rivals(rng, 80, [1, 1.5]).items()}
-    base, own = ((t["label"] == t["predicted"]).astype(float) for (t,) in models.values())
-    (row,) = compare_tables(models, BINARY, ["accuracy"]).to_dict("records")
-    assert (row["low"], row["high"]) == pytest.approx(
-        stats.ttest_rel(own, base).confidence_interval(),
-        abs=0.004,  # it has fewer degrees of freedom
+@pytest.mark.parametrize(
+    ("repeats", "spread", "by_fold"), [(1, 0.0, True), (2, 0.1, False), (3, 0.3, True)]
+)
+def test_equal_models_rarely_differ_in_an_ablation(repeats, spread, by_fold):
+    rng, verdicts = np.random.default_rng(repeats), []
+    for _ in range(100):
+        models = ablated(rng, 200, [0.9, 0.9], repeats, spread, by_fold=by_fold)
+        verdicts += list(compare_tables(models, BINARY, ["auc"], same_folds=True)["verdict"])
+    assert np.isin(verdicts, ["better", "worse"]).mean() <= 0.07
+
+
+def test_folds_that_differ_widen_a_single_repeat():
+    models = ablated(np.random.default_rng(0), 600, [0.9, 0.9], 1, 0.4, by_fold=True)
+    paired, unpaired = (
+        compare_tables(models, BINARY, ["auc"], same_folds=same).iloc[0] for same in (True, False)
     )
+    assert paired.high - paired.low > 1.5 * (unpaired.high - unpaired.low)
+
+
+def test_secondary_metrics_get_no_verdict_and_do_not_dilute_the_primary_one():
+    models = rivals(np.random.default_rng(5), 80, [1, 1.3, 1.1], depth=1)
+    alone = compare_tables(models, BINARY, ["auc"])
+    together = compare_tables(models, BINARY, ["auc", "accuracy", "sensitivity"])
+    pd.testing.assert_frame_equal(together.query("metric == 'auc'").reset_index(drop=True), alone)
+    assert set(together.query("metric != 'auc'")["verdict"]) == {"secondary"}
+    (baseline,), *others = models.values()
+    smaller, larger = sorted(delong_p(baseline, table) for (table,) in others)
+    assert sorted(alone["p"]) == pytest.approx([2 * smaller, max(2 * smaller, larger)])
 
 
 def test_agreeing_on_few_patients_proves_nothing():
     table = simulated(np.random.default_rng(2), 12)
 
     def verdicts(part):
-        return compare_tables({"a": [part], "b": [part]}, BINARY)["verdict"].tolist()
+        models = {"a": [part], "b": [part]}
+        return [compare_tables(models, BINARY, [m])["verdict"][0] for m in ("accuracy", "auc")]
 
     assert verdicts(table) == ["inconclusive"] * 2
     assert verdicts(table[table["patient"] < 4]) == ["not defined: too few patients"] * 2

@@ -10,7 +10,7 @@ import pytest
 
 from covnet.data.cohort import Cohort
 from covnet.evaluation.grouping import subgroups_of
-from covnet.evaluation.report.study import characteristics, flow
+from covnet.evaluation.report.study import characteristics
 
 
 def cohort_of(labels, patients=None, origin="given", **columns):
@@ -122,7 +122,6 @@ def test_repeat_scans_count_once_or_as_scans_where_groups_are_inferred():
     assert characteristics(given, [], ordered=False)[1] == ["Patients", "10", "5", "5", "0"]
     assert characteristics(given, [], ordered=True)[1] == ["Patients", "10", "0", "5", "5"]
     assert characteristics(inferred, [], ordered=False)[1] == ["Scans", "30", "10", "15", "5"]
-    assert [flow(cohort)[0][-1] for cohort in (given, inferred)] == ["patients", "inferred groups"]
 
 
 def test_many_scans_of_one_inferred_group_are_a_small_cell():

@@ -67,7 +67,10 @@ def test_variants_share_their_folds_and_repeats_do_not(ablation):
 
 def test_compare_pools_repeats_with_other_folds(ablation):
     runs = [*ablation.glob("*/0-*"), *ablation.glob("*/2-*")]
-    assert covnet.compare(*runs)[["seeds", "verdict"]].to_numpy().tolist() == [[2, "worse"]] * 2
+    assert covnet.compare(*runs)[["seeds", "verdict"]].to_numpy().tolist() == [
+        [2, "worse"],
+        [2, "secondary"],
+    ]
 
 
 def test_named_variants_run_as_an_array_and_resume(data, tmp_path, capsys, monkeypatch):

@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import covnet
 from covnet.cli import main
+from covnet.evaluation.summary import summary
 from tests.cohorts import MARKER, crossval, write_cohort
 from tests.runs import QUICKEST, as_file, metrics_of, own_data, write_images
 
@@ -87,7 +88,8 @@ def test_left_out_hospitals_are_ranked_each_by_its_own_model(tmp_path):
     pairs = [ill.sum() * (~ill).sum() for ill, _ in sites]
     expected = np.average([roc_auc_score(*own) for own in sites], weights=pairs)
     assert metrics_of(run)["patient"]["auc"]["value"] == pytest.approx(expected)
-    assert "The group D has no slice of covid" in (run / "report.html").read_text(encoding="utf-8")
+    assert "The group D has no slice of covid" in summary(metrics_of(run))
+    assert "A group lacks a class" in (run / "report.html").read_text(encoding="utf-8")
 
 
 def test_other_folds_compare_each_patient_with_themselves(tmp_path):

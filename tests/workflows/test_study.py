@@ -101,9 +101,10 @@ def test_a_paper_gets_aggregates_and_nothing_of_a_patient(run):
     assert cohort.loc["'=Sex: F", "all"] == "20 (50%)"
     shared = b"".join(contents(run / "paper").values()) + (run / "report.html").read_bytes()
     assert not any(text in shared for text in (b"Winterbottom", b"Quill", b"table.csv"))
-    assert all(
-        word in (run / "paper/methods.txt").read_text() for word in ("-1250 to 250", "torch 2")
-    )
+    methods = (run / "paper/methods.txt").read_text(encoding="utf-8")
+    assert all(word in methods for word in ("held grey levels", "torch 2", "Newcombe"))
+    assert not any(word in methods for word in ("Hounsfield", "volume"))
+    assert metrics_of(run)["features"]["clinical"] == 3  # the age, and two sexes
     findings = json.loads((run / "report.json").read_text())["findings"]
     flags = {finding["check"]: finding["flagged"] for finding in findings}
     assert (flags["The label from Patient Age alone"], flags["The label from =Sex alone"]) == (

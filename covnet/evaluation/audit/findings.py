@@ -10,15 +10,13 @@ from PIL import Image
 
 from covnet.data.cohort import Cohort
 from covnet.data.patients.copies import find_copies
-from covnet.data.store.slices import CODE
 from covnet.evaluation.audit.shortcuts import shortcut_aucs
 from covnet.evaluation.intervals import Metric
 from covnet.evaluation.saliency import as_jpeg
 from covnet.evaluation.summary import metric_text
-from covnet.storage.cache import code_hash, digest
 
 _EXAMPLES = 5
-# There are at least four shortcuts to be lucky with.
+# At least four shortcuts are tried, so an interval that only just excludes 0.5 may be luck.
 _ABOVE_CHANCE = 0.55
 _COLUMNS = ["path", "slice", "patient", "label", "part"]
 
@@ -51,15 +49,15 @@ class Audit:
 
 
 def audit_cohort(cohort: Cohort, images: int = 0) -> Audit:
-    """Audit a cohort, and its split if it has one. Draw that many of its `images` of copies."""
-    table, pairs, shortcuts = cohort.table, find_copies(cohort), _shortcuts(cohort)
-    found = pd.DataFrame(pairs, columns=["first", "second", "exact", "likeness"])
+    """Audit a cohort, and its split if it has one. `images` is how many copies to draw."""
+    table, pairs, shortcuts = cohort.table, find_copies(cohort), shortcut_aucs(cohort)
+    matches = pd.DataFrame(pairs, columns=["first", "second", "exact", "likeness"])
     first, second = (
-        table.loc[found[side], _COLUMNS].reset_index(drop=True) for side in ("first", "second")
+        table.loc[matches[side], _COLUMNS].reset_index(drop=True) for side in ("first", "second")
     )
-    kinds = {"kind": found["exact"].map({True: "exact", False: "near"})}
+    kinds = {"kind": matches["exact"].map({True: "exact", False: "near"})}
     copies = pd.concat(
-        [pd.DataFrame(kinds), found["likeness"], first, second.add_prefix("other_")], axis=1
+        [pd.DataFrame(kinds), matches["likeness"], first, second.add_prefix("other_")], axis=1
     )
     findings = [
         _of_copies("Duplicates", copies, "", flag=False),
@@ -80,14 +78,6 @@ def audit_cohort(cohort: Cohort, images: int = 0) -> Audit:
         )
         drawn[_pair_text(copies.loc[at], "label")] = as_jpeg(Image.fromarray(levels))
     return Audit(findings, copies, shortcuts, drawn)
-
-
-def _shortcuts(cohort: Cohort) -> dict[str, Metric]:
-    """Do the slow checks, which no split changes, once for all runs on this data."""
-    rows = cohort.table[["fingerprint", "path", "label", "patient"]]
-    content = rows.to_numpy().tolist(), [dict(item.columns) for item in cohort.items]
-    key = digest(CODE, code_hash("evaluation", "columns.py"), content, cohort.store.canvas)
-    return dict(cohort.store.cache.remembered(key, lambda: shortcut_aucs(cohort)))
 
 
 def _pair_text(pair: Any, differing: str) -> str:
@@ -122,7 +112,7 @@ def _shared_patients(table: pd.DataFrame, origin: str) -> Finding:
         f"{len(shared):,} of {len(parts):,} {origin} patients. {seen.mean():.0%} of the test "
         "slices are of patients that a model would already have seen."
     )
-    examples = (f"{name} ({', '.join(sorted(own))})" for name, own in shared[:_EXAMPLES].items())
+    examples = (f"{name} ({', '.join(sorted(sets))})" for name, sets in shared[:_EXAMPLES].items())
     return _finding(check, text, True, examples)
 
 

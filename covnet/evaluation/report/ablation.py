@@ -1,63 +1,51 @@
 """The files of an ablation. They hold nothing of any one patient."""
 
-import re
-import unicodedata
 from pathlib import Path
 
 import pandas as pd
 
-from covnet.evaluation.ablation import COMPARED, METRICS, Ablation, Repeats
+from covnet.evaluation.ablation import Ablation, Repeats
+from covnet.evaluation.flow import flow_table
 from covnet.evaluation.report.curves import Chart, charts
+from covnet.evaluation.report.latex import escaped
+from covnet.evaluation.report.methods import ablation_methods
 from covnet.evaluation.report.page import render
+from covnet.evaluation.report.paper import write_common_files
 from covnet.evaluation.report.plots import as_svg, forest
-from covnet.evaluation.summary import caveats, facts, levels, metric_title, warnings
+from covnet.evaluation.summary import facts, levels, metric_title
 from covnet.storage.atomic import write_text
 from covnet.storage.tables import write_csv
 
 
-def _greek(letter: str) -> str:
-    name = unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")
-    return name.title() if letter.isupper() else name.lower()
-
-
-_LATEX = {
-    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{sign: f"${sign}$" for sign in "<>|"},
-    **{sign: f"$\\{name}$" for sign, name in zip("≤≥×→", ("le", "ge", "times", "to"), strict=True)},
-    **{sign: f"$\\{_greek(sign)}$" for sign in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"},
-    **{
-        "−": "$-$",
-        "[": "{[}",
-        "*": "{*}",
-        "±": r"$\pm$",
-        "–": "--",
-        "“": "``",
-        "”": "''",
-        "\n": " ",
-    },
-}
-
-
 def write_ablation(folder: Path, ablation: Ablation, results: Repeats) -> None:
-    """Write `report.html`, `ablation.tex` and last `ablation.csv`."""
+    """Write `paper/`, `report.html`, `ablation.tex` and last `ablation.csv`."""
     first, table = next(iter(results.values()))[0], ablation.table
-    metrics = first.metrics
-    plots = {
-        f"The difference in {metric_title(metric)}": forest(metric, own.dropna(subset="p"))
-        for metric in COMPARED
-        if (own := table[table["metric"] == metric])["p"].notna().any()
-    }
-    for title, chart in _rocs(results, levels(metrics)[0]).items():
-        plots[title] = as_svg("roc", chart)
+    metrics, plots, titles = first.public, {}, {}
+    for metric in ablation.leading_metrics:
+        if len(rows := table[table["metric"] == metric].dropna(subset="p")):
+            key = f"difference_in_{metric}"
+            plots[key], titles[key] = forest(key, rows), f"The difference in {metric_title(metric)}"
+    for number, (name, chart) in enumerate(_rocs(results, levels(metrics)[0]).items(), 1):
+        key = "roc" if len(metrics["classes"]) == 2 else f"roc_{number}"
+        plots[key], titles[key] = (
+            as_svg("roc", chart),
+            f"ROC curves for {name}, in the first repeat",
+        )
+    models = {name: repeats[0].appendix for name, repeats in results.items()}
+    methods = ablation_methods(metrics, models, ablation.legend)
+    write_common_files(folder / "paper", metrics, first.appendix, plots, methods)
+    further = [name for name in table["metric"].unique() if name not in ablation.leading_metrics]
     page = render(
         "ablation",
         metrics=metrics,
         legend=ablation.legend,
-        warnings=[*caveats(metrics), *warnings(metrics)],
-        tables=[ablation.cells(metric) for metric in COMPARED],
-        further=[ablation.cells(metric) for metric in METRICS if metric not in COMPARED],
+        warnings=ablation.notes,
+        tables=list(map(ablation.cells, ablation.leading_metrics)),
+        further=list(map(ablation.cells, further)),
         plots=plots,
+        titles=titles,
+        flow=flow_table(metrics),
+        methods=methods,
         facts=facts(metrics),
         findings=[finding | {"examples": []} for finding in first.appendix.findings],
     )
@@ -67,29 +55,25 @@ def write_ablation(folder: Path, ablation: Ablation, results: Repeats) -> None:
 
 
 def _rocs(results: Repeats, level: str) -> dict[str, Chart]:
-    """Return a chart for each class, with every model's curve in the first repeat."""
-    found: dict[str, Chart] = {}
+    """Return a chart for each ranked class, with every model's curve in the first repeat."""
+    by_class: dict[str, Chart] = {}
     for model, (first, *_) in results.items():
         table: pd.DataFrame = getattr(first, f"{level}s")
-        if own := charts(table, first.about["classes"]).get("roc"):
-            for name, line in own.lines.items():
-                title = f"ROC curves for {name}, in the first repeat"
-                found.setdefault(title, Chart(own.title, own.x, own.y)).lines[model] = line
-    return found
+        if roc := charts(table, first.about["classes"]).get("roc"):
+            for name, line in roc.lines.items():
+                by_class.setdefault(name, Chart(roc.title, roc.x, roc.y)).lines[model] = line
+    return by_class
 
 
 def _latex(ablation: Ablation) -> str:
-    def escaped(text: str) -> str:
-        text = "".join(_LATEX.get(character, character) for character in text)
-        return re.sub(r"(?<!-)-(?=\d\.)", "$-$", text)
-
+    caption = " ".join([ablation.legend, *ablation.accounting])
     lines = [
         r"\begin{table}",
         r"\centering\scriptsize\setlength{\tabcolsep}{3pt}",
-        rf"\caption{{{escaped(ablation.legend)}}}",
+        rf"\caption{{{escaped(caption)}}}",
     ]
     lines += [r"\medskip", r"\begin{tabular}{lllll}", r"\hline"]
-    for metric in COMPARED:
+    for metric in ablation.leading_metrics:
         head, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in ablation.cells(metric))
         lines += [head, r"\hline", *rows, r"\hline"]
     return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from covnet.evaluation.audit import Finding
 
@@ -30,10 +30,9 @@ class Appendix:
         training: Sentences that say how it was trained.
         characteristics: The cohort by class, as rows of text under a header.
         small_cells_hidden: Whether those are safe to send. If not, only the class sizes are kept.
-        flow: The scans that were included and excluded, in the same form.
-        parts: The number of slices and patients that trained and that validated.
         histories: A record per epoch, for each fold.
-        findings: The audit's.
+        findings: The outcome of each of the audit's checks.
+        shortcut_predictions: The rows of each shortcut's predictions for the model's test set.
         mistakes: The most confident errors.
         copies: Pairs of copies side by side, as base64 JPEGs by their captions.
     """
@@ -42,10 +41,10 @@ class Appendix:
     training: str = ""
     characteristics: list[list[str]] = field(default_factory=list)
     small_cells_hidden: bool = False
-    flow: list[list[str]] = field(default_factory=list)
     parts: dict[str, list[int]] = field(default_factory=dict)
     histories: list[History] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    shortcut_predictions: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     mistakes: list[Mistake] = field(default_factory=list)
     copies: dict[str, str] = field(default_factory=dict)
 
@@ -55,13 +54,16 @@ class Appendix:
 
     @classmethod
     def joined(cls, folds: Sequence["Appendix"]) -> "Appendix":
-        """Join the folds'. A check shows a fold that it flags, if there is one."""
+        """Join the folds' appendices. A check that flags any fold is shown for that fold."""
         mistakes = sorted((m for f in folds for m in f.mistakes), key=lambda m: -m["probability"])
         checks = zip(*(fold.findings for fold in folds if fold.findings), strict=False)
+        predictions: dict[str, list[dict[str, Any]]] = {}
+        for number, fold in enumerate(folds):
+            for name, rows in fold.shortcut_predictions.items():
+                predictions.setdefault(name, []).extend(row | {"fold": number} for row in rows)
         return replace(
             max(folds, key=lambda fold: fold.small_cells_hidden),
-            parts={},
-            flow=[row for row in folds[0].flow if row[0] not in ("Training", "Validation", "Test")],
+            shortcut_predictions=predictions,
             histories=[history for fold in folds for history in fold.histories],
             findings=[max(same, key=lambda finding: finding["flagged"]) for same in checks],
             mistakes=mistakes[: max(len(fold.mistakes) for fold in folds)],

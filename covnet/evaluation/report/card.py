@@ -12,6 +12,7 @@ from covnet.data.labelling import class_sizes
 from covnet.evaluation import summary
 from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.report.methods import POOLINGS, describe
+from covnet.evaluation.small_cells import public
 from covnet.imaging.window import AIR
 from covnet.inference.predictor import Predictor
 
@@ -40,11 +41,11 @@ def model_card(
         undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
     environment.filters |= {"plain": _plain, "table": _table}
-    metrics = metrics and _without_group_names(metrics)
+    metrics = metrics and _without_group_names(public(metrics))
     (low, high), decision = model.intake.hu_window, model.decision
     return environment.from_string(source).render(
         classes=model.classes,
-        description=describe(model),
+        description=appendix.model or describe(model),
         training=appendix.training,
         folds=len(model.networks),
         pooling=POOLINGS[decision.aggregation],
@@ -71,30 +72,25 @@ def model_card(
 
 
 def _without_group_names(metrics: dict[str, Any]) -> dict[str, Any]:
-    """A group is a value of the user's table, and can be a person's name."""
-
-    def numbered(run: dict[str, Any], number: int) -> dict[str, Any]:
-        return run | {"group": str(number)} if run.get("group") else run
-
-    folds = [numbered(fold, n) for n, fold in enumerate(metrics.get("folds", []), 1)]
-    return numbered(metrics, 1) | ({"folds": folds} if folds else {})
+    """Number the groups. A group's name is a value of the user's table, and can be a person's."""
+    numbered = {str(n): group for n, group in enumerate(metrics.get("by_group", {}).values(), 1)}
+    return metrics | {"by_group": numbered, "group": metrics.get("group") and "1"}
 
 
 def _counts(split: pd.DataFrame, model: Predictor) -> list[list[str]]:
     sizes = class_sizes(split, model.classes, ordered=model.ordered)
-    rows = [[str(name), *(f"{n:,}" for n in own)] for name, own in sizes.iterrows()]
+    rows = [[str(name), *(f"{n:,}" for n in counts)] for name, counts in sizes.iterrows()]
     return [["class", *sizes.columns], *rows]
 
 
 def _results(metrics: dict[str, Any]) -> list[list[str]]:
     names = summary.headline(metrics)
     rows = {f"by {level}": metrics[level] for level in summary.levels(metrics)}
-    for fold in metrics.get("folds", []):
-        if fold.get("group"):
-            level = summary.levels(metrics)[0]
-            rows[f"group {fold['group']} left out, by {level}"] = fold[level]
+    level = summary.levels(metrics)[0]
+    for number, group in metrics["by_group"].items():
+        rows[f"group {number} left out, by {level}"] = group[level]
     cells = [
-        [title, *(summary.metric_text(own.get(n)) for n in names)] for title, own in rows.items()
+        [title, *(summary.metric_text(row.get(n)) for n in names)] for title, row in rows.items()
     ]
     return [["", *map(summary.metric_title, names)], *cells]
 

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from covnet.evaluation.calibration import binned
-from covnet.evaluation.levels import by_class
+from covnet.evaluation.classification import by_class
+from covnet.evaluation.predictions import Predictions
 from covnet.evaluation.ranking import Ranking, rankings, roc
 from covnet.evaluation.report.appendix import History
 from covnet.evaluation.summary import metric_text
@@ -36,27 +37,25 @@ class Chart:
 
 def charts(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Chart]:
     """Return the ROC, decision, precision-recall and calibration curves that are defined."""
-    rates, each = Chart("ROC", "1 - specificity", "sensitivity"), by_class(table, classes)
+    rates, metrics = Chart("ROC", "1 - specificity", "sensitivity"), by_class(table, classes)
     precision_recall = Chart("Precision and recall", "recall", "precision")
     for name, ranking in rankings(table, classes).items():
-        if each[name]["auc"]["value"] is not None:
+        if metrics[name]["auc"]["value"] is not None:
             rates.lines[name] = alarms, hits = _corners(ranking)
             rates.bands[name] = _band(ranking)
-            rates.notes[name] = f", AUC {metric_text(each[name]['auc'])}"
+            rates.notes[name] = f", AUC {metric_text(metrics[name]['auc'])}"
             true = hits[hits > 0] * ranking.positive.sum()
             false = alarms[hits > 0] * (~ranking.positive).sum()
             precision_recall.lines[name] = hits[hits > 0], true / (true + false)
-    sums = binned(table, classes).sum(0)
-    count, probability, error = sums[sums[:, 0] > 0].T
-    line = (probability / count, (probability + error) / count)
+    line = binned(Predictions(table, classes))[1:]
     name = classes[-1] if len(classes) == 2 else "most probable class"
-    found = {
+    curves = {
         "roc": rates,
         "decision": decision_curve(table, classes),
         "precision_recall": precision_recall,
         "calibration": Chart("Calibration", "probability", "frequency", {name: line}),
     }
-    return {key: chart for key, chart in found.items() if chart.lines}
+    return {key: chart for key, chart in curves.items() if chart.lines}
 
 
 def _corners(ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:
@@ -73,7 +72,8 @@ def _corners(ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:
 def _band(ranking: Ranking) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return a pointwise 95 % band of an ROC curve, from a Bayesian bootstrap over patients.
 
-    Like the intervals, it allows for one more positive patient, who is missed or found everywhere.
+    The bootstrap alone would give no width where all positive patients are found. So the lower edge
+    allows for one more positive patient who is missed, and the upper edge for one who is found.
     """
     rng = np.random.default_rng(0)
     curves = roc(ranking, _GRID, rng.exponential(size=(_RESAMPLES, ranking.patient.max() + 1)))

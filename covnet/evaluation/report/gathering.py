@@ -10,9 +10,10 @@ from covnet.data.cohort import Cohort
 from covnet.data.given_masks import KINDS
 from covnet.errors import CovnetError
 from covnet.evaluation.audit import audit_cohort
+from covnet.evaluation.audit.shortcuts import shortcut_predictions
 from covnet.evaluation.report.appendix import Appendix, Mistake
 from covnet.evaluation.report.methods import describe
-from covnet.evaluation.report.study import characteristics, flow
+from covnet.evaluation.report.study import Rows, characteristics
 from covnet.evaluation.results import Results
 from covnet.evaluation.saliency import as_jpeg, draw
 from covnet.inference.predictor import Model, Predictor
@@ -43,23 +44,34 @@ class Reporting:
             return results
 
         def gather() -> Appendix:
-            mistakes = self._mistakes(results, model, cohort)
-            appendix = replace(results.appendix, model=describe(model), mistakes=mistakes)
-            if not appendix.flow:
-                encoders = model.network.clinical.values()
-                inputs = [name for own in encoders if not own.numbers for name in own.columns]
-                features = [name for own in encoders if own.numbers for name in own.columns]
-                named = [find_column(name, cohort.headings) for name in (*self.subgroups, *inputs)]
-                rows = characteristics(cohort, named, without=features, ordered=model.ordered)
+            appendix = replace(results.appendix, mistakes=self._mistakes(results, model, cohort))
+            # A run that is scored again keeps what it says of its whole cohort.
+            if not (appendix.model and appendix.characteristics):
                 appendix = replace(
-                    appendix, characteristics=rows, small_cells_hidden=True, flow=flow(cohort)
+                    appendix,
+                    model=describe(model, cohort),
+                    characteristics=self._characteristics(results, model, cohort),
+                    small_cells_hidden=True,
                 )
             if not self.audit:
                 return appendix if self.errors else replace(appendix, copies={})
             audit = audit_cohort(cohort, images=self.errors)
-            return replace(appendix, findings=audit.findings, copies=audit.images)
+            return replace(
+                appendix,
+                findings=audit.findings,
+                copies=audit.images,
+                shortcut_predictions=shortcut_predictions(cohort),
+            )
 
         return replace(self.by_subgroup(results), appendix=ranks.on_first_patiently(gather))
+
+    def _characteristics(self, results: Results, model: Predictor, cohort: Cohort) -> Rows:
+        encoders = model.network.clinical.values()
+        inputs = [name for encoder in encoders if not encoder.numbers for name in encoder.columns]
+        features = [name for encoder in encoders if encoder.numbers for name in encoder.columns]
+        named = [find_column(name, cohort.headings) for name in (*self.subgroups, *inputs)]
+        group = results.about.get("group_column")
+        return characteristics(cohort, named, without=features, group=group, ordered=model.ordered)
 
     def by_subgroup(self, results: Results) -> Results:
         """Return the results with the subgroups' columns named."""

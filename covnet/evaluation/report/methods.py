@@ -1,9 +1,12 @@
 """The paragraph that a paper can quote."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from covnet.data.cohort import Cohort
+from covnet.evaluation.flow import accounting, total_of
 from covnet.evaluation.report.appendix import Appendix
-from covnet.evaluation.summary import caveats, levels, metric_text, people, tested
+from covnet.evaluation.summary import caveats, is_by_group, levels, metric_text, people, tested
 from covnet.inference.predictor import Predictor
 from covnet.models.branch import Branch
 
@@ -55,36 +58,42 @@ def slices_used(model: Predictor) -> str:
     return f"the slices {rule}{spacing * bool(model.intake.slice_step)}"
 
 
-def describe(model: Predictor) -> str:
-    """Return a few sentences about a model."""
+def describe(model: Predictor, cohort: Cohort | None = None) -> str:
+    """Return a few sentences about a model, with only those steps that a cohort went through."""
     network, (low, high) = model.network, model.intake.hu_window
     canvas, branches = network.spec.canvas, list(map(_of_branch, network.branches.values()))
     features = " and ".join(filter(None, (", ".join(branches[:-1]), branches[-1])))
     head = getattr(network.head, "title", f"our own head {network.spec.head.kind}")
     fused = "" if network.spec.fusion == "concat" else f", joined by {network.spec.fusion} fusion"
     fitted = "stretched" if canvas.fit == "stretch" else "padded"
-    return (
-        f"Hounsfield units were windowed from {low} to {high}; images kept their grey levels. "
-        f"Of a volume, the model used {slices_used(model)}. "
+    kinds = {"image", "volume"} if cohort is None else {item.source.kind for item in cohort.items}
+    window = f"Any Hounsfield units were windowed from {low} to {high}."
+    if cohort is not None:
+        window = "The files held grey levels, which were used as they were."
+        if cohort.has_hounsfield_units:
+            window = f"Hounsfield units were windowed from {low} to {high}"
+            window += "; images kept their grey levels." if "image" in kinds else "."
+    sentences = [
+        window,
+        f"Of a volume, the model used {slices_used(model)}." * (kinds != {"image"}),
         f"Slices were {fitted} to {canvas.size} × {canvas.size} pixels, and classified by "
-        f"{head} over {features}{fused}."
-    )
+        f"{head} over {features}{fused}.",
+    ]
+    if len(network.clinical) == len(network.branches):  # no pixel reaches the head
+        sentences[::2] = "", f"Cases were classified by {head} over {features}{fused}."
+    return " ".join(filter(None, sentences))
 
 
 def _design(metrics: dict[str, Any]) -> str:
-    if metrics["protocol"] == "unverified":
-        known = metrics["known_patients"]
-        return f"{known:,} known training {people(metrics)} were left out." * bool(known)
+    if metrics["protocol"] == "unverified" and "folds" not in metrics and not is_by_group(metrics):
+        return ""
     if metrics["protocol"] == "external":
-        return (
-            "The model was tested on other data than it was trained on, without the "
-            f"{metrics['known_patients']:,} {people(metrics)} that both had in common."
-        )
-    if any(fold.get("group") for fold in metrics.get("folds", [metrics])):
+        return "The model was tested on other data than it was trained on."
+    if is_by_group(metrics):
         return "Each group that was tested had no part in training, validation or calibration."
     folds = f" into {len(metrics['folds'])} folds" if "folds" in metrics else ""
     folds += ", each tested once" * bool(folds and metrics.get("set") != "validation")
-    if metrics["protocol"] == "patient":
+    if metrics["protocol"] != "published":
         return f"The data was split by patient{folds}, so that no patient was in two sets."
     return (
         f"The data was split by slice{folds}, so that a patient's slices could lie in both "
@@ -120,42 +129,76 @@ def _pooling(metrics: dict[str, Any]) -> str:
 
 def _statistics(metrics: dict[str, Any]) -> list[str]:
     folds = metrics.get("folds", [metrics])
-    shifted = any(fold["decision"].get("scan_factors") for fold in folds)
+    is_shifted = any(fold["decision"].get("scan_factors") for fold in folds)
+    calibration = "Probabilities were adjusted to the prevalence of the training set." * is_shifted
+    if any("slice_slope" in fold["decision"] for fold in folds):
+        calibration = "Probabilities were recalibrated on the validation set by a logistic model."
     return [
-        "Probabilities were adjusted to the prevalence of the training set." * shifted,
-        f"Brackets are 95 % intervals over {people(metrics)}, by a Clopper-Pearson construction "
-        "for clustered data; they do not include the spread between training seeds.",
-        "The AUC ranks only cases of the same fold, and the intervals allow for the dependence "
-        "between folds." * (len(folds) > 1),
+        calibration,
+        f"Brackets are 95 % intervals over {people(metrics)}, without the spread between training "
+        "seeds. Proportions have Clopper-Pearson intervals, and their means over classes have "
+        "MOVER intervals. On each side, the AUC has the wider of DeLong's limit on the logit scale "
+        "and Newcombe's score limit. The calibration slope and intercept have Wald intervals with "
+        "a sandwich variance.",
+        "Several rows of a patient were allowed for by Korn and Graubard's effective sample size "
+        "and by Obuchowski's variance of the AUC."
+        * (metrics["counts"]["slices"] > metrics["counts"]["patients"]),
+        "Except in subgroups, the AUC ranks only cases of the same fold. Variances have Nadeau and "
+        "Bengio's correction for the dependence between folds, unless the AUC was above chance "
+        "even with it." * (len(folds) > 1),
+    ]
+
+
+def _opening(metrics: dict[str, Any]) -> str:
+    versions = metrics.get("versions", {})
+    software = ", ".join(f"{name} {number}" for name, number in versions.items()) or "covnet"
+    dataset, classes = metrics["dataset"].replace("your own", "our own"), metrics["classes"]
+    return f"We classified chest CT slices ({dataset}) as {' or '.join(classes)} with {software}."
+
+
+def _sets(metrics: dict[str, Any]) -> list[str]:
+    training, validation = (total_of(metrics, kind) for kind in ("train", "val"))
+    sizes = (
+        f"Training used {training['slices']:,} slices of {sum(training['patients'].values()):,} "
+        f"{people(metrics)}, and validation {validation['slices']:,} of "
+        f"{sum(validation['patients'].values()):,}."
+    )
+    return [
+        _design(metrics),
+        sizes * bool(training["slices"]),
+        "Weights and feature scaling were fitted on the training set; any stopping epoch, "
+        "calibration and thresholds were chosen on the validation set.",
     ]
 
 
 def methods(metrics: dict[str, Any], appendix: Appendix) -> str:
     """Return the paragraph for a classifier's results."""
-    found, versions = metrics[levels(metrics)[0]], metrics.get("versions", {})
-    software = ", ".join(f"{name} {number}" for name, number in versions.items()) or "covnet"
-    dataset = metrics["dataset"].replace("your own", "our own")
+    results = metrics[levels(metrics)[0]]
     sentences = [
-        f"We classified chest CT slices ({dataset}) as {' or '.join(metrics['classes'])} with "
-        f"{software}.",
+        _opening(metrics),
         appendix.model,
         appendix.training,
-        _design(metrics),
-    ]
-    if parts := appendix.parts:
-        sentences.append(
-            "Training used {:,} slices of {:,} {}, and validation {:,} of {:,}.".format(
-                *parts["train"], people(metrics), *parts["val"]
-            )
-        )
-    sentences += [
-        "Weights and feature scaling were fitted on the training set; any stopping epoch, "
-        "calibration and thresholds were chosen on the validation set.",
+        *_sets(metrics),
         _pooling(metrics),
         _counting(metrics),
         *caveats(metrics),
-        f"On {tested(metrics)}, accuracy was {metric_text(found['accuracy'])} and the AUC "
-        f"{metric_text(found['auc'])}.",
+        f"On {tested(metrics)}, the AUC was {metric_text(results['auc'])} and the accuracy "
+        f"{metric_text(results['accuracy'])}.",
         *_statistics(metrics),
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def ablation_methods(metrics: dict[str, Any], models: Mapping[str, Appendix], legend: str) -> str:
+    """Return the paragraph for an ablation, given the first model's results and the legend."""
+    sentences = [
+        _opening(metrics),
+        *(f"“{name}”: {model.model} {model.training}".strip() for name, model in models.items()),
+        *_sets(metrics),
+        _counting(metrics),
+        *accounting(metrics),
+        f"All models were scored on the same {tested(metrics)}.",
+        *_statistics(metrics),
+        legend,
     ]
     return " ".join(filter(None, sentences))

@@ -7,58 +7,79 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from covnet.evaluation import summary
 from covnet.evaluation.audit import Finding
+from covnet.evaluation.flow import flow_table
 from covnet.evaluation.metrics import confusions
+from covnet.evaluation.model_use import ModelUse, feature_weights
+from covnet.evaluation.report import features
 from covnet.evaluation.report.appendix import Appendix, Mistake
+from covnet.evaluation.report.curves import charts, learning_chart
 from covnet.evaluation.report.methods import methods
-from covnet.evaluation.summary import (
-    conclusion,
-    facts,
-    headline,
-    levels,
-    metric_text,
-    metric_title,
-    people,
-    warnings,
-)
+from covnet.evaluation.report.paper import write_paper
+from covnet.evaluation.report.plots import as_svg
 from covnet.storage.atomic import write_text
 
 
-def run_page(
+def write_report(
+    folder: Path,
     metrics: dict[str, Any],
     patients: pd.DataFrame | None,
     appendix: Appendix,
-    plots: Mapping[str, str],
-    titles: Mapping[str, str],
-) -> str:
-    """Return the page for a run's metrics, a classifier's table of patients, and SVG plots."""
-    classes, confusion, level = metrics.get("classes", []), None, levels(metrics)[0]
-    if patients is not None:
+    uses: Sequence[ModelUse],
+) -> None:
+    """Write `report.html` and, for a classifier, `paper/`.
+
+    Args:
+        folder: Where to.
+        metrics: What `public` has let through.
+        patients: A classifier's predictions by patient, for the curves.
+        appendix: What else the report shows.
+        uses: What each fold's network uses.
+    """
+    classes, level = metrics.get("classes", []), summary.levels(metrics)[0]
+    curves, confusion = {}, None
+    if patients is not None and not metrics.get("withheld"):
+        curves = charts(patients, classes)
         counts = confusions(patients, classes).sum(0).astype(int).tolist()
         confusion = [["", *(f"called {name}" for name in classes)]]
         confusion += [[name, *row] for name, row in zip(classes, counts, strict=True)]
-    folds = [
-        (fold.get("group") or number, {people(metrics): fold["counts"]["patients"], **fold[level]})
-        for number, fold in enumerate(metrics.get("folds", []))
-    ]
-    return render(
+    if appendix.histories:
+        curves["learning"] = learning_chart(appendix.histories)
+    plots = {key: as_svg(key, chart) for key, chart in curves.items()}
+    weights, people = feature_weights(uses, classes), summary.people(metrics)
+    if classes:
+        write_paper(folder / "paper", metrics, appendix, plots, weights)
+    groups = metrics.get("by_group", {})
+    page = render(
         "run",
         metrics=metrics,
-        levels=levels(metrics),
-        people=people(metrics),
-        headline=headline(metrics),
-        conclusion=conclusion(metrics),
-        warnings=warnings(metrics),
-        facts=facts(metrics),
-        folds=folds,
-        specificity=metrics.get("folds", [metrics])[0].get("decision", {}).get("specificity"),
+        levels=summary.levels(metrics),
+        people=people,
+        headline=summary.headline(metrics),
+        conclusion=summary.conclusion(metrics),
+        warnings=summary.warnings(metrics),
+        facts=summary.facts(metrics),
+        groups=[(name, {people: g["patients"], **g[level]}) for name, g in groups.items()],
+        folds=[
+            (number, {people: fold["counts"]["patients"], **fold[level]})
+            for number, fold in enumerate(metrics.get("folds", []))
+            if level in fold
+        ],
+        specificity=(metrics.get("folds", [metrics])[0].get("decision") or {}).get("specificity"),
         plots=plots,
-        titles=titles,
+        titles={key: chart.title for key, chart in curves.items()},
         confusion=confusion,
-        appendix=appendix,
+        characteristics=appendix.characteristics,
+        flow=flow_table(metrics),
+        leanings=features.in_words(weights),
+        weights=features.largest_weights(weights),
+        branches=features.branches(uses),
+        penalty=features.penalty(uses),
         findings=appendix.findings,
         methods=classes and methods(metrics, appendix),
     )
+    write_text(folder / "report.html", page)
 
 
 def audit_page(title: str, about: dict[str, str], findings: Sequence[Finding]) -> str:
@@ -89,11 +110,7 @@ def render(name: str, **values: Any) -> str:
         autoescape=True,
         undefined=StrictUndefined,
     )
-    templates.filters |= {"result": metric_text, "metric": metric_title}
-    # A file name's bytes may be no valid text.
-    return (
-        templates.get_template(f"{name}.html.jinja")
-        .render(values)
-        .encode(errors="replace")
-        .decode()
-    )
+    templates.filters |= {"result": summary.metric_text, "metric": summary.metric_title}
+    page = templates.get_template(f"{name}.html.jinja").render(values)
+    # The bytes of a file's name need not be valid text.
+    return page.encode(errors="replace").decode()

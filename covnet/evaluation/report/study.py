@@ -1,7 +1,6 @@
-"""Who was studied, in aggregate: the cohort's characteristics and the flow of scans."""
+"""Who was studied: the cohort's characteristics by class."""
 
 import math
-from collections import Counter
 from collections.abc import Collection
 
 import pandas as pd
@@ -9,30 +8,25 @@ import pandas as pd
 from covnet.columns import MIN_PATIENTS, heading_key, is_numeric, words_of
 from covnet.data.cohort import Cohort
 from covnet.data.labelling import labelled_scans, patient_labels
-from covnet.data.splits import HELD_OUT
-from covnet.evaluation.grouping import MISSING, numbers_of
-from covnet.evaluation.small_cells import OTHERS, Group, divide
+from covnet.evaluation.grouping import MISSING, categories_of, numbers_of, subgroups_of
+from covnet.evaluation.small_cells import OTHERS, UNNAMED, Group, divide
 from covnet.evaluation.subgroups import patient_values
 
 Rows = list[list[str]]
 """A table of text, with its header first."""
 
-_HIDDEN = "not shown"
-_EXPECTED = ("age", "sex")  # of every study
+_EXPECTED = ("age", "sex")  # every study is expected to report these
 _MAX_CATEGORIES = 10
 _PERSONAL = {"id", "mrn", "name", "number", "no", "nr", "date", "dob", "birth", "phone", "zip"}
-_NO_SCANS = (
-    "It is not a scan",
-    "It is a DICOM report",
-    "It repeats",
-    "It leads to",
-    "It holds the",
-)
-_SETS = {"train": "Training", "val": "Validation", "test": "Test", HELD_OUT: "Held out"}
 
 
 def characteristics(
-    cohort: Cohort, named: Collection[str], *, ordered: bool, without: Collection[str] = ()
+    cohort: Cohort,
+    named: Collection[str],
+    *,
+    ordered: bool,
+    without: Collection[str] = (),
+    group: str | None = None,
 ) -> Rows:
     """Return the number of patients by class, and a summary of each column that may have one.
 
@@ -42,6 +36,8 @@ def characteristics(
             if nothing of them has to be hidden, since even a heading can be sensitive.
         ordered: Whether the classes are grades.
         without: The headings to leave out unless they are named, such as a table of features.
+        group: The heading whose values are left out in turn. The results have a table of those
+            values, so it appears here only if nothing of it has to be hidden.
     """
     table = cohort.table
     scans = labelled_scans(table, cohort.classes, ordered=ordered)
@@ -54,24 +50,25 @@ def characteristics(
     classes = [units["label"] == name for name in cohort.classes]
     rows = [
         ["", "all", *cohort.classes],
-        [title, f"{len(units):,}", *(f"{own.sum():,}" for own in classes)],
+        [title, f"{len(units):,}", *(f"{members.sum():,}" for members in classes)],
     ]
     for heading in map(str, columns):
         values = columns[heading]
         if cohort.patients == "given":
             values = units["patient"].map(patient_values(scans, values))
-        chosen = heading in named or heading_key(heading) in _EXPECTED
+        chosen = heading != group and (heading in named or heading_key(heading) in _EXPECTED)
         if not chosen and (heading in without or _identifies(heading, values)):
             continue
-        groups = divide(units, values)
+        groups = divide(units, categories_of(values) if heading == group else subgroups_of(values))
         # The mean and SD of a few different values can be solved for the count of each.
-        if is_numeric(values) and (numbers := numbers_of(values)).nunique() > _MAX_CATEGORIES:
+        numbers = numbers_of(values)
+        if heading != group and is_numeric(values) and numbers.nunique() > _MAX_CATEGORIES:
             summary = _of_numbers(heading, numbers, units["patient"], groups, classes)
         elif chosen or 1 < len(groups) <= _MAX_CATEGORIES:
-            summary = [_counts(heading, group, classes) for group in groups]
+            summary = [_counts(heading, subgroup, classes) for subgroup in groups]
         else:
             continue
-        if chosen or not any(_HIDDEN in row or row[0].endswith(OTHERS) for row in summary):
+        if chosen or not any(UNNAMED in row or row[0].endswith(OTHERS) for row in summary):
             rows += summary
     return rows
 
@@ -85,7 +82,7 @@ def _counts(heading: str, group: Group, classes: list[pd.Series]) -> list[str]:
     def share(members: pd.Series) -> str:
         return f"{members.sum():,} ({members.mean():.0%})" if len(members) else "0"
 
-    by_class = (share(group.members[own]) if group.by_class else _HIDDEN for own in classes)
+    by_class = (share(group.members[rows]) if group.by_class else UNNAMED for rows in classes)
     return [f"{heading}: {group.name}", share(group.members), *by_class]
 
 
@@ -99,51 +96,24 @@ def _of_numbers(
     missing = [group for group in groups if group.name == MISSING]
     sizes_are_hidden = numbers.isna().any() and not any(group.by_class for group in missing)
 
-    def mean(own: pd.Series) -> str:
+    def mean(values: pd.Series) -> str:
         # Where nearly all have one or two values, the mean and SD give away the others'.
-        unusual = own[~own.isin(own.value_counts().index[:2])].dropna()
+        unusual = values[~values.isin(values.value_counts().index[:2])].dropna()
         if patients[unusual.index].nunique() < MIN_PATIENTS:
-            return _HIDDEN
+            return UNNAMED
         if not sizes_are_hidden:
-            return f"{own.mean():.3g} ({own.std():.3g})"
+            return f"{values.mean():.3g} ({values.std():.3g})"
         # The last digits of a mean of whole numbers tell how many there were.
-        digits = max(1 - math.floor(math.log10(own.std())), 0)
-        return f"{own.mean():.{digits}f} ({own.std():.{digits}f})"
+        digits = max(1 - math.floor(math.log10(values.std())), 0)
+        return f"{values.mean():.{digits}f} ({values.std():.{digits}f})"
 
-    overall, by_class = mean(numbers), [mean(numbers[own]) if own.any() else "" for own in classes]
-    if _HIDDEN in by_class:  # it would follow from the overall mean and the other classes'
-        by_class = [_HIDDEN] * len(classes)
-    elif sizes_are_hidden:  # it weighs the classes' means by how many values each has
-        overall = _HIDDEN
+    overall, by_class = (
+        mean(numbers),
+        [mean(numbers[rows]) if rows.any() else "" for rows in classes],
+    )
+    if UNNAMED in by_class:  # a hidden mean would follow from the other means
+        by_class = [UNNAMED] * len(classes)
+    elif sizes_are_hidden:  # the overall mean would tell how many values each class has
+        overall = UNNAMED
     counts = (_counts(heading, group, classes) for group in missing)
     return [[f"{heading}, mean (SD)", overall, *by_class], *counts]
-
-
-def flow(cohort: Cohort) -> Rows:
-    """Return how many files and series were listed, left out for each reason, and used."""
-    table = cohort.table
-    reasons = Counter(
-        reason.partition(". ")[0].removesuffix(".")
-        for _, reason in cohort.left_out
-        if not reason.startswith(_NO_SCANS)
-    )
-
-    def counted(step: str, own: pd.DataFrame) -> list[str]:
-        return [
-            step,
-            *(f"{n:,}" for n in (own["item"].nunique(), len(own), own["patient"].nunique())),
-        ]
-
-    people = "inferred groups" if cohort.patients == "inferred" else "patients"
-    listed = table["item"].nunique() + reasons.total()
-    return [
-        ["step", "images, volumes or series", "slices", people],
-        ["Listed", f"{listed:,}", "", ""],
-        *([f"Excluded. {reason}", f"{count:,}", "", ""] for reason, count in reasons.items()),
-        counted("Included", table),
-        *(
-            counted(name, own)
-            for part, name in _SETS.items()
-            if len(own := table[table["part"] == part])
-        ),
-    ]
