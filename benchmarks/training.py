@@ -41,7 +41,7 @@ def with_covnet(words: list[str], target: float) -> dict[str, float]:
     from pytorch_lightning import Callback, Trainer
 
     from covnet import cli
-    from covnet.runs import run
+    from covnet.runs import learning
 
     class Stopwatch(Callback):
         """Times each epoch from its start to the next one's, less its validation."""
@@ -64,8 +64,10 @@ def with_covnet(words: list[str], target: float) -> dict[str, float]:
             found.update(seconds=now() - started, epochs=len(speeds) + 1, accuracy=accuracy)
             trainer.should_stop |= accuracy >= target
 
-    make_trainer = run.make_trainer
-    run.make_trainer = lambda o: make_trainer(o | {"callbacks": [*o["callbacks"], Stopwatch()]})
+    make_trainer = learning.make_trainer
+    learning.make_trainer = lambda o: make_trainer(
+        o | {"callbacks": [*o["callbacks"], Stopwatch()]}
+    )
     sys.argv[1:] = [*CARD, "--report.errors=0", *words]
     with suppress(SystemExit):
         cli.program("train")
@@ -148,13 +150,13 @@ def loader_table(*_: object) -> str:
     """Return the table of what one loader process delivers."""
     from covnet.config.settings import Settings
     from covnet.data.batches import Batcher
-    from covnet.runs.tasks import make_task
+    from covnet.runs.stages import make_task
 
     rows = []
     for recipe in ("vgg16_hu.yaml", "resnext101.yaml", "unet_resnet18.yaml"):
         part = "unet" if "unet" in recipe else "backbone"
         settings = Settings([recipe], {f"model.{part}.pretrained": False})
-        needs = make_task(settings, None, {}).needs
+        needs = make_task(settings).needs
         batcher, count = Batcher(settings.data.read(needs), needs), settings.data.batch_size
         each = seconds(lambda: [batcher(range(count), seed) for seed in range(10)])  # noqa: B023
         rows.append([f"`{recipe}`", f"{10 * count / each:,.0f}"])

@@ -110,8 +110,8 @@ def check_timm_name(name: str, others: Collection[str] = ()) -> None:
     if not timm.is_model(architecture):
         hint = suggestion(architecture.lower(), [*others, *timm.list_models()])
         choices = ", ".join(["a model of timm.list_models()", *others])
-        own = f" {HOW_TO_IMPORT}" * bool(others)
-        raise CovnetError(f"There is no model named {name!r}.{hint} Choose {choices}.{own}")
+        advice = f" {HOW_TO_IMPORT}" * bool(others)
+        raise CovnetError(f"There is no model named {name!r}.{hint} Choose {choices}.{advice}")
     tagged = timm.models.get_arch_pretrained_cfgs(architecture)
     if tag and name not in tagged:
         known = ", ".join(tagged) or architecture

@@ -44,11 +44,13 @@ def slurm_tasks() -> int:
 
 def cores(processes: int = 1) -> int:
     """Return the number of cores for one of a node's processes. `srun` gives each its own."""
-    own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     if slurm_tasks() > 1 and (given := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
-        return min(own, int(given))
-    is_bound = slurm_tasks() > 1 and own * processes <= (os.cpu_count() or 1)
-    return own if is_bound else max(own // processes, 1)
+        return min(allowed, int(given))
+    is_bound = slurm_tasks() > 1 and allowed * processes <= (os.cpu_count() or 1)
+    return allowed if is_bound else max(allowed // processes, 1)
 
 
 def share(work: Sequence[T]) -> Sequence[T]:

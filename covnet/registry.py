@@ -3,28 +3,23 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from functools import wraps
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from covnet.errors import CovnetError, suggestion
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Kind = Literal["extractor", "fusion", "head", "loss", "dataset"]
 Part = Callable[..., Any]
 PartT = TypeVar("PartT", bound=Part)
-Extractors = Mapping[str, Part]
-"""Extractor classes by name, which are registered for one call."""
 
 HOW_TO_IMPORT = (
     "For a part of your own, name the module that registers it with --import MODULE. In Python, "
-    "import that module, or pass `extractors`."
+    "import that module first."
 )
 
 _built_in: dict[str, dict[str, Part]] = {kind: {} for kind in get_args(Kind)}
-_own: dict[str, dict[str, Part]] = {kind: {} for kind in get_args(Kind)}
+_registered: dict[str, dict[str, Part]] = {kind: {} for kind in get_args(Kind)}
 
 
 def register(kind: Kind, name: str) -> Callable[[PartT], PartT]:
@@ -34,11 +29,11 @@ def register(kind: Kind, name: str) -> Callable[[PartT], PartT]:
         kind: `extractor`, `fusion`, `head`, `loss` or `dataset`.
         name: What a recipe or the command line calls it.
     """
-    if kind not in _own:
-        raise CovnetError(f"{kind!r} cannot be registered. Choose from: {', '.join(_own)}.")
+    if kind not in _registered:
+        raise CovnetError(f"{kind!r} cannot be registered. Choose from: {', '.join(_registered)}.")
 
     def decorator(part: PartT) -> PartT:
-        _own[kind][name] = part
+        _registered[kind][name] = part
         return part
 
     return decorator
@@ -51,22 +46,22 @@ def add_built_in(kind: Kind, **parts: Part) -> None:
 
 def parts(kind: Kind) -> dict[str, Part]:
     """Return all parts of a kind by name."""
-    return _built_in[kind] | _own[kind]
+    return _built_in[kind] | _registered[kind]
 
 
 def is_own(kind: Kind, name: str) -> bool:
     """Say whether a user has registered a name."""
-    return name in _own[kind]
+    return name in _registered[kind]
 
 
 def find(kind: Kind, name: object) -> Part:
     """Return the part of a name."""
-    if (known := parts(kind)).get(str(name)) is None:
+    if (available := parts(kind)).get(str(name)) is None:
         raise CovnetError(
-            f"There is no {kind} {name!r}.{suggestion(str(name), known)} Choose from: "
-            f"{', '.join(known)}. {HOW_TO_IMPORT}"
+            f"There is no {kind} {name!r}.{suggestion(str(name), available)} Choose from: "
+            f"{', '.join(available)}. {HOW_TO_IMPORT}"
         )
-    return known[str(name)]
+    return available[str(name)]
 
 
 def build(
@@ -78,24 +73,6 @@ def build(
         return part(*arguments, **{k: v for k, v in offered.items() if k in named} | options)
     except (TypeError, ValueError) as error:
         raise CovnetError(f"The {kind} {name!r} cannot be made: {error}.") from error
-
-
-def with_extractors(function: Callable[P, T]) -> Callable[P, T]:
-    """Register a function's argument `extractors` while it runs."""
-
-    @wraps(function)
-    def registering(*args: P.args, **kwargs: P.kwargs) -> T:
-        given = inspect.signature(function).bind(*args, **kwargs).arguments.get("extractors")
-        if not given:
-            return function(*args, **kwargs)
-        before = _own["extractor"]
-        _own["extractor"] = before | dict(given)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _own["extractor"] = before
-
-    return registering
 
 
 def import_modules(names: Iterable[str]) -> None:

@@ -36,7 +36,7 @@ def _undo_trainer_globals():
 
 @pytest.fixture(autouse=True)
 def _undo_registrations(monkeypatch):
-    monkeypatch.setattr(registry, "_own", {kind: {} for kind in registry._own})
+    monkeypatch.setattr(registry, "_registered", {kind: {} for kind in registry._registered})
 
 
 @pytest.fixture

@@ -21,7 +21,6 @@ from covnet.inference.inputs import for_each_scan, read_chest
 from covnet.inference.predictor import Predictor, needs_of
 from covnet.inference.runtime import Runtime
 from covnet.inference.table import probability_columns, with_attention
-from covnet.registry import Extractors, with_extractors
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import write_csv
 
@@ -32,7 +31,7 @@ _SCAN_COLUMNS = ["scan", "slices"]
 
 @dataclass(frozen=True)
 class Predictions:
-    """What `predict` found.
+    """What `predict` reading.
 
     Attributes:
         slices: A row per slice. `pooled` says whether it counts towards its scan's answer, and
@@ -58,7 +57,6 @@ def scans_path(out: Path) -> Path:
     return out.with_name(f"{out.stem}_scans.csv")
 
 
-@with_extractors
 def predict(
     run: str | Path,
     *inputs: str | Path,
@@ -69,7 +67,6 @@ def predict(
     accelerator: str = "auto",
     precision: str | None = None,
     all_slices: bool = False,
-    extractors: Extractors = {},
 ) -> Predictions:
     """Classify images, volumes and DICOM series. Ctrl-C keeps the scans that are done.
 
@@ -84,7 +81,6 @@ def predict(
         accelerator: `auto`, `cpu` or `gpu`.
         precision: By default, chosen from the hardware.
         all_slices: Also score the slices of a volume that do not count towards its answer.
-        extractors: Your own extractor classes, by the name that a branch gives.
     """
     table_path = None if out is None else Path(out).expanduser()
     if table_path is not None:
@@ -100,38 +96,41 @@ def predict(
     }
     read = partial(read_chest, needs=needs_of(model), orientation=orientation, **options)
 
-    def classify(item: Item, found: Reading) -> tuple[pd.DataFrame, Evidence]:
-        path, slices, chosen = item.source.path, found.scan.slices, found.open
+    def classify(item: Item, reading: Reading) -> tuple[pd.DataFrame, Evidence]:
+        path, slices, chosen = item.source.path, reading.scan.slices, reading.open
         if model.selector is not None and item.source.kind != "image":
             chosen = model.selector.choose(
-                map(model.canvas, slices[found.stepped].split(32)), chosen
+                map(model.canvas, slices[reading.stepped].split(32)), chosen
             )
         counted = np.zeros(len(slices), bool)
-        counted[found.stepped] = chosen
+        counted[reading.stepped] = chosen
         scored = np.flatnonzero(counted | all_slices).tolist()
         slices, counted = slices if all_slices else slices[scored], counted[scored]
-        given = {kind: mask[scored] for kind, mask in found.masks.items()}
+        given = {kind: mask[scored] for kind, mask in reading.masks.items()}
         batches = loop.scan_batches(model, slices, given, item.columns, runtime)
-        _, each, attention = loop.by_row([loop.answer(model, batches, runtime)])
+        _, probabilities, attention = loop.by_row([loop.answer(model, batches, runtime)])
         in_folder = item.in_scan_folder or (item.source.kind == "image" and folder_scans)
         name = path.parent if in_folder else path
-        places = [found.positions[at] for at in scored]
+        places = [reading.positions[at] for at in scored]
         rows = (str(path), places, str(name), counted)
         table = pd.DataFrame(dict(zip(_SLICE_COLUMNS, rows, strict=True)))
         attention[~counted] = -np.inf
-        table = model.table(table, each, attention).assign(score=attention)
+        table = model.table(table, probabilities, attention).assign(score=attention)
         if maps is not None:
             answer = model.decision.scan_table(table[counted], model.classes)["predicted"].item()
             by = "attention" if "attention" in table else f"p_{answer}"
-            telling = sorted(table[counted].nlargest(_EXPLAINED, by).index)
+            explained = sorted(table[counted].nlargest(_EXPLAINED, by).index)
             values = {name: np.array([text]) for name, text in item.columns.items()}
-            own = {at: {kind: mask[at, None] for kind, mask in given.items()} for at in telling}
+            masks = {at: {kind: mask[at, None] for kind, mask in given.items()} for at in explained}
             maps.add(
                 item.source,
-                {places[at]: model.explain(slices[at], answer, own[at], values) for at in telling},
+                {
+                    places[at]: model.explain(slices[at], answer, masks[at], values)
+                    for at in explained
+                },
             )
-        return _with_unscored(table, found.positions.stop), Evidence.of(
-            model, slices, each, counted, found.cautions
+        return _with_unscored(table, reading.positions.stop), Evidence.of(
+            model, slices, probabilities, counted, reading.cautions
         )
 
     outcome = for_each_scan(inputs, read, classify, model.encoders)
@@ -160,19 +159,19 @@ def _with_unscored(table: pd.DataFrame, length: int) -> pd.DataFrame:
 
 
 def _tables(
-    found: list[tuple[pd.DataFrame, Evidence]], model: Predictor
+    results: list[tuple[pd.DataFrame, Evidence]], model: Predictor
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     answers = ["predicted", *probability_columns(model.classes)]
     scan_columns = [*_SCAN_COLUMNS, *answers, "caution"]
-    if not found:
+    if not results:
         return pd.DataFrame(columns=_SLICE_COLUMNS + answers), pd.DataFrame(columns=scan_columns)
-    slices = pd.concat([table for table, _ in found], ignore_index=True)
+    slices = pd.concat([table for table, _ in results], ignore_index=True)
     scores = slices.pop("score").to_numpy()
     if "attention" in slices:  # a folder's images share their scan's attention
         slices = with_attention(slices, scores)
     evidence: dict[str, list[Evidence]] = {}
-    for table, own in found:
-        evidence.setdefault(table["scan"][0], []).append(own)
+    for table, one_input in results:
+        evidence.setdefault(table["scan"][0], []).append(one_input)
     scans = model.decision.scan_table(slices[slices["pooled"]], model.classes)
     cautions = [Evidence.caution(model, evidence[name]) for name in scans["scan"]]
     scans = scans.assign(caution=cautions)[scan_columns]
@@ -211,7 +210,7 @@ def _check_replaceable(out: Path, inputs: tuple[str | Path, ...]) -> None:
                 raise CovnetError(
                     f"{path} exists and was not made by predict. Choose another --out."
                 )
-        if missing := [str(each) for each in inputs if not Path(each).expanduser().exists()]:
+        if missing := [str(name) for name in inputs if not Path(name).expanduser().exists()]:
             raise CovnetError(
                 f"There is no such file or folder: {', '.join(missing)}. Check the path. The "
                 f"earlier predictions in {out} were left as they are."

@@ -1,12 +1,16 @@
 """Reading config files and overrides, and stacking them."""
 
+import ast
+import copy
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import get_loader
 
 from covnet.config.recipes import find_config
 from covnet.errors import CovnetError, suggestion
@@ -21,14 +25,34 @@ Overrides = Mapping[str, Any] | Sequence[str]
 
 DEFAULT_DATASET = "sars_cov_2"
 _SECTIONS = ("model", "data", "trainer", "report", "wandb")
-_OF_ONE_DATASET = {"root", "positive", "group", "order", "numbered_within"}
+_OF_ONE_DATASET = {"root", "positive", "group", "order", "numbered_within", "rename"}
 _OBJECTS = ("callbacks", "logger", "plugins", "profiler")
 _OTHER_COMMANDS = {"test": "evaluate", "validate": "evaluate", "predict": "predict"}
 
 
 def parse_value(text: str) -> Any:
-    """Read YAML as jsonargparse does, to which `1e-3` is a number."""
-    return get_loader("yaml")(text)
+    """Read YAML, in which `1e-3` is a number and a date is text. A key is text, as it was typed.
+
+    >>> parse_value("{1.10: 1e-3, off: off}")
+    {'1.10': 0.001, 'off': False}
+    """
+    return yaml.load(text, _loader())
+
+
+@cache
+def _loader() -> type[yaml.SafeLoader]:
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            self.flatten_mapping(node)
+            for key, _ in node.value:
+                key.tag = "tag:yaml.org,2002:str"
+            return super().construct_mapping(node, deep)
+
+    # YAML 1.1, which PyYAML follows, wants a point and a signed exponent in such a number.
+    exponent = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+.0123456789"))
+    Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+    return Loader
 
 
 def read_config(path: Path) -> Config:
@@ -83,11 +107,22 @@ def _arguments(words: Sequence[str]) -> Iterator[Config]:
         if not word.startswith("--") or not (has_value or (text := next(rest, ""))):
             raise CovnetError(f"{word!r} is not a setting. Write one as --KEY=VALUE.")
         try:
-            is_data = text.lstrip()[:1] in ("[", "{") or text in ("null", "~")
-            yield {key: parse_value(text) if is_data else text}
+            yield {key: _argument_value(key, text)}
         except yaml.YAMLError:
             hint = " Put quotes around a name that starts with *." * ("*" in text)
             raise CovnetError(f"--{key} needs a value, written as in a YAML file.{hint}") from None
+
+
+def _argument_value(key: str, text: str) -> Any:
+    """Read null, a list or a dict, in YAML or as Python prints them, which a W&B agent does."""
+    if text in ("null", "~") or (text == "None" and key != "data.positive"):  # It may be a class.
+        return None
+    if text.lstrip()[:1] not in ("[", "{"):
+        return text
+    with suppress(ValueError, SyntaxError, TypeError):
+        if repr(value := ast.literal_eval(text)) == text:
+            return value
+    return parse_value(text)
 
 
 def leaves(config: Mapping[Any, Any], above: str = "") -> Iterator[tuple[str, Any]]:
@@ -114,8 +149,10 @@ def _merge(base: Config, layer: Mapping[Any, Any], *, dotted: bool = True) -> Co
             inner = _merge(
                 earlier if isinstance(earlier, dict) else {},
                 inner,
-                dotted=key not in ("labels", "balance"),
+                dotted=key not in ("labels", "balance", "rename"),
             )
+        elif isinstance(inner, list):
+            inner = [copy.deepcopy(entry) if isinstance(entry, dict) else entry for entry in inner]
         merged[key] = inner
     return merged
 

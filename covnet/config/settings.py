@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, cast, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 from pytorch_lightning import Trainer
 
 from covnet import registry
+from covnet.config.effects import refuse_idle_settings
 from covnet.config.merging import Config, Overrides, Source, layers, leaves, parse_value, stack
 from covnet.config.recipes import bundled_names
 from covnet.data import sets  # noqa: F401  (it registers the built-in datasets)
@@ -23,12 +24,12 @@ from covnet.errors import CovnetError, suggestion
 from covnet.evaluation.report.gathering import Reporting
 from covnet.models import BranchSpec, HeadSpec
 from covnet.training import Classifier, Segmenter
-from covnet.training.launch import Options
+from covnet.training.launch import Options, listed
 from covnet.training.task import Task
 from covnet.training.tracking import Tracking
 
 _TASKS: dict[str, type[Task]] = {"classification": Classifier, "segmentation": Segmenter}
-FROM_ELSEWHERE = {"classes", "intake", "start"}
+FROM_ELSEWHERE = {"classes", "intake", "masker", "start"}
 """The arguments of a task that are no settings."""
 _TRAINER = {
     "max_epochs": 100,
@@ -88,6 +89,12 @@ def make_parser(task: type, dataset: type) -> ArgumentParser:
 class Settings:
     """Stacked configs with overrides on top. Making it changes nothing in the process.
 
+    Args:
+        configs: Recipes and overlays, as names, paths or dicts. Later ones win.
+        overrides: Settings by dotted key, which win over all configs.
+        is_stored: Whether they come from a run, and so were accepted before. If not, a setting
+            that would have no effect is refused.
+
     Attributes:
         config: Every setting, such that training from them repeats the run from any folder.
         run_dir: The folder that the user chose, which `config` leaves out.
@@ -97,14 +104,16 @@ class Settings:
         trainer: The Trainer's keyword arguments.
     """
 
-    def __init__(self, configs: Sequence[Source], overrides: Overrides = ()) -> None:
+    def __init__(
+        self, configs: Sequence[Source], overrides: Overrides = (), *, is_stored: bool = False
+    ) -> None:
         recipe = next((Path(c).stem for c in configs if not isinstance(c, dict)), "custom")
         stacked = stack([{"recipe": recipe}, *layers(configs, overrides)])
         if (task := str(stacked.get("task", "classification"))) not in _TASKS:
             raise CovnetError(f"There is no task {task!r}. Choose {' or '.join(_TASKS)}.")
-        self.task = _TASKS[task]
+        self.task: Any = _TASKS[task]
         self._dataset: Any = registry.find("dataset", stacked["data"]["name"])
-        self.parser = make_parser(cast("Any", self.task), self._dataset)
+        self.parser = make_parser(self.task, self._dataset)
         parsed = self._parse(stacked)
         if isinstance(parsed.seed_everything, bool):
             parsed.seed_everything = 0
@@ -112,7 +121,13 @@ class Settings:
             k: parse_value(str(v)) for k, v in stacked["trainer"].items() if _COUNTS.fullmatch(k)
         }
         counts = {key: value for key, value in given.items() if isinstance(value, int)}
-        self.config: Config = yaml.safe_load(self.parser.dump(parsed, skip_unset=False))
+        self.config = self._as_config(parsed)
+        # The parser cannot write every argument of a callback, so they are kept as they were given.
+        given_callbacks = listed(stacked["trainer"].get("callbacks"))
+        for stored, entry in zip(
+            listed(self.config["trainer"]["callbacks"]), given_callbacks, strict=True
+        ):
+            stored |= (entry if isinstance(entry, dict) else {}) | stored
         self.config["trainer"] |= counts
         self.run_dir: str | None = self.config["run_dir"]
         self.config["run_dir"] = None
@@ -122,11 +137,36 @@ class Settings:
             built = self.parser.instantiate(parsed)
         except (ImportError, TypeError, ValueError) as error:
             raise CovnetError(f"A callback, logger or plugin cannot be made: {error}") from error
+        if not is_stored:
+            self._check_effects(layers(configs), layers([], overrides))
         self.model: dict[str, Any] = vars(built.model)
         self.data: SliceData = built.data
         self.trainer: Options = vars(built.trainer) | counts
         self.reporting: Reporting = built.report
         self.tracking: Tracking = replace(built.wandb, name=built.wandb.name or self._name())
+
+    def _as_config(self, parsed: Namespace) -> Config:
+        parsed = parsed.clone()
+        names = [
+            getattr(entry, "class_path", f"{type(entry).__module__}.{type(entry).__qualname__}")
+            for entry in listed(parsed.trainer.callbacks)
+        ]
+        parsed.trainer.callbacks = None
+        config = dict(yaml.safe_load(self.parser.dump(parsed, skip_unset=False)))
+        config["trainer"]["callbacks"] = [{"class_path": name} for name in names] or None
+        return config
+
+    def _check_effects(self, files: list[Config], overrides: list[Config]) -> None:
+        """Refuse a setting without effect. The overrides count as one layer, in any order."""
+
+        def config_after(count: int) -> Config | None:
+            try:
+                return self._as_config(self.parser.parse_object(stack(files[:count])))
+            except (ArgumentError, CovnetError):
+                return None
+
+        last = dict(leaf for layer in overrides for leaf in leaves(layer))
+        refuse_idle_settings(self.config, [*files, last], config_after)
 
     def _name(self) -> str:
         """The name of a user's own file stays out of W&B."""
@@ -141,8 +181,8 @@ class Settings:
         return {key: spec for key, spec in named.items() if spec is not None}
 
     def _parse(self, stacked: Config) -> Namespace:
-        try:
-            parsed: Namespace = self.parser.parse_object(stacked)
+        try:  # The parser changes what it is given, so it gets a copy.
+            parsed: Namespace = self.parser.parse_object(stack([stacked]))
         except ArgumentError as error:
             raise CovnetError(self._blame(stacked) or " ".join(str(error).split())) from error
         return parsed
@@ -191,9 +231,9 @@ def _inside(hint: Any) -> dict[str, Any]:
             hints = get_type_hints(kind)
             return {name: hints[name] for name in inspect.signature(kind).parameters}
     if hint in (Trainer, *_TASKS.values()):
-        own = inspect.signature(hint).parameters.items()
-        known = {name: p.annotation for name, p in own if name not in FROM_ELSEWHERE}
-        return known | ({"pretrain": HeadSpec | None} if hint is Classifier else {})
+        parameters = inspect.signature(hint).parameters.items()
+        hints = {name: p.annotation for name, p in parameters if name not in FROM_ELSEWHERE}
+        return hints | ({"pretrain": HeadSpec | None} if hint is Classifier else {})
     return {"*": Any}
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from pytorch_lightning import callbacks, loggers
 
+from covnet.compat.settings import upgraded_settings
 from covnet.config.merging import Config, read_config, stack
 from covnet.errors import CovnetError
+from covnet.storage.checkpoint import names_code
 from covnet.training.launch import listed
 
 _LIGHTNINGS = {"callbacks": callbacks, "logger": loggers}
@@ -25,7 +27,8 @@ def stored_config(
         given_again: The dotted keys that the user overrides. Their stored values are dropped.
         only: The dotted keys and sections to return, if not all.
     """
-    config = stack([read_config(path)])
+    config = read_config(path)
+    config = stack([upgraded_settings(config) if "run_dir" in config else config])
     if only:
         kept = []
         for section, _, key in (dotted.partition(".") for dotted in only):
@@ -33,7 +36,7 @@ def stored_config(
                 kept.append({section: {key: config[section][key]} if key else config[section]})
         config = stack(kept)
     trainer = config.pop("trainer")
-    if "class_path" in repr(config):
+    if names_code(config):
         raise CovnetError(f"{path} names Python classes outside `trainer`. Restore the file.")
     for key, value in list(trainer.items()):
         if _is_safe(key, value):
@@ -50,12 +53,17 @@ def stored_config(
     return config | {"trainer": trainer}
 
 
+def has_settings(path: Path, config: Config) -> bool:
+    """Say whether a run's `config.yaml` exists and holds these settings."""
+    return path.exists() and upgraded_settings(read_config(path)) == config
+
+
 def _is_safe(key: str, value: object) -> bool:
     if key in _LIGHTNINGS:
         return all(_is_lightnings(key, entry) for entry in listed(value))
     if key in ("accelerator", "strategy", "profiler", "plugins"):
         return value is None or (isinstance(value, str) and bool(re.fullmatch(r"[a-z_]+", value)))
-    return "class_path" not in repr(value) and not key.endswith("+")
+    return not names_code(value) and not key.endswith("+")
 
 
 def _is_lightnings(key: str, entry: object) -> bool:
@@ -70,7 +78,7 @@ def _is_lightnings(key: str, entry: object) -> bool:
     ):
         return False
     arguments, parameters = entry.get("init_args") or {}, inspect.signature(kind).parameters
-    if not isinstance(arguments, dict) or "class_path" in repr(arguments):
+    if not isinstance(arguments, dict) or names_code(arguments):
         return False
 
     def is_plain(argument: str, value: object) -> bool:
@@ -78,7 +86,7 @@ def _is_lightnings(key: str, entry: object) -> bool:
         if "str" in hint and "Callable" not in hint:
             return True
         names = (
-            found[0] for found in _IMPORTABLE.finditer(repr(value)) if not found[0][0].isdigit()
+            match[0] for match in _IMPORTABLE.finditer(repr(value)) if not match[0][0].isdigit()
         )
         return all(
             name.startswith(f"{package.__name__}.") and name.count(".") < 4 for name in names

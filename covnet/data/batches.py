@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, DistributedSampler
+from torch.utils.data import Dataset, DistributedSampler, TensorDataset
 
 from covnet import ranks
 from covnet.data.cohort import Cohort
@@ -78,8 +78,8 @@ class Batcher:
         columns = {name: values[places] for name, values in self.columns.items()}
         if not pixels:
             return Batch(places, torch.empty(len(rows), 1, 0, 0), labels, {}, columns, {})
-        slices, *own = self.cohort.layers(rows).split(1, 1)
-        masks = self.masks.of(rows) if self.masks else dict(zip(KINDS, own, strict=False))
+        slices, *given = self.cohort.layers(rows).split(1, 1)
+        masks = self.masks.of(rows) if self.masks else dict(zip(KINDS, given, strict=False))
         if seed is not None and self.augment is not None:
             slices, masks = _augmented(self.augment, slices, masks, seed)
         return Batch(places, slices.contiguous(), labels, masks, columns, {})
@@ -110,11 +110,17 @@ class TrainingBatches(Dataset[Batch]):
         self._order: tuple[int, list[int]] = (-1, [])
 
     def __len__(self) -> int:
+        """Return the number of slices, beyond which Lightning's `BatchSizeFinder` does not try."""
+        return len(self.rows)
+
+    @property
+    def steps(self) -> int:
+        """The number of batches in an epoch."""
         return len(self.rows) // self.size
 
     def rows_of(self, step: int) -> list[int]:
         """Return this rank's rows in a step."""
-        epoch, number = divmod(step, len(self))
+        epoch, number = divmod(step, self.steps)
         if self._order[0] != epoch:
             rng = np.random.default_rng([self.seed, epoch])
             self._order = epoch, rng.permutation(self.rows).tolist()
@@ -159,8 +165,9 @@ class Steps(DistributedSampler[int]):
     """The numbers of one epoch's batches. Being of this class, Lightning leaves it in place."""
 
     def __init__(self, batches: TrainingBatches | OrderedBatches, epoch: int = 0) -> None:
-        super().__init__(batches, num_replicas=1, rank=0, shuffle=False)
         self.counts_on = isinstance(batches, TrainingBatches)
+        count = batches.steps if isinstance(batches, TrainingBatches) else len(batches)
+        super().__init__(TensorDataset(torch.empty(count)), num_replicas=1, rank=0, shuffle=False)
         self.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[int]:

@@ -25,6 +25,7 @@ from covnet.data.items import Finder, Item, Listing, refuse, report
 from covnet.data.needs import Needs
 from covnet.data.open_slices import keep_open_slices
 from covnet.data.patients.numbering import numbered
+from covnet.data.renaming import renamed
 from covnet.data.siblings import NoSuchFoldError, check_siblings, has_fold
 from covnet.data.splits import PublishedSplit, Splitter, group_values
 from covnet.data.tables.classes import order_classes, order_grades
@@ -55,6 +56,8 @@ class SliceData(LightningDataModule):
         seed: The split's seed. `seed_everything` never changes the split.
         positive: The positive class of a binary task, if the class names do not show it.
         order: The classes from the lowest to the highest, if they are grades.
+        rename: New names for classes, as in `{COVID-19: covid, CAP: other}`. Several classes may
+            get one name.
         published: The split of the `published` protocol.
         canvas: The square that slices are resized to, so that they form batches.
         reading: How volumes and series become slices.
@@ -86,6 +89,7 @@ class SliceData(LightningDataModule):
     batch_size: int = 32
     num_workers: int | None = None
     numbered_within: str | None = field(default=None, kw_only=True)
+    rename: dict[str, str] | None = field(default=None, kw_only=True)
 
     title: ClassVar[str]
     """The dataset's name in reports."""
@@ -154,7 +158,7 @@ class SliceData(LightningDataModule):
         if not items:
             refuse(finder.faults)
             raise CovnetError(f"{root} holds no images or scans. Check --data.root.")
-        return Listing(tuple(items), finder.faults, finder.left_out)
+        return renamed(finder.listing(items), self.rename or {})
 
     @cached_property
     def found(self) -> Listing:
@@ -275,12 +279,12 @@ class SliceData(LightningDataModule):
 
     def _check_agrees(self, needs: Needs) -> None:
         """A model keeps its own canvas and window, so another choice here would have no effect."""
-        own, usual = self.intake, Intake()
+        wanted, usual = self.intake, Intake()
         rules = ("hu_window", "open_lungs", "slice_step") if needs.classes else ()
         for name in ("canvas", *rules):
-            if getattr(own, name) not in (getattr(usual, name), getattr(needs, name)):
+            if getattr(wanted, name) not in (getattr(usual, name), getattr(needs, name)):
                 raise CovnetError(
-                    f"The data's {name} is {getattr(own, name)}, and the model's is "
+                    f"The data's {name} is {getattr(wanted, name)}, and the model's is "
                     f"{getattr(needs, name)}. Give the model `intake=data.intake`."
                 )
 

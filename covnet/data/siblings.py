@@ -22,20 +22,20 @@ class NoSuchFoldError(CovnetError):
 def adopted(items: Sequence[Item], names: list[str], before: Sequence[str | None]) -> list[str]:
     """Return each item's patient, with the inferred groups of a stored split in place of its own.
 
-    What ids say is not replaced, so that an edited id still shows. Pseudonyms count the inferred
-    groups too, so they are adopted if they divide the scans in the same way.
+    A patient who has an id keeps it, so that an edited id is still noticed. Pseudonyms are numbered
+    together with the inferred groups, so the stored ones are taken if they divide the scans alike.
     """
     rows = [(has_patient(i), n, b or n) for i, n, b in zip(items, names, before, strict=True)]
-    given = {(new, old) for known, new, old in rows if known}
+    given = {(new, old) for has_id, new, old in rows if has_id}
     olds = {old for _, old in given}
     is_alike = len(given) == len(dict(given)) == len(olds)
 
-    def is_adopted(known: bool, new: str, old: str) -> bool:
-        if known:
+    def is_adopted(has_id: bool, new: str, old: str) -> bool:
+        if has_id:
             return is_alike and new.startswith("patient-") and old.startswith("patient-")
         return old.startswith("inferred-") or old in olds
 
-    return [old if is_adopted(known, new, old) else new for known, new, old in rows]
+    return [old if is_adopted(has_id, new, old) else new for has_id, new, old in rows]
 
 
 def check_siblings(

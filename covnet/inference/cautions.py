@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covnet.inference.familiarity import traits
 from covnet.inference.predictor import Predictor
-from covnet.segmentation.open_lungs import spread
+from covnet.segmentation.probes import spread
 
 _MEASURED_SLICES = 16
 _MIN_DISAGREEMENT = 0.4
@@ -44,11 +44,11 @@ class Evidence(NamedTuple):
     @staticmethod
     def caution(model: Predictor, inputs: Sequence["Evidence"]) -> str:
         """Return why the answer for the scan of these inputs is doubtful, or nothing."""
-        reasons = list(dict.fromkeys(text for each in inputs for text in each.cautions))
-        measured = np.concatenate([each.traits for each in inputs])
+        reasons = list(dict.fromkeys(text for one in inputs for text in one.cautions))
+        measured = np.concatenate([one.traits for one in inputs])
         if model.familiar is not None and (odd := model.familiar.oddities(measured)):
             reasons.append(f"unlike the training data in its {' and '.join(odd)}")
-        by_fold = np.concatenate([each.probabilities for each in inputs]).mean(0)
+        by_fold = np.concatenate([one.probabilities for one in inputs]).mean(0)
         if len(set(by_fold.argmax(1))) > 1 and np.ptp(by_fold, axis=0).max() >= _MIN_DISAGREEMENT:
             reasons.append("the folds disagree")
         return "; ".join(reasons)

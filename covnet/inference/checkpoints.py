@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from covnet import registry
 from covnet.data.intake import Intake
 from covnet.errors import CovnetError
-from covnet.imaging import LUNG_WINDOW, Canvas
+from covnet.imaging import Canvas
 from covnet.inference.decision import Decision
 from covnet.inference.familiarity import Familiar
 from covnet.inference.predictor import FoldMean, Model, Predictor, needs_of
 from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, WindowSpec
-from covnet.registry import Extractors, with_extractors
+from covnet.models.probes import changed_parts
 from covnet.segmentation import Masker, UNet, UNetSpec, builtin_masker
 from covnet.storage.checkpoint import FORMAT, HEADER, PREFIX, read_checkpoint, write_checkpoint
-from covnet.storage.frozen import tensors_under
+from covnet.storage.frozen import Checkpoint, tensors_under
 from covnet.storage.run_folder import RunFolder
 
 BUILTIN = "builtin"
@@ -26,14 +26,12 @@ BUILTIN = "builtin"
 _NO_FETCHING: dict[str, Any] = {"pretrained": False, "weights": None}
 
 
-@with_extractors
-def load(run: str | Path, extractors: Extractors = {}) -> Model:
+def load(run: str | Path) -> Model:
     """Load a trained model, offline, as a torch module in eval mode: slices → logits.
 
     Args:
         run: A run's folder, a checkpoint, a cross-validation, which gives its folds' mean, or
             `builtin`, the segmenter that ships with covnet.
-        extractors: Your own extractor classes, by the name that a branch gives.
     """
     if run == BUILTIN:
         return builtin_masker()
@@ -78,7 +76,9 @@ def header_of(model: Model) -> dict[str, Any]:
         "ordered": model.ordered,
         "slice_step": model.intake.slice_step,
         "usual_field": model.intake.usual_field,
+        "segmenter_version": model.intake.segmenter_version,
         "own_parts": model.network.own_parts(),
+        "probes": model.network.probes,
         "encodings": {key: encoder.encodings for key, encoder in model.network.clinical.items()},
         "familiar": model.familiar and asdict(model.familiar),
     }
@@ -87,7 +87,11 @@ def header_of(model: Model) -> dict[str, Any]:
 
 def read_model(path: Path) -> Model:
     """Rebuild the model in a checkpoint file, in eval mode on the CPU."""
-    checkpoint = read_checkpoint(path)
+    return model_in(read_checkpoint(path), path)
+
+
+def model_in(checkpoint: Checkpoint, path: Path) -> Model:
+    """Rebuild the model in a checkpoint that was read from a path."""
     try:
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
             model = _filled(checkpoint[HEADER], checkpoint["state_dict"], PREFIX)
@@ -104,35 +108,9 @@ def _filled(header: dict[str, Any], tensors: dict[str, Tensor], prefix: str) -> 
         folds = enumerate(header["folds"])
         models = [_filled(fold, tensors, f"{prefix}{n}.") for n, fold in folds]
         return FoldMean(cast("list[Predictor]", models))
-    model = _build(_migrated(header))
+    model = _build(header)
     model.load_state_dict(tensors_under(prefix, tensors))
     return model
-
-
-def _migrated(header: dict[str, Any]) -> dict[str, Any]:
-    """Return a header of any format in today's, such that the model answers as it always did."""
-    header = {
-        "fusion": "concat",
-        "own_parts": None,
-        "slice_step": 0.0,
-        "usual_field": False,
-    } | header
-    if header["format"] >= 2:
-        return header
-    for branch in header.get("branches", {}).values():
-        resized = branch["size"] not in (None, header["canvas"]["size"])
-        if branch.get("lung_pooling") and (
-            header["window"] or branch["region"] != "slice" or resized
-        ):
-            branch["lung_pooling"] = "as_seen"
-    new: dict[str, Any] = {
-        "unet_scout": None,
-        "shared": {},
-        "familiar": None,
-        "ordered": False,
-        "encodings": {},
-    }
-    return header | new | {"hu_window": LUNG_WINDOW}
 
 
 def _build(header: dict[str, Any]) -> Model:
@@ -152,24 +130,39 @@ def _build(header: dict[str, Any]) -> Model:
         shared=header["shared"],
         fusion=header["fusion"],
     )
-    own = [tuple(part) for part in header["own_parts"] or ()]
-    if missing := [f"the {kind} {name!r}" for kind, name in own if not registry.is_own(kind, name)]:
+    intake = Intake(
+        canvas,
+        hu_window,
+        header["open_lungs"],
+        header["slice_step"],
+        usual_field=header["usual_field"],
+        segmenter_version=header["segmenter_version"],
+    )
+    model = Predictor(_with_registered_parts(spec, header), intake=intake)
+    restore_rules(model, header)
+    return model
+
+
+def restore_rules(model: Predictor, header: dict[str, Any]) -> None:
+    """Give a model what training has fitted and a checkpoint holds as plain data."""
+    model.decision, model.ordered = Decision.from_stored(header["decision"]), header["ordered"]
+    model.familiar = header["familiar"] and Familiar(**header["familiar"])
+    for key, encoder in model.network.clinical.items():
+        encoder.encodings = header["encodings"][key]
+
+
+def _with_registered_parts(spec: NetworkSpec, header: dict[str, Any]) -> FusionNetwork:
+    """Build a network, if the parts that are registered now are those that it was trained with."""
+    needed = [tuple(part) for part in header["own_parts"] or ()]
+    missing = [f"the {kind} {name!r}" for kind, name in needed if not registry.is_own(kind, name)]
+    if missing:
         raise CovnetError(f"It needs {' and '.join(missing)}. {registry.HOW_TO_IMPORT}")
     network = FusionNetwork(spec)
-    if header["own_parts"] is not None and (hiding := set(network.own_parts()) - set(own)):
+    if header["own_parts"] is not None and (hiding := set(network.own_parts()) - set(needed)):
         raise CovnetError("It uses covnet's {} {!r}. Give yours another name.".format(*min(hiding)))
-    for key, encoder in network.clinical.items():
-        encoder.encodings = header["encodings"][key]
-    return Predictor(
-        network,
-        Decision.from_stored(header["decision"]),
-        Intake(
-            canvas,
-            hu_window,
-            header["open_lungs"],
-            header["slice_step"],
-            usual_field=header["usual_field"],
-        ),
-        header["familiar"] and Familiar(**header["familiar"]),
-        header["ordered"],
-    )
+    if changed := changed_parts(header["probes"], network.probes):
+        raise CovnetError(
+            f"The code of {changed[0]} now gives other values than when the model was trained. "
+            "Restore that code, or train the model again."
+        )
+    return network

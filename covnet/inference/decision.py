@@ -1,9 +1,8 @@
-"""From slice probabilities to one answer per scan."""
+"""From slice probabilities to one answer for each scan."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -11,44 +10,32 @@ import pandas as pd
 from scipy.special import logit, softmax
 
 from covnet.data.labelling import labelled_scans
-from covnet.inference.table import (
-    DECIMALS,
-    Factors,
-    class_numbers,
-    probability_columns,
-    ranked_classes,
-    reweighted,
-    slice_table,
-)
+from covnet.inference.calibration import Calibration
+from covnet.inference.table import DECIMALS, probability_columns, slice_table
 
 Aggregation = Literal["mean", "top_quarter", "max", "attention"]
+Level = Literal["slice", "scan", "patient"]
 Cuts = tuple[float, ...] | None
-"""The probability above which the positive class is flagged, or each of more classes."""
+"""The risk above which the positive class is flagged, or each of more than two classes."""
 
-
-def choose_cuts(validation: pd.DataFrame, classes: Sequence[str], specificity: float) -> Cuts:
-    """Return the lowest cuts that reach a specificity, or None with too few negatives to tell."""
-    cuts = []
-    for name in ranked_classes(classes):
-        negatives = np.sort(validation[f"p_{name}"][validation["label"] != name])
-        needed = math.ceil(round(specificity * len(negatives), 9))
-        if needed == len(negatives):
-            return None
-        cuts.append(float(negatives[needed - 1]))
-    return tuple(cuts)
+_SMALLEST_RISK = 10.0**-DECIMALS
 
 
 def _aggregate(
     probabilities: np.ndarray, attention: np.ndarray, aggregation: Aggregation
 ) -> np.ndarray:
     if aggregation == "attention":
-        return np.asarray(softmax(attention @ np.log(probabilities.clip(10.0**-DECIMALS / 2))))
+        return np.asarray(softmax(attention @ np.log(probabilities.clip(_SMALLEST_RISK / 2))))
     count = len(probabilities)
     kept = {"mean": count, "top_quarter": -(-count // 4), "max": 1}[aggregation]
-    if probabilities.shape[1] == 2:  # disease may show on a few slices only
+    if probabilities.shape[1] == 2:  # Disease may show on a few slices only.
         return np.asarray(probabilities[np.argsort(probabilities[:, 1])[-kept:]].mean(0))
-    top = np.sort(probabilities, 0)[-kept:].mean(0)
-    return np.asarray(top / top.sum())
+    highest = np.sort(probabilities, 0)[-kept:].mean(0)
+    return np.asarray(highest / highest.sum())
+
+
+def _both_classes(positive: float) -> np.ndarray:
+    return np.array([1 - positive, positive])
 
 
 @dataclass(frozen=True)
@@ -56,17 +43,19 @@ class Decision:
     """How a network's probabilities become risks and answers.
 
     A network that was trained with class weights sees every class as equally common. Slices are
-    combined and classes are called on that scale. The risks that are reported, and the threshold
-    and cuts that apply to them, are at the prevalence of the training set.
+    pooled, and classes are called, on the network's own scale. Calibration comes last. The
+    threshold and the cuts are stated as calibrated risks, because those are what is reported.
 
     Attributes:
-        aggregation: How a scan's slices are combined.
-        threshold: The probability above which a scan of a binary task is called positive.
-        specificity: The specificity that the cuts reached on validation.
-        slice_cuts: The probabilities above which a slice is flagged at that specificity.
+        aggregation: How a scan's slices are pooled.
+        threshold: The risk above which a scan of a binary task is called positive.
+        specificity: The specificity that the cuts reached on the validation set.
+        slice_cuts: The risks above which a slice is flagged at that specificity.
         scan_cuts: The same for a scan.
-        slice_factors: What turns the network's probabilities into a slice's risks.
-        scan_factors: The same for a scan. They differ if some classes' scans have more slices.
+        slices: The calibration of a slice's probabilities.
+        scans: The calibration of the pooled probabilities of a scan.
+        patients: With two classes, the calibration of a patient's most likely positive scan. None
+            means that of the scans.
     """
 
     aggregation: Aggregation = "mean"
@@ -74,57 +63,87 @@ class Decision:
     specificity: float = 0.9
     slice_cuts: Cuts = None
     scan_cuts: Cuts = None
-    slice_factors: Factors = None
-    scan_factors: Factors = None
+    slices: Calibration = Calibration()
+    scans: Calibration = Calibration()
+    patients: Calibration | None = None
 
     def __post_init__(self) -> None:
         if self.aggregation not in get_args(Aggregation) or not 0 < self.threshold < 1:
             raise ValueError(f"not a decision rule: {self}")
 
+    @property
+    def slice_factors(self) -> tuple[float, ...] | None:
+        """The factors of the slices' calibration."""
+        return self.slices.factors
+
+    @property
+    def scan_factors(self) -> tuple[float, ...] | None:
+        """The factors of the scans' calibration."""
+        return self.scans.factors
+
     def stored(self) -> dict[str, Any]:
         """Return the rule as checkpoints and `metrics.json` hold it."""
-        values = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
-        return {"pooling": values.pop("aggregation"), **values}
+        stored: dict[str, Any] = {
+            "pooling": self.aggregation,
+            "threshold": self.threshold,
+            "specificity": self.specificity,
+            "slice_cuts": self.slice_cuts and list(self.slice_cuts),
+            "scan_cuts": self.scan_cuts and list(self.scan_cuts),
+        }
+        calibrations = {"slice": self.slices, "scan": self.scans, "patient": self.patients}
+        for level, calibration in calibrations.items():
+            if calibration is not None:
+                stored[f"{level}_factors"] = calibration.factors and list(calibration.factors)
+                stored[f"{level}_slope"] = calibration.slope
+        return stored
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Decision":
-        """Undo `stored`."""
-        values: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()
-        }
-        return cls(values.pop("pooling"), **values)
+        """Return the rule that `stored` gave."""
 
-    @classmethod
-    def at_prevalence(cls, slices: np.ndarray, scans: np.ndarray, seen: np.ndarray) -> "Decision":
-        """Return the plain rule for a training set.
+        def numbers(key: str) -> tuple[float, ...] | None:
+            return tuple(stored[key]) if stored.get(key) else None
 
-        Args:
-            slices: The number of its slices of each class.
-            scans: The same for its scans.
-            seen: How much each class counted in the loss.
-        """
-        slice_factors, scan_factors = (_factors(own / seen) for own in (slices, scans))
-        return cls(slice_factors=slice_factors, scan_factors=scan_factors).above(0.5)
+        def calibration(level: Level) -> Calibration:
+            return Calibration(numbers(f"{level}_factors"), stored.get(f"{level}_slope", 1.0))
+
+        return cls(
+            stored["pooling"],
+            stored["threshold"],
+            stored.get("specificity", cls.specificity),
+            numbers("slice_cuts"),
+            numbers("scan_cuts"),
+            calibration("slice"),
+            calibration("scan"),
+            calibration("patient") if "patient_slope" in stored else None,
+        )
 
     def above(self, probability: float) -> "Decision":
         """Return the rule with a threshold that is given on the network's own scale."""
-        return replace(self, threshold=self._moved(probability, 1))
-
-    def _moved(self, probability: float, power: int) -> float:
-        if self.scan_factors is None or len(self.scan_factors) > 2:
-            return round(probability, DECIMALS)
-        both = np.array([1 - probability, probability])
-        return round(float(reweighted(both, self.scan_factors, power)[1]), DECIMALS)
+        if len(self.scans.factors or ()) > 2:  # Only a binary task has a threshold.
+            return self
+        risk = round(float(self.scans.risks(_both_classes(probability))[1]), DECIMALS)
+        return replace(self, threshold=min(max(risk, _SMALLEST_RISK), 1 - _SMALLEST_RISK))
 
     @property
     def network_threshold(self) -> float:
         """The threshold on the network's own scale."""
-        return self._moved(self.threshold, -1)
+        if len(self.scans.factors or ()) > 2:
+            return self.threshold
+        return round(float(self.scans.inverse(_both_classes(self.threshold))[1]), DECIMALS)
+
+    def cuts(self, level: Level) -> Cuts:
+        """Return the risks above which a slice, a scan or a patient is flagged."""
+        if level == "slice":
+            return self.slice_cuts
+        if level == "scan" or self.scan_cuts is None or self.patients is None:
+            return self.scan_cuts
+        return (float(self._patient_risks(_both_classes(self.scan_cuts[0]))[1]),)
 
     def scan_table(
         self, slices: pd.DataFrame, classes: Sequence[str], *, ordered: bool = False
     ) -> pd.DataFrame:
-        """Return a row per scan.
+        """Return a row for each scan.
 
         A binary task gets a `margin`, the log-odds above the threshold, which stays comparable
         between folds that chose different rules.
@@ -133,16 +152,15 @@ class Decision:
         if "label" in scans:
             scans = labelled_scans(scans, classes, ordered=ordered)
         scans = scans.drop_duplicates("scan").reset_index(drop=True)
-        members = slices.groupby("scan").indices
-        risks = slices[probability_columns(classes)].to_numpy()
-        probabilities = reweighted(risks, self.slice_factors, -1)
+        rows_by_scan = slices.groupby("scan").indices
+        scan_rows = [rows_by_scan[scan] for scan in scans["scan"]]
+        probabilities = self.slices.inverse(slices[probability_columns(classes)].to_numpy())
         attention = slices["attention"].to_numpy() if "attention" in slices else probabilities[:, 0]
-        own = (members[scan] for scan in scans["scan"])
-        combined = np.stack(
-            [_aggregate(probabilities[r], attention[r], self.aggregation) for r in own]
-        )
-        scans["slices"] = [len(members[scan]) for scan in scans["scan"]]
-        scans = slice_table(scans, combined, classes, self.scan_factors)
+        pooled = [
+            _aggregate(probabilities[rows], attention[rows], self.aggregation) for rows in scan_rows
+        ]
+        scans["slices"] = list(map(len, scan_rows))
+        scans = slice_table(scans, np.stack(pooled), classes, self.scans)
         if len(classes) > 2:
             return scans
         positive = scans[f"p_{classes[1]}"].to_numpy()
@@ -150,69 +168,41 @@ class Decision:
         predicted = np.array(classes)[(positive > self.threshold).astype(int)]
         return scans.assign(predicted=predicted, margin=margin.round(DECIMALS))
 
-    def with_cuts(
-        self, validation: pd.DataFrame, classes: Sequence[str], specificity: float, *, ordered: bool
-    ) -> "Decision":
-        """Add the cuts that reach a specificity on the validation set's slices and scans."""
-        scans = self.scan_table(validation, classes, ordered=ordered)
-        return replace(
-            self,
-            specificity=specificity,
-            slice_cuts=choose_cuts(validation, classes, specificity),
-            scan_cuts=choose_cuts(scans, classes, specificity),
-        )
+    def as_patients(self, scans: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
+        """Give the rows of the patients' most likely positive scans the risks of the patients.
 
+        The highest of several scans' risks is too high to be the patient's risk.
+        """
+        if self.patients is None:
+            return scans
+        columns = probability_columns(classes)
+        risks = self._patient_risks(scans[columns].to_numpy())
+        return scans.assign(**dict(zip(columns, risks.T, strict=True)))
 
-def _factors(ratios: np.ndarray) -> Factors:
-    return tuple((ratios / ratios.mean()).tolist()) if not np.allclose(ratios, ratios[0]) else None
-
-
-def choose_decision(
-    validation: pd.DataFrame,
-    classes: Sequence[str],
-    plain: Decision = Decision(),
-    *,
-    ordered: bool = False,
-) -> Decision:
-    """Choose the rule with the best balanced accuracy over the validation set's scans.
-
-    Validation sets are small, so the plain rule stays unless another gains more than one patient
-    of the rarest class would. Ties go to the mean, then to the threshold nearest the plain one.
-    """
-    steps = sorted(np.arange(1, 20) / 20, key=lambda t: abs(t - 0.5))
-    scores = {}
-    for aggregation in get_args(Aggregation)[:-1]:  # attention is learnt, not chosen
-        pooled = replace(plain, aggregation=aggregation)
-        scans = pooled.scan_table(validation, classes, ordered=ordered)
-        truth, called = (class_numbers(scans[c], classes) for c in ("label", "predicted"))
-        for rule in map(pooled.above, map(float, steps)) if len(classes) == 2 else [pooled]:
-            if len(classes) == 2:
-                called = scans[f"p_{classes[1]}"].to_numpy() > rule.threshold
-            scores[rule] = round(((called == truth) / np.bincount(truth)[truth]).sum(), 9)
-    best = max(scores, key=scores.__getitem__)
-    rarest = scans.groupby("label")["patient" if "patient" in scans else "scan"].nunique().min()
-    return best if scores[best] - scores[plain] > 1 / rarest + 1e-6 else plain
+    def _patient_risks(self, scan_risks: np.ndarray) -> np.ndarray:
+        calibration = self.patients or self.scans
+        return calibration.risks(self.scans.inverse(scan_risks)).round(DECIMALS)
 
 
 def common_decision(decisions: Sequence[Decision]) -> Decision:
     """Return the rule for a mean of folds: their usual aggregation, at its mean threshold."""
     aggregation = Counter(decision.aggregation for decision in decisions).most_common(1)[0][0]
     alike = [decision for decision in decisions if decision.aggregation == aggregation]
+    patients = [decision.patients or decision.scans for decision in alike]
+    has_patients = any(decision.patients for decision in alike)
+    # A scan's calibration belongs to its aggregation, unless it only corrects for prevalence.
+    is_recalibrated = any(decision.scans.slope != 1 for decision in decisions)
     return Decision(
         aggregation,
         specificity=decisions[0].specificity,
-        slice_cuts=_mean([decision.slice_cuts for decision in decisions]),
-        scan_cuts=_mean([decision.scan_cuts for decision in alike]),
-        slice_factors=_mean_factors([decision.slice_factors for decision in decisions]),
-        scan_factors=_mean_factors([decision.scan_factors for decision in decisions]),
+        slice_cuts=_mean_cuts([decision.slice_cuts for decision in decisions]),
+        scan_cuts=_mean_cuts([decision.scan_cuts for decision in alike]),
+        slices=Calibration.mean([decision.slices for decision in decisions]),
+        scans=Calibration.mean([rule.scans for rule in (alike if is_recalibrated else decisions)]),
+        patients=Calibration.mean(patients) if has_patients else None,
     ).above(float(np.mean([decision.network_threshold for decision in alike])))
 
 
-def _mean_factors(factors: Sequence[Factors]) -> Factors:
-    neutral = next(((1.0,) * len(own) for own in factors if own), None)
-    return _mean([own or neutral for own in factors])
-
-
-def _mean(cuts: Sequence[Cuts]) -> Cuts:
-    known = [some for some in cuts if some is not None]
-    return tuple(np.mean(known, 0).round(DECIMALS).tolist()) if known else None
+def _mean_cuts(cuts_by_fold: Sequence[Cuts]) -> Cuts:
+    present = [cuts for cuts in cuts_by_fold if cuts is not None]
+    return tuple(np.mean(present, 0).round(DECIMALS).tolist()) if present else None

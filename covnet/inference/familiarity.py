@@ -53,12 +53,17 @@ class Familiar:
         return cls(tuple(low), tuple(high), odd_window)
 
     @classmethod
-    def of_all(cls, each: Sequence["Familiar | None"]) -> "Familiar | None":
+    def of_all(cls, ranges: Sequence["Familiar | None"]) -> "Familiar | None":
         """Return the range that covers several models'."""
-        if not (known := [one for one in each if one is not None]):
+        if not (recorded := [one for one in ranges if one is not None]):
             return None
-        low, high = np.min([k.low for k in known], 0), np.max([k.high for k in known], 0)
-        return cls(tuple(low.tolist()), tuple(high.tolist()), any(k.odd_window for k in known))
+        low, high = (
+            np.min([one.low for one in recorded], 0),
+            np.max([one.high for one in recorded], 0),
+        )
+        return cls(
+            tuple(low.tolist()), tuple(high.tolist()), any(one.odd_window for one in recorded)
+        )
 
     def oddities(self, measured: np.ndarray) -> list[str]:
         """Name the traits in which a scan's typical slice lies far outside the training range."""

@@ -46,8 +46,8 @@ class FeatureCache(RowCache):
 
     def _identity(self, key: str) -> str:
         branch = self.network.branches[key]
-        spec, own = branch.spec, () if branch.has_weights else ("descriptors",)
-        code = code_hash("imaging", *(f"models/{name}.py" for name in _MODELS), *own)
+        spec, descriptors = branch.spec, () if branch.has_weights else ("descriptors",)
+        code = code_hash("imaging", *(f"models/{name}.py" for name in _MODELS), *descriptors)
         pooling = (spec.pooling, spec.lung_pooling, (branch.taps and spec.stages) or None)
         settings = (branch.name, sorted(spec.options.items()), pooling, branch.size)
         region = (spec.region, spec.lung_pooling and spec.mask, self.network.spec.canvas)
@@ -84,8 +84,8 @@ class FeatureCache(RowCache):
     def stream(self, key: str, rows: Sequence[int]) -> Iterator[Tensor]:
         """Yield any branch's features for some rows, a few at a time, on the device."""
         for start in range(0, len(rows), _STREAMED):
-            some = list(rows[start : start + _STREAMED])
+            batch_rows = list(rows[start : start + _STREAMED])
             if key in self.sizes:
-                yield self.read(key, some).to(self.runtime.device)
+                yield self.read(key, batch_rows).to(self.runtime.device)
             else:
-                yield self._extract([key], some)[key]
+                yield self._extract([key], batch_rows)[key]

@@ -68,6 +68,8 @@ def scan_batches(
     parts = torch.arange(len(slices)).split(_SCAN_BATCH[runtime.device.type])
     for rows in ranks.progress(parts, "Slices", "batch"):
         on_canvas = model.canvas(slices[rows]).to(runtime.device)
-        own = {kind: model.canvas(mask[rows, None].float()) for kind, mask in given.items()}
+        masks = {kind: model.canvas(mask[rows, None].float()) for kind, mask in given.items()}
         values = {name: np.full(len(rows), value, object) for name, value in columns.items()}
-        yield Batch(rows.numpy(), on_canvas, rows, model.network.masks(on_canvas, own), values, {})
+        yield Batch(
+            rows.numpy(), on_canvas, rows, model.network.masks(on_canvas, masks), values, {}
+        )

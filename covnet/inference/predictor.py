@@ -15,10 +15,11 @@ from covnet.data.intake import Intake
 from covnet.data.needs import Needs
 from covnet.errors import CovnetError
 from covnet.imaging import Canvas
+from covnet.inference.calibration import Calibration
 from covnet.inference.decision import Decision, common_decision
 from covnet.inference.familiarity import Familiar
 from covnet.inference.saliency import Explanation, explain
-from covnet.inference.table import Factors, reweighted, slice_table, with_attention
+from covnet.inference.table import slice_table, with_attention
 from covnet.models import FusionNetwork
 from covnet.models.clinical import Clinical, Columns
 from covnet.models.network import Output
@@ -85,9 +86,9 @@ class Predictor(nn.Module):
         ]
 
     @property
-    def factors(self) -> list[Factors]:
-        """What moves each network's probabilities to the prevalence of its training set."""
-        return [self.decision.slice_factors]
+    def calibrations(self) -> list[Calibration]:
+        """What turns each network's probabilities for a slice into risks."""
+        return [self.decision.slices]
 
     def forward(self, slices: Tensor) -> Tensor:
         """Return the logits, whose softmax is the risk of each class."""
@@ -109,12 +110,14 @@ class Predictor(nn.Module):
             net.classify(slices, masks if net.masks is self.network.masks else {}, known, columns)
             for net in self.networks
         )
-        return Output(*(torch.stack(own, 1) for own in zip(*outputs, strict=True)))
+        return Output(*(torch.stack(values, 1) for values in zip(*outputs, strict=True)))
 
-    def mean_logits(self, each: Output) -> Tensor:
+    def mean_logits(self, outputs: Output) -> Tensor:
         """Return the logits of the networks' mean, whose softmax is the risk of each class."""
         neutral = (1.0,) * len(self.classes)
-        logits = each.logits + each.logits.new_tensor([f or neutral for f in self.factors]).log()
+        slopes = outputs.logits.new_tensor([[rule.slope] for rule in self.calibrations])
+        factors = outputs.logits.new_tensor([rule.factors or neutral for rule in self.calibrations])
+        logits = outputs.logits * slopes + factors.log()
         count = len(self.networks)
         return logits[:, 0] if count == 1 else logits.log_softmax(2).logsumexp(1) - math.log(count)
 
@@ -122,11 +125,10 @@ class Predictor(nn.Module):
         self, rows: pd.DataFrame, probabilities: np.ndarray, attention: np.ndarray
     ) -> pd.DataFrame:
         """Return some rows with their (N, networks, classes) probabilities and (N,) attention."""
-        each = map(reweighted, probabilities.swapaxes(0, 1), self.factors)
-        factors = self.decision.slice_factors
-        table = slice_table(
-            rows, reweighted(np.mean(list(each), 0), factors, -1), self.classes, factors
-        )
+        by_network = zip(self.calibrations, probabilities.astype(float).swapaxes(0, 1), strict=True)
+        risks = np.mean([calibration.risks(values) for calibration, values in by_network], 0)
+        common = self.decision.slices
+        table = slice_table(rows, common.inverse(risks), self.classes, common)
         return with_attention(table, attention) if self.network.attends else table
 
     def explain(
@@ -145,14 +147,16 @@ class Predictor(nn.Module):
             columns: Its one value in each column, for a model that needs them.
         """
         on_canvas = self.canvas(image[None]).to(self.device)
-        own = {kind: self.canvas(mask[None].float()) for kind, mask in given.items()}
+        masks = {kind: self.canvas(mask[None].float()) for kind, mask in given.items()}
         if target is None:
             with torch.no_grad():
-                each = self.eval().each(on_canvas, self.network.masks(on_canvas, own), {}, columns)
-            target = self.classes[int(each.logits.softmax(2).mean(1).argmax())]
+                outputs = self.eval().each(
+                    on_canvas, self.network.masks(on_canvas, masks), {}, columns
+                )
+            target = self.classes[int(outputs.logits.softmax(2).mean(1).argmax())]
         if target not in self.classes:
             raise CovnetError(f"The model's classes are {', '.join(self.classes)}, not {target!r}.")
-        return explain(self.networks, on_canvas, target, own, columns)
+        return explain(self.networks, on_canvas, target, masks, columns)
 
 
 class FoldMean(Predictor):
@@ -192,9 +196,9 @@ class FoldMean(Predictor):
         )
 
     @property
-    def factors(self) -> list[Factors]:
-        """Those of each fold."""
-        return [fold.decision.slice_factors for fold in self.folds]
+    def calibrations(self) -> list[Calibration]:
+        """The calibration of each fold."""
+        return [fold.decision.slices for fold in self.folds]
 
 
 def _are_equal(modules: Sequence[nn.Module | None]) -> bool:

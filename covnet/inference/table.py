@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from covnet.inference.calibration import Calibration
+
 DECIMALS = 6
 
 Factors = tuple[float, ...] | None
@@ -39,13 +41,17 @@ def reweighted(probabilities: np.ndarray, factors: Factors, power: int = 1) -> n
 
 
 def slice_table(
-    rows: pd.DataFrame, probabilities: np.ndarray, classes: Sequence[str], factors: Factors = None
+    rows: pd.DataFrame,
+    probabilities: np.ndarray,
+    classes: Sequence[str],
+    calibration: Calibration = Calibration(),
 ) -> pd.DataFrame:
-    """Return the rows with a network's most probable class, and each class's reweighted risk."""
-    unweighted = probabilities.astype(float)
-    risks = reweighted(unweighted, factors).round(DECIMALS)
-    scores = dict(zip(probability_columns(classes), risks.T, strict=True))
-    return rows.assign(predicted=np.array(classes)[unweighted.round(DECIMALS).argmax(1)], **scores)
+    """Return the rows with a network's most probable class, and each class's calibrated risk."""
+    probabilities = probabilities.astype(float)
+    risks = calibration.risks(probabilities).round(DECIMALS)
+    predicted = np.array(classes)[probabilities.round(DECIMALS).argmax(1)]
+    columns = dict(zip(probability_columns(classes), risks.T, strict=True))
+    return rows.assign(predicted=predicted, **columns)
 
 
 def with_attention(slices: pd.DataFrame, scores: np.ndarray) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,8 +23,42 @@ Output = Tensor | list[Tensor]
 """A vector for each slice, or a (B, C, h, w) map for each stage."""
 
 
+@dataclass(frozen=True)
+class LastMap:
+    """How a backbone's last feature map becomes a vector.
+
+    Attributes:
+        is_flattened: Whether `pooling: auto` flattens the map, in place of taking its mean.
+        replaces_max_pool: Whether the backbone stops ahead of its last max pool, whose place an
+            average pool takes.
+        is_only_output: Whether the backbone has neither further stages nor logits to offer.
+    """
+
+    is_flattened: bool = False
+    replaces_max_pool: bool = False
+    is_only_output: bool = False
+
+    def flattens(self, pooling: str) -> bool:
+        """Say whether a branch's pooling flattens the map."""
+        return pooling == "flatten" or (pooling == "auto" and self.is_flattened)
+
+    def vector(self, maps: Tensor, pooling: str) -> Tensor:
+        """Return the (B, D) float32 features of (B, C, h, w) maps."""
+        if self.replaces_max_pool:
+            maps = nn.functional.avg_pool2d(maps, 2)
+        return (maps.flatten(1) if self.flattens(pooling) else maps.mean((2, 3))).float()
+
+
+def _last_map_in_timm(spec: BranchSpec) -> LastMap:
+    """VGG is used as in Moung et al. (2021). Any other model has a pooling of its own."""
+    is_vgg = str(spec.name).startswith("vgg")
+    return LastMap(is_flattened=is_vgg, replaces_max_pool=is_vgg)
+
+
 class SmallCNN(nn.Module):
     """Five unpadded 3×3 convolutions; at 224² the last map is 64×11×11."""
+
+    last_map = LastMap(is_flattened=True, is_only_output=True)
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,6 +79,8 @@ class SmallCNN(nn.Module):
 
 class NormVGG16(nn.Module):
     """Sixteen 3×3 convolutions with batch norm, and dropout after each of five max pools."""
+
+    last_map = LastMap(is_only_output=True)
 
     def __init__(self) -> None:
         super().__init__()
@@ -136,6 +173,7 @@ class TimmBackbone(PretrainedCNN):
             name, pretrained=spec.is_pretrained, weights=spec.weights, **options
         )
         super().__init__(model, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+        self.last_map = _last_map_in_timm(spec)
 
     def forward(self, slices: Tensor) -> Output:
         """Return the model's output, with any maps as (B, C, h, w)."""
@@ -159,22 +197,17 @@ def is_timm(name: str) -> bool:
     return name not in registry.parts("extractor") and name not in _TORCHVISION
 
 
-def is_flattened(name: str, spec: BranchSpec) -> bool:
-    """Say whether a backbone's last map is flattened, which is the default for two of them."""
-    by_default = name == "small_cnn" or name.startswith("vgg")
-    return spec.pooling == "flatten" or (spec.pooling == "auto" and by_default)
-
-
 def wanted_stages(spec: BranchSpec) -> list[int]:
     """Return the stages of a timm model whose maps a branch pools; none under its own pooling."""
-    if spec.columns or not is_timm(name := str(spec.name)):
+    if spec.columns or not is_timm(str(spec.name)):
         return []
+    last_map = _last_map_in_timm(spec)
     if spec.pooling in OF_STAGES:
         stages = spec.stages
     else:
-        stages = [-1] if spec.pooling == "avg" or is_flattened(name, spec) else []
-    # VGG stops ahead of its last max pool, which the branch replaces by an average pool.
-    return [stage - (name.startswith("vgg") and stage < 0) for stage in stages]
+        stages = [-1] if spec.pooling == "avg" or last_map.flattens(spec.pooling) else []
+    # timm counts the max pool that is replaced as a stage of its own.
+    return [stage - (last_map.replaces_max_pool and stage < 0) for stage in stages]
 
 
 def stage_ends(spec: BranchSpec, size: int) -> list[str]:
@@ -187,14 +220,18 @@ def early_layers(model: nn.Module, spec: BranchSpec, size: int) -> list[nn.Modul
     """Return a timm model's layers, and their containers, ahead of its `trained_stages`."""
     if not isinstance(model, TimmBackbone):
         raise ValueError("only a timm model has stages to train")
-    ends = stage_ends(spec, size)[: -1 if str(spec.name).startswith("vgg") else None]
+    ends = stage_ends(spec, size)[: -1 if model.last_map.replaces_max_pool else None]
     if not 0 < (count := spec.trained_stages or 0) < len(ends):
         raise ValueError(f"it has {len(ends)} stages, so trained_stages is 1 to {len(ends) - 1}")
-    # timm renames layers when it cuts a model short.
-    last = re.compile(rf"(model\.)*{re.sub('[._]', '[._]', ends[-count - 1])}([._].*)?")
+    # When timm cuts a model short, it renames the layers, and may put them in a container `body`.
+    last_frozen = re.sub("[._]", "[._]", ends[-count - 1])
+    is_last_frozen = re.compile(rf"(model\.|body\.)*{last_frozen}([._].*)?").fullmatch
     names, layers = zip(*model.named_modules(), strict=True)
-    places = [at for at, name in enumerate(names) if last.fullmatch(name)]
-    return list(layers[: max(places, default=len(names)) + 1])
+    places = [place for place, name in enumerate(names) if is_last_frozen(name)]
+    later = layers[max(places, default=len(names)) + 1 :]
+    if not any(list(layer.parameters(recurse=False)) for layer in later):
+        raise ValueError(f"it has no weights in its last {count} stage(s), so raise trained_stages")
+    return list(layers[: len(layers) - len(later)])
 
 
 def from_library(spec: BranchSpec, size: int, stages: Sequence[int]) -> PretrainedCNN:

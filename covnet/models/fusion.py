@@ -37,8 +37,8 @@ class Gated(nn.Module):
     def __init__(self, widths: Mapping[str, int], width: int = 128) -> None:
         super().__init__()
         self.projections = nn.ModuleList(
-            nn.Sequential(nn.Linear(own, width), nn.LayerNorm(width), nn.Tanh())
-            for own in widths.values()
+            nn.Sequential(nn.Linear(features, width), nn.LayerNorm(width), nn.Tanh())
+            for features in widths.values()
         )
         self.gates = nn.Linear(len(widths) * width, len(widths) * width)
 

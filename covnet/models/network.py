@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from covnet.models.fitted import FittedHead
 from covnet.models.fusion import Concatenation
 from covnet.models.heads import squared_weights
 from covnet.models.masks import MaskFinder
+from covnet.models.probes import Probes, pattern, probe
 from covnet.models.specs import NetworkSpec
 from covnet.models.window import LearnedWindow
 from covnet.segmentation import Masker, UNet, builtin_masker
@@ -78,13 +80,14 @@ class FusionNetwork(nn.Module):
                 extractor=self.branches[owner].extractor if owner else None,
             )
             self.add_module(f"branch_{key}", self.branches[key])
-        self.fusion: nn.Module = registry.build(
-            "fusion", spec.fusion, self.feature_counts, offered={}
-        )
-        self.head = self._head()
+        self.fusion = self._new_fusion()
+        self.width = self._fused_width()
+        self.head = self._new_head()
+        if self.is_fitted:
+            self._check_nothing_learns()
         self._as_built = self._layers()
         used: list[tuple[registry.Kind, str]] = [("fusion", spec.fusion), ("head", spec.head.kind)]
-        self._own = [part for part in used if registry.is_own(*part)]
+        self._registered = [part for part in used if registry.is_own(*part)]
 
     def _all_stages(self, owner: str) -> list[int]:
         """Return the stages that any branch pools of a shared backbone; none if it is not."""
@@ -95,37 +98,52 @@ class FusionNetwork(nn.Module):
         wanted = (backbones.wanted_stages(self.spec.branches[key]) for key in (owner, *users))
         return sorted({stage % count for stages in wanted for stage in stages})
 
-    def _head(self) -> nn.Module:
-        spec, fusion = self.spec.head, self.spec.fusion
+    def _new_fusion(self) -> nn.Module:
+        fusion: nn.Module = registry.build(
+            "fusion", self.spec.fusion, self.feature_counts, offered={}
+        )
+        return fusion
+
+    def _fused_width(self) -> int:
         blank = {key: torch.zeros(2, count) for key, count in self.feature_counts.items()}
         try:
             with torch.no_grad():
-                _, self.width = self.fusion.eval()(blank).shape
+                _, width = self.fusion.eval()(blank).shape
         except (TypeError, ValueError, LookupError, RuntimeError, AttributeError) as error:
             raise CovnetError(
-                f"The fusion {fusion!r} must map a dict of (B, D) features to (B, F): {error}."
+                f"The fusion {self.spec.fusion!r} must map a dict of (B, D) features to (B, F): "
+                f"{error}."
             ) from error
         self.fusion.train()
+        return int(width)
+
+    def _new_head(self) -> nn.Module:
+        spec = self.spec.head
         sizes, offered = (self.width, len(self.classes)), vars(spec) | {"spec": spec}
         head: nn.Module = registry.build("head", spec.kind, *sizes, offered=offered, **spec.options)
-        if not isinstance(head, FittedHead):
-            return head
+        return head
+
+    def _check_nothing_learns(self) -> None:
+        kind = self.spec.head.kind
         if changing := [key for key, branch in self.branches.items() if not branch.static]:
             raise CovnetError(
-                f"The {spec.kind} head is fitted once, so it cannot train the branch "
+                f"The {kind} head is fitted once, so it cannot train the branch "
                 f"{changing[0]!r}. Freeze that branch (--config frozen.yaml) or train it first "
                 "(--model.pretrain={}), and drop any window; or use --model.head.kind=fc."
             )
         if any(True for _ in self.fusion.parameters()):
             raise CovnetError(
-                f"The {spec.kind} head is fitted once, so it cannot train the fusion {fusion!r}. "
-                "Add --model.head.kind=fc."
+                f"The {kind} head is fitted once, so it cannot train the fusion "
+                f"{self.spec.fusion!r}. Add --model.head.kind=fc."
             )
-        return head
 
     def _layers(self) -> list[object]:
-        layers = (layer for part in (self.fusion, self.head) for layer in part.modules())
-        return [[own.shape for own in layer.parameters(False)] or type(layer) for layer in layers]
+        """Describe the fusion and the head by the shapes of their layers' parameters."""
+        return [
+            sorted(parameter.shape for parameter in layer.parameters(recurse=False)) or type(layer)
+            for part in (self.fusion, self.head)
+            for layer in part.modules()
+        ]
 
     def own_parts(self) -> list[tuple[registry.Kind, str]]:
         """Return the kind and name of each registered part that it takes to build this again."""
@@ -134,7 +152,32 @@ class FusionNetwork(nn.Module):
                 "The network's head or fusion was replaced, so a checkpoint could not be loaded. "
                 "Register yours with `covnet.register`, and name it in `head.kind` or `fusion`."
             )
-        return [("extractor", b.name) for b in self.branches.values() if b.is_own] + self._own
+        names = [branch.name for branch in self.branches.values() if branch.is_own]
+        return [*(("extractor", name) for name in names), *self._registered]
+
+    @cached_property
+    def probes(self) -> Probes:
+        """What the code of each registered part gives for a fixed input."""
+        probes = {
+            f"the extractor {branch.name!r} in the branch {key!r}": branch.probe()
+            for key, branch in self.branches.items()
+            if branch.is_own
+        }
+        blocks = {key: pattern(2, count) for key, count in self.feature_counts.items()}
+        for kind, name in self._registered:
+            if kind == "fusion":
+                probes[f"the fusion {name!r}"] = probe(self._new_fusion, lambda part: part(blocks))
+            elif not self.is_fitted:  # A fitted head gives nothing before it has seen data.
+                fused = pattern(2, self.width)
+                probes[f"the head {name!r}"] = probe(self._new_head, lambda part: part(fused))  # noqa: B023
+        return probes
+
+    def fixed_modules(self) -> list[nn.Module]:
+        """Return the modules whose own tensors gradients never change."""
+        fixed = [] if self.unet is None else list(self.unet.modules())
+        for branch in self.branches.values():
+            fixed += branch.modules() if branch.static else branch.frozen_layers
+        return fixed
 
     @property
     def is_fitted(self) -> bool:
@@ -163,7 +206,7 @@ class FusionNetwork(nn.Module):
 
     def forward(self, slices: Tensor) -> Tensor:
         """Put the slices on the canvas and classify them."""
-        return self.classify(self.spec.canvas(slices)).logits
+        return reaching_all(self, self.classify(self.spec.canvas(slices)).logits)
 
     def classify(
         self,
@@ -184,8 +227,10 @@ class FusionNetwork(nn.Module):
 
     def decide(self, fused: Tensor) -> Output:
         """Apply the head."""
-        logits = reaching_all(self, self.head(fused).float())
-        return Output(logits, self.head.attention(fused) if self.attends else logits[:, 0] * 0)  # type: ignore[operator]
+        logits = self.head(fused).float()
+        if self.attends:
+            return Output(logits, self.head.attention(fused))  # type: ignore[operator]
+        return Output(logits, torch.zeros_like(logits[:, 0]))
 
     def fuse(
         self,
@@ -205,9 +250,10 @@ class FusionNetwork(nn.Module):
         blocks = {}
         for key, branch in self.branches.items():
             block = branch.scaler(branch.selection(features[key]))
-            # A fitted head's distances would otherwise hear only the longest block.
+            # The longest block would otherwise dominate a fitted head's distances and penalty.
             length = (len(branch.spec.columns) or block.size(1)) if self.is_fitted else 1
-            blocks[key] = block / (length / branch.spec.weight) ** 0.5
+            divisor = (length / branch.spec.weight) ** 0.5
+            blocks[key] = block if divisor == 1 else block / divisor
         return blocks
 
     def extract(
@@ -228,19 +274,19 @@ class FusionNetwork(nn.Module):
             if columns and key in self.clinical:
                 features[key] = self.clinical[key].encode(columns).to(slices.device)
                 continue
-            view, own = branch.view(windowed, masks)
+            view, masks_by_role = branch.view(windowed, masks)
             if owner not in outputs:
-                outputs[owner] = branch.run(view, own)
-            features[key] = branch.pool(outputs[owner], own)
-            if branch.is_own and not branch.learns and not torch.compiler.is_exporting():
+                outputs[owner] = branch.run(view, masks_by_role)
+            features[key] = branch.pool(outputs[owner], masks_by_role)
+            if branch.is_own and not branch.learns and not torch.compiler.is_compiling():
                 _check_finite(key, features[key])
         return features
 
     @property
     def clinical(self) -> dict[str, Clinical]:
         """The encoders of the branches over columns."""
-        found = {key: branch.extractor for key, branch in self.branches.items()}
-        return {key: encoder for key, encoder in found.items() if isinstance(encoder, Clinical)}
+        extractors = ((key, branch.extractor) for key, branch in self.branches.items())
+        return {key: encoder for key, encoder in extractors if isinstance(encoder, Clinical)}
 
     def penalty(self) -> Tensor | float:
         """Return the head's L2 penalty."""

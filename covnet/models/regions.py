@@ -17,17 +17,18 @@ def view(
 
     Unless the rest of the slice is to be blackened, the role `region` marks what counts.
     """
-    own = {role: masks[name] for role, name in spec.masks.items()}
-    if spec.region == "slice" or not own:
-        return slices, own
-    region = own.pop("region") if blacken else own["region"]
+    by_role = {role: masks[name] for role, name in spec.masks.items()}
+    if spec.region == "slice" or not by_role:
+        return slices, by_role
+    region = by_role.pop("region") if blacken else by_role["region"]
     if spec.region == "lung_box":
-        cropped = crop_to_box(torch.cat([slices, *own.values()], 1), region > 0.5).split(1, 1)
-        return cropped[0], dict(zip(own, cropped[1:], strict=True))
-    if spec.region == "outside_lungs":  # a mask of lungs or lesions would give the disease away
+        cropped = crop_to_box(torch.cat([slices, *by_role.values()], 1), region > 0.5).split(1, 1)
+        return cropped[0], dict(zip(by_role, cropped[1:], strict=True))
+    if spec.region == "outside_lungs":
+        # This is a control, so it gets no true mask of lungs or lesions: those show the disease.
         blank = {"region": 1 - region, "lungs": region, "suspicion": torch.zeros_like(region)}
         return slices * blank["region"], blank
-    return slices * region if blacken else slices, own
+    return slices * region if blacken else slices, by_role
 
 
 def crop_to_box(layers: Tensor, lungs: Tensor) -> Tensor:

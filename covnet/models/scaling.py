@@ -21,7 +21,8 @@ class Scaler(nn.Module):
             sets them.
 
     Attributes:
-        total: Sums statistics over all that holds a share of the batch. By default that is all.
+        total: Sums a statistic over all processes that hold a share of the batch, if there are any
+            others.
     """
 
     mean: Tensor
@@ -32,7 +33,7 @@ class Scaler(nn.Module):
         super().__init__()
         self.shared = shared
         self.running = running
-        self.total: Callable[[Tensor], Tensor] = torch.clone
+        self.total: Callable[[Tensor], Tensor] | None = None
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("variance", torch.ones(features))
         self.register_buffer("steps", torch.tensor(0))
@@ -45,7 +46,7 @@ class Scaler(nn.Module):
             sums[0] += len(batch)
             sums[1] += batch.double().sum(0)
             sums[2] += batch.double().square().sum(0)
-        count, total, squares = self.total(sums)
+        count, total, squares = self.total(sums) if self.total else sums
         self.mean.copy_(total / count)
         self.variance.copy_((squares / count - (total / count).square()).clamp_min(0))
 
@@ -53,15 +54,20 @@ class Scaler(nn.Module):
         """Scale (B, D) float32 features."""
         mean, variance = self.mean, self.variance
         if self.running and self.training:
-            sums = self.total(torch.cat([features.sum(0), features.new_full((1,), len(features))]))
-            count = sums[-1].detach()
-            mean = sums[:-1] / count
-            variance = self.total((features - mean).square().sum(0)) / count
+            mean, variance = self._batch_statistics(features)
             with torch.no_grad():
-                self.steps += 1
-                weight = (1 / self.steps).clamp_min(_MOMENTUM)
+                weight = self.steps.add_(1).reciprocal().clamp_min(_MOMENTUM)
                 self.mean.lerp_(mean, weight)
                 self.variance.lerp_(variance, weight)
         spread = variance.mean() if self.shared else variance
-        scaled = (features - mean) * (spread.clamp_min(_CONSTANT).rsqrt() * (spread > _CONSTANT))
-        return scaled if self.shared else scaled.clamp(-_MAX_SCALED, _MAX_SCALED)
+        # A constant feature is divided by infinity, and so becomes 0.
+        scaled = (features - mean) * nn.functional.threshold(spread, _CONSTANT, torch.inf).rsqrt()
+        return scaled if self.shared else nn.functional.hardtanh(scaled, -_MAX_SCALED, _MAX_SCALED)
+
+    def _batch_statistics(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        variance, mean = torch.var_mean(features, 0, correction=0)
+        if self.total is None:
+            return mean, variance
+        share = len(features) / self.total(features.new_full((), len(features)))
+        overall = self.total(share * mean)
+        return overall, self.total(share * (variance + (mean - overall).square()))

@@ -12,7 +12,8 @@ Pooling = Literal["auto", "avg", "flatten", "stages", "lungs", "lesions", "logit
 Region = Literal["auto", "slice", "lungs", "lung_box", "lesions", "outside_lungs"]
 OF_STAGES = ("stages", "lungs", "lesions")
 """The poolings that take several stages."""
-LESION_MAP = "lesion_map"
+FROM_EARLIER_STAGE = "<earlier stage>"
+"""The `weights` of a backbone that an earlier stage of its run is going to train."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,10 @@ class BranchSpec:
 
     @property
     def masks(self) -> dict[str, str]:
-        """The name of each mask that the branch uses, by its role. `under` comes first."""
+        """The name of each mask that the branch uses, by its role.
+
+        Call `under` before this, as it fills in the name, the region and the source of the masks.
+        """
         lesions = "given" if self.mask == "given" else "unet"
         if self.columns:
             return {}
@@ -97,11 +101,10 @@ class BranchSpec:
             masks["region"] = f"{lesions}/lesions" if of_lesions else f"{self.mask}/lungs"
         if self.lung_pooling is True or self.pooling == "lungs":
             masks["lungs"] = f"{self.mask}/lungs"
-        if self.name == LESION_MAP:
-            masks["lungs"] = f"{lesions}/lungs"
-        if self.name == LESION_MAP or self.pooling == "lesions":
+        if self.pooling == "lesions":
             masks["suspicion"] = f"{lesions}/suspicion"
-        return masks
+        extractor = registry.parts("extractor").get(str(self.name))
+        return masks | {role: f"{lesions}/{role}" for role in getattr(extractor, "input_masks", ())}
 
     @property
     def needs_unet(self) -> bool:
@@ -111,6 +114,10 @@ class BranchSpec:
     def under(self, key: str) -> "BranchSpec":
         """Return the settings of the branch of a key, with its name, region and mask settled."""
         name = self.name or key
+        if name == "clinical" and not self.columns and name not in registry.parts("extractor"):
+            raise CovnetError(
+                f"Name the branch's inputs, as in --model.branches.{key}.columns=[age,sex]."
+            )
         usual: dict[str, Any] = {"region": "slice", "mask": "threshold"}
         usual |= getattr(registry.parts("extractor").get(name), "branch_defaults", {})
         return replace(
@@ -175,7 +182,7 @@ class WindowSpec:
     """Where a learnable intensity window starts, on the slices' scale of 0 to 1.
 
     Args:
-        center: The grey that maps to 0.5.
+        center: The grey level that maps to 0.5.
         width: The range of grey levels that the slope at the centre would spread from 0 to 1.
     """
 
@@ -199,7 +206,7 @@ class NetworkSpec:
         window: A learnable window ahead of all branches.
         unet: The U-Net behind any region that needs one.
         unet_canvas: That U-Net's own canvas.
-        unet_scout: The `scout` of its `Masker`.
+        unet_scout: The size in pixels of that U-Net's first pass, which finds the lungs.
         shared: For each branch that uses another's backbone, that branch. By default, frozen
             timm models with the same weights and view are shared.
         fusion: The name of what joins the branches' features.

@@ -1,10 +1,12 @@
 """Weights from a user's file or from an earlier run. They are all loaded, or refused."""
 
+import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
@@ -29,11 +31,11 @@ def is_covnets(weights: str) -> bool:
     path = Path(weights).expanduser()
     if not zipfile.is_zipfile(path):
         return path.is_dir()
-    with zipfile.ZipFile(path) as archive:
-        index = next((name for name in archive.namelist() if name.endswith("/data.pkl")), None)
-        # This is how a pickle stores the header's key.
-        key = b"X" + len(HEADER).to_bytes(4, "little") + HEADER.encode()
-        return index is not None and key in archive.read(index)
+    try:
+        contents = torch.load(path, map_location="meta", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, OSError):  # `read_state` reports the cause.
+        return False
+    return isinstance(contents, dict) and HEADER in contents
 
 
 def read_state(weights: str) -> dict[str, Tensor]:
@@ -61,8 +63,8 @@ def branch_state(weights: str, key: str, name: str) -> dict[str, Tensor]:
     holders = [k for k in names if names[k] == name.partition(".")[0]]
     if not holders:
         other = "the mean of several folds" if "folds" in header else "a U-Net alone"
-        own = ", ".join(names.values()) or other
-        raise CovnetError(f"Could not load {weights} as weights for {name}: it holds {own}.")
+        held = ", ".join(names.values()) or other
+        raise CovnetError(f"Could not load {weights} as weights for {name}: it holds {held}.")
     return tensors_under(f"{key if key in holders else holders[0]}.extractor.", tensors)
 
 
@@ -77,16 +79,17 @@ def load_all(module: nn.Module, state: Mapping[str, Tensor], weights: str, name:
     def spelt(key: str) -> str:  # timm renames layers when it cuts a model short
         return key.replace("_", ".").replace("model.model.", "model.")
 
-    offered, own = {spelt(key): tensor for key, tensor in state.items()}, module.state_dict()
+    offered = {spelt(key): tensor for key, tensor in state.items()}
+    wanted = module.state_dict()
     taken = {
-        key: found
-        for key, tensor in own.items()
-        if (found := offered.get(spelt(key))) is not None and found.shape == tensor.shape
+        key: match
+        for key, tensor in wanted.items()
+        if (match := offered.get(spelt(key))) is not None and match.shape == tensor.shape
     }
-    if missing := [k for k in own if k not in taken and not k.endswith("num_batches_tracked")]:
+    if missing := [k for k in wanted if k not in taken and not k.endswith("num_batches_tracked")]:
         raise CovnetError(
-            f"Could not load {weights} as weights for {name}: {len(missing)} of {len(own)} tensors "
-            f"are missing or have another shape, such as {missing[0]}. Give weights of the same "
-            "architecture and size."
+            f"Could not load {weights} as weights for {name}: {len(missing)} of {len(wanted)} "
+            f"tensors are missing or have another shape, such as {missing[0]}. Give weights of the "
+            "same architecture and size."
         )
-    module.load_state_dict(own | taken)
+    module.load_state_dict(wanted | taken)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from covnet.config.settings import Settings
 from covnet.data.cohort import Cohort
 from covnet.data.splits import HELD_OUT, part_sizes
+from covnet.evaluation.model_use import feature_counts
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
 from covnet.storage.run_folder import RunFolder
@@ -53,9 +54,10 @@ def announce(
         )
     if isinstance(model, Predictor):
         lines["Classes"] = ", ".join(model.classes) + " (positive)" * (len(model.classes) == 2)
+        counts = feature_counts(model.network)
         lines["Features"] = " + ".join(
-            f"{branch.kept:,} ({branch.name}{', frozen' * branch.spec.frozen})"
-            for branch in model.network.branches.values()
+            f"{counts[key]:,} ({branch.name}{', frozen' * branch.spec.frozen})"
+            for key, branch in model.network.branches.items()
         )
     for key, value in (lines | {"Hardware": runtime}).items():
         log.info("%-10s%s", f"{key}:", value)

@@ -5,34 +5,37 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 
 from covnet import ranks
 from covnet.config.merging import Config, Overrides, Source, read_config, write_config
 from covnet.config.settings import Settings
+from covnet.config.stored import has_settings
 from covnet.data.changes import require_columns
 from covnet.data.items import Listing
 from covnet.data.siblings import NoSuchFoldError
 from covnet.errors import CovnetError
 from covnet.evaluation.results import Results
-from covnet.registry import Extractors, with_extractors
 from covnet.runs.banner import saying_once
 from covnet.runs.progress import is_outdated
 from covnet.runs.run import run
+from covnet.runs.sources import check_agreement
 from covnet.runs.training import begin
+from covnet.storage.checkpoint import read_history
 from covnet.storage.coverage import SLICE
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
-from covnet.training.tracking import log_results, tracked
+from covnet.training.history import best_record
+from covnet.training.tracking import RunLogger, log_results, tracked
 
 log = logging.getLogger(__name__)
 
 WAIT_SECONDS = 600  # for another task of an array job
 
 
-@with_extractors
-def crossval(*configs: Source, overrides: Overrides = (), extractors: Extractors = {}) -> Path:
+def crossval(*configs: Source, overrides: Overrides = ()) -> Path:
     """Train a run per fold, so that every patient is tested once, and join the results.
 
     With `data.fold` and `run_dir` set, only that fold is trained, as one task of an array job. The
@@ -41,7 +44,6 @@ def crossval(*configs: Source, overrides: Overrides = (), extractors: Extractors
     Args:
         *configs: Recipes and overlays, as names, paths or dicts. Later ones win.
         overrides: Settings by dotted key, which win over all configs.
-        extractors: Your own extractor classes, by the name that a branch gives.
 
     Returns:
         The cross-validation's folder.
@@ -68,8 +70,7 @@ def lay_out(folder: RunFolder, config: Config, folds: int, *, again: bool) -> No
     """Write each fold's settings into an empty folder, or with `again` find the same ones there."""
 
     def write() -> None:
-        is_there = again and folder.is_crossval and folder.config.exists()
-        if not (is_there and read_config(folder.config) == config):
+        if not (again and folder.is_crossval and has_settings(folder.config, config)):
             folder.require_empty()
             for fold in range(folds):
                 write_config(folder.fold(fold).config, with_fold(config, fold))
@@ -89,7 +90,7 @@ def run_folds(
     folder: RunFolder,
     only: int | None,
     config_of: Callable[[int], Config],
-    found: Listing | None = None,
+    listing: Listing | None = None,
 ) -> None:
     """Take folds to their end, up to the last that there is, and join all that have finished.
 
@@ -97,19 +98,19 @@ def run_folds(
         folder: The cross-validation.
         only: The one fold to train, if not all.
         config_of: Gives a fold's settings.
-        found: The data's listing, if it has been made.
+        listing: The data's listing, if it has been made.
     """
     settings = None
     for number in count() if only is None else [only]:
         fold = folder.fold(number)
         if ranks.on_first(partial(_is_past_last, folder, number)):
             break
-        settings = Settings([config_of(number)])
-        if found is not None:  # making a listing can take minutes
-            settings.data.found = found
+        settings = Settings([config_of(number)], is_stored=True)
+        if listing is not None:  # Making a listing can take minutes.
+            settings.data.found = listing
         try:
             run(settings, fold)
-            found = settings.data.found
+            listing = settings.data.found
         except NoSuchFoldError as error:
             log.info("%s", error)
             break
@@ -129,10 +130,10 @@ def _join(folder: RunFolder, settings: Settings | None, *, is_one_task: bool) ->
     """Write the results over all folds, if all have theirs and these cover everyone once."""
     folds = [fold for fold in folder.fold_folders.values() if fold.has_begun]
     tested = all(fold.metrics.exists() for fold in folds)
-    sources = [fold if tested else fold.validation for fold in folds]
+    scored = [fold if tested else fold.validation for fold in folds]
     target = folder if tested else folder.validation
-    pairs = zip(folds, sources, strict=True)
-    if any(not own.metrics.exists() or is_outdated(fold, own) for fold, own in pairs):
+    pairs = zip(folds, scored, strict=True)
+    if any(not part.metrics.exists() or is_outdated(fold, part) for fold, part in pairs):
         log.info("No pooled results yet. --resume %s finishes every fold.", folder.path)
         return
     gap = folder.gap()
@@ -140,30 +141,42 @@ def _join(folder: RunFolder, settings: Settings | None, *, is_one_task: bool) ->
         log.info("No pooled results yet, as %s. --resume %s trains the rest.", gap, folder.path)
         target.discard_results()
         return
-    results = [Results.read(source.path) for source in sources]
+    results = [Results.read(part.path) for part in scored]
     if fault := gap or _misfit(folds, results, "test" if tested else "val"):
         target.discard_results()
         raise CovnetError(
             f"The folds in {folder.path} cannot be pooled: {fault}. They were split differently, "
             "so the data or a fold's files have changed. Start a new cross-validation."
         )
+    check_agreement(folds)
     (pooled := Results.joined(results)).write(target.path)
     if settings is not None:
         with tracked(settings.tracking, folder, with_fold(settings.config, None)) as tracker:
             log_results(tracker, pooled, pictures=False)
+            log_best_loss(tracker, folds, settings)
     for fold in folder.fold_folders.values():
         fold.discard_if_unused()
+
+
+def log_best_loss(tracker: RunLogger | None, folds: list[RunFolder], settings: Settings) -> None:
+    """Log the mean over some folds of their `val/best_loss`, by which a sweep ranks its trials."""
+    if tracker is None:
+        return
+    monitor = settings.model["optimizer"].monitor
+    best = [best_record(read_history(fold.best), monitor) for fold in folds]
+    if all("val/loss" in record for record in best):
+        tracker.log_metrics({"val/best_loss": fmean(record["val/loss"] for record in best)}, 0)
 
 
 def _misfit(folds: list[RunFolder], results: list[Results], part: str) -> str | None:
     """Say how folds differ in their cohort, or how results differ from their fold's split."""
     cohorts = []
-    for fold, own in zip(folds, results, strict=True):
+    for fold, result in zip(folds, results, strict=True):
         split = require_columns(read_csv(fold.split))
         due = set(split.loc[split["part"] == part, SLICE].itertuples(index=False))
-        scored = set(own.slices[SLICE].itertuples(index=False))
-        unscored = own.about.get("unscored", 0)  # under trainer.limit_test_batches
-        if not (scored <= due and len(own.slices) == len(scored) == len(due) - unscored):
+        scored = set(result.slices[SLICE].itertuples(index=False))
+        unscored = result.about.get("unscored", 0)  # under trainer.limit_test_batches
+        if not (scored <= due and len(result.slices) == len(scored) == len(due) - unscored):
             return f"the results of {fold.path.name} are not those of its {part} set"
         cohorts.append(split)
     rows = pd.concat(cohorts)

@@ -54,8 +54,8 @@ def prepare(
     with closing(store.decoding(ranks.share(items))) as outcomes:
         for numbers in ranks.progress(list(_chunks(items)), "Preparing", "chunk", estimate=False):
             started, written = time.monotonic(), store.cache.written
-            own = len(ranks.share(numbers))
-            found = ranks.dealt_back(ranks.on_each(lambda: list(islice(outcomes, own))))  # noqa: B023
+            own_count = len(ranks.share(numbers))
+            found = ranks.dealt_back(ranks.on_each(lambda: list(islice(outcomes, own_count))))  # noqa: B023
             faults = [outcome for outcome in found if isinstance(outcome, str)]
             if not done:
                 ranks.on_first(lambda: refuse(faults))  # noqa: B023

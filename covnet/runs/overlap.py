@@ -1,54 +1,161 @@
-"""Keeping a run's roster, and telling by it which patients of other data are not new."""
+"""Which patients a model has seen, in its own run or through the weights that it started from."""
 
-import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
 
 import pandas as pd
+import yaml
 
 from covnet import ranks
-from covnet.config.settings import Settings
-from covnet.config.stored import stored_config
+from covnet.compat.rosters import rebuilt_roster
+from covnet.compat.settings import weights_named
 from covnet.data.cohort import Cohort
 from covnet.data.needs import Needs
 from covnet.data.patients.overlap import Overlap, returning_patients
 from covnet.data.patients.roster import Roster
-from covnet.errors import CovnetError
-from covnet.storage.run_folder import RunFolder
-from covnet.storage.tables import read_csv
+from covnet.models.weights import is_covnets
+from covnet.runs.sources import Sources
+from covnet.storage.cache import digest
+from covnet.storage.run_folder import RunFolder, read_stored
+from covnet.storage.tables import read_csv, write_csv
 
-log = logging.getLogger(__name__)
-
-
-def keep_roster(run: RunFolder, cohort: Cohort) -> None:
-    """Write a run's roster, unless a fold has written it, or the run is a stage of another."""
-    if run.path.name.startswith("stage-") and run.parent.split.exists():
-        return
-    others = (fold for fold in run.parent.fold_folders.values() if run.is_fold)
-    is_in_use = any(each.best.exists() for each in (run, *others))
-    if not (is_in_use and run.roster.exists()):
-        Roster.of(cohort).write(run.roster)
+_COLUMNS = ["path", "slice", "scan", "patient", "part", "fingerprint"]
 
 
-def overlap_with(new: Cohort, run: RunFolder | None, needs: Needs) -> Overlap:
-    """Return the patients of other data that any fold of a run has trained or validated on."""
-    if run is None:
-        return Overlap(set(), is_settled=False)
-    splits = pd.concat([read_csv(each.split) for each in run.folds or [run]])
-    trained = splits[splits["part"].isin(["train", "val"])].drop_duplicates(["path", "slice"])
-    roster = Roster.read(run.roster) if run.roster.exists() else _rebuilt(run, trained, needs)
-    return ranks.on_first_patiently(lambda: returning_patients(new, trained, roster))
+@dataclass(frozen=True)
+class TrainingSet:
+    """The slices that some weights were trained or validated on, and how to know their patients."""
+
+    rows: pd.DataFrame
+    roster: Roster
+
+    @staticmethod
+    def rows_in(split: pd.DataFrame) -> pd.DataFrame:
+        """Return the rows of a split that a model has seen."""
+        seen = split.loc[split["part"].isin(["train", "val"]), _COLUMNS]
+        return seen.drop_duplicates(["path", "slice"])
+
+    @cached_property
+    def key(self) -> str:
+        """A name for its files."""
+        return digest(self.rows["fingerprint"].tolist(), self.rows["patient"].tolist())
 
 
-def _rebuilt(run: RunFolder, trained: pd.DataFrame, needs: Needs) -> Roster:
-    """Make the roster that runs of formats 1 and 2 lack, from what is left of their data."""
-    config = stored_config(run.config, only=("data",))
-    config["data"] |= {"numbered_within": config["data"].get("numbered_within") or "all"}
-    try:
-        if not (data := Settings([config]).data).location.is_dir():
-            raise CovnetError(f"There is no folder {data.location}.")
-        now = data.read(needs)
-    except CovnetError as error:
-        log.info("The run has no roster, and its data cannot be read. %s", error)
-        return Roster.of_split(trained)
-    kept = trained[trained["fingerprint"].isin(now.table["fingerprint"])]
-    found, ids = Roster.of(now.following(kept)), Roster.of_split(trained).ids
-    return Roster(found.owners, ids | found.ids, found.salt, found.images)
+@dataclass(frozen=True)
+class Exposure:
+    """Everyone whom any part of a model has seen.
+
+    Attributes:
+        sets: The training sets that are known.
+        is_complete: Whether there are no others.
+    """
+
+    sets: tuple[TrainingSet, ...] = ()
+    is_complete: bool = True
+
+    @classmethod
+    def joined(cls, exposures: Iterable["Exposure"]) -> Self:
+        """Return the exposure of a model with several parts."""
+        exposures = list(exposures)
+        sets = {one.key: one for exposure in exposures for one in exposure.sets}
+        return cls(tuple(sets.values()), all(exposure.is_complete for exposure in exposures))
+
+    @classmethod
+    def of_cohort(cls, cohort: Cohort) -> Self:
+        """Return the exposure of a model that is about to be trained on a cohort."""
+        return cls((TrainingSet(TrainingSet.rows_in(cohort.table), Roster.of(cohort)),))
+
+    @classmethod
+    def of_weights(cls, weights: str, needs: Needs) -> Self:
+        """Return the exposure of the weights in a file or a run.
+
+        A plain state dict stands for a library's download, which has seen no patient. A covnet
+        checkpoint outside its run has seen patients, and nothing tells which.
+        """
+        if not (path := Path(weights).expanduser()).exists():
+            return cls(is_complete=False)
+        return cls.of_run(RunFolder.around(path), needs) if is_covnets(weights) else cls()
+
+    @classmethod
+    def of_run(cls, run: RunFolder | None, needs: Needs) -> Self:
+        """Return the exposure of a run, or of all folds of a cross-validation."""
+        if run is None:
+            return cls(is_complete=False)
+        folds = run.folds or [run]
+        rows = TrainingSet.rows_in(pd.concat([read_csv(fold.split) for fold in folds]))
+        roster = (
+            Roster.read(run.roster) if run.roster.exists() else rebuilt_roster(run, rows, needs)
+        )
+        inherited = (cls._inherited_by(fold, needs) for fold in folds)
+        return cls.joined([cls((TrainingSet(rows, roster),)), *inherited])
+
+    @classmethod
+    def _inherited_by(cls, run: RunFolder, needs: Needs) -> Self:
+        if (sources := Sources.read(run)) is None:
+            named = weights_named(read_stored(run.config, yaml.safe_load))
+            return cls.joined(cls.of_weights(weights, needs) for weights in named)
+        files = [_files(run, key) for key in sources.inherited if key is not None]
+        sets = tuple(
+            TrainingSet(read_csv(rows), Roster.read(roster))
+            for rows, roster in files
+            if rows.exists() and roster.exists()
+        )
+        return cls(sets, len(sets) == len(sources.inherited))
+
+    def keep_in(self, run: RunFolder) -> list[str | None]:
+        """Copy the training sets into a run that inherits them, and return what it must record."""
+        for training_set in self.sets:
+            rows, roster = _files(run, training_set.key)
+            if not roster.exists():
+                write_csv(rows, training_set.rows)
+                training_set.roster.write(roster)
+        return [*(training_set.key for training_set in self.sets), *[None] * (not self.is_complete)]
+
+    def overlap(self, cohort: Cohort) -> Overlap:
+        """Return the patients of a cohort who have been seen, and whether the others are new."""
+        overlaps = [returning_patients(cohort, one.rows, one.roster) for one in self.sets]
+        return Overlap(
+            {patient for overlap in overlaps for patient in overlap.patients},
+            self.is_complete and all(overlap.is_settled for overlap in overlaps),
+        )
+
+    def check_test_set(self, cohort: Cohort, *, by_patient: bool, is_fold: bool) -> bool:
+        """Refuse a new run that would test anyone who has been seen, and say whether that is sure.
+
+        Args:
+            cohort: The new run's cohort.
+            by_patient: Whether its split keeps patients apart. If not, only slices are compared.
+            is_fold: Whether it is one fold of many, which test its other patients.
+        """
+        if not self.sets:
+            return self.is_complete
+        table = cohort.table
+        tested = table[table["part"].isin(["train", "val", "test"] if is_fold else ["test"])]
+        if by_patient:
+            patients, is_settled = ranks.on_first_patiently(lambda: self.overlap(cohort))
+            count, unit = len(patients & set(tested["patient"])), "patient(s)"
+        else:
+            seen = pd.concat([training_set.rows["fingerprint"] for training_set in self.sets])
+            count, unit = int(tested["fingerprint"].isin(seen).sum()), "slice(s)"
+            is_settled = self.is_complete
+        if count:
+            ranks.fail(
+                f"The weights that this model starts from were trained on {count:,} {unit} that "
+                "this run would test. Start from a run on other patients, or train one fold from "
+                "a run with the same data, fold and data.seed."
+            )
+        return is_settled
+
+
+def _files(run: RunFolder, key: str) -> tuple[Path, Path]:
+    name = Path(key).name
+    return run.inherited / f"{name}.csv", run.inherited / f"{name}.zip"
+
+
+def overlap_with(cohort: Cohort, run: RunFolder | None, needs: Needs) -> Overlap:
+    """Return the patients of other data whom any part of a run's model has seen."""
+    exposure = Exposure.of_run(run, needs)
+    return ranks.on_first_patiently(lambda: exposure.overlap(cohort))

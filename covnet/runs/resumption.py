@@ -6,7 +6,6 @@ from covnet.config.merging import Config, Overrides, layers, leaves, stack
 from covnet.config.settings import Settings
 from covnet.config.stored import stored_config
 from covnet.errors import CovnetError
-from covnet.registry import Extractors, with_extractors
 from covnet.runs.ablation import run_variants
 from covnet.runs.crossvalidation import run_folds, with_fold
 from covnet.runs.run import run as run_to_end
@@ -24,14 +23,12 @@ _MAY_CHANGE = (
 )
 
 
-@with_extractors
-def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = {}) -> Path:
+def resume(run: str | Path, overrides: Overrides = ()) -> Path:
     """Continue a run, or train what a cross-validation or an ablation lacks, and join it.
 
     Args:
         run: The folder.
         overrides: Changes to the hardware, the length, W&B or where the data lies.
-        extractors: Your own extractor classes, by the name that a branch gives.
 
     Returns:
         The folder.
@@ -48,25 +45,27 @@ def resume(run: str | Path, overrides: Overrides = (), extractors: Extractors = 
 
     def config_in(stored: RunFolder) -> Config:
         config = stack([stored_config(stored.config, keys), *changes])
-        config["data"].setdefault("slice_step", 0)  # the runs of format 1 take every slice
         check_allocation(config["trainer"])
         return config
 
+    # This refuses a change that would have no effect.
+    Settings([stored_config(folder.config, keys)], overrides)
     if folder.plan.exists():
         if any(key.startswith("trainer.max_") for key in keys):
             raise CovnetError("An ablation keeps the length of its training. Start a new one.")
-        run_variants(folder, Settings([config_in(folder)]))
+        run_variants(folder, Settings([config_in(folder)], is_stored=True))
         return folder.path
     if not (folder.is_crossval or folder.is_fold):
-        run_to_end(Settings([config_in(folder)]), folder)
+        run_to_end(Settings([config_in(folder)], is_stored=True), folder)
         return folder.path
     whole = folder.parent if folder.is_fold else folder
-    # Its siblings know where the data has moved to, and for how long folds now train.
+    # A new fold takes the settings of one that has begun, which has any earlier changes to the
+    # data's place and to the length of training.
     begun = [f for f in whole.fold_folders.values() if f.has_begun and f.config.exists()]
 
     def config_of(number: int) -> Config:
-        own = whole.fold(number)
-        return with_fold(config_in(own if own in begun else [*begun, whole][0]), number)
+        fold = whole.fold(number)
+        return with_fold(config_in(fold if fold in begun else [*begun, whole][0]), number)
 
     run_folds(whole, folder.number, config_of)
     return folder.path

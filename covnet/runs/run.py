@@ -1,176 +1,199 @@
 """One run, from its settings to its report. Training, resuming and each fold all come here."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import pandas as pd
 import torch
-from pytorch_lightning import Trainer
-from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from covnet import ranks
 from covnet.config.merging import write_config
 from covnet.config.settings import Settings
 from covnet.data.cohort import SPLIT_COLUMNS, Cohort
-from covnet.data.splits import part_sizes
-from covnet.errors import CovnetError
+from covnet.data.patients.roster import Roster
 from covnet.evaluation.report.appendix import Appendix
-from covnet.evaluation.results import Results
+from covnet.evaluation.results import Results, read_appendix
 from covnet.evaluation.scoring import limited, score
 from covnet.inference.checkpoints import read_model
-from covnet.inference.predictor import Predictor
+from covnet.inference.predictor import Model
 from covnet.inference.runtime import Runtime
 from covnet.runs.banner import announce
-from covnet.runs.overlap import keep_roster
-from covnet.runs.progress import (
-    can_continue,
-    discard_stale_results,
-    is_finished,
-    sibling_splits,
-)
-from covnet.runs.stages import Preliminaries
-from covnet.runs.tasks import make_task, new_cohort
-from covnet.storage.run_folder import RunFolder
-from covnet.storage.tables import read_csv, write_csv
-from covnet.training.callbacks import callbacks_for
+from covnet.runs.learning import Learner, learner_for
+from covnet.runs.overlap import Exposure
+from covnet.runs.progress import discard_stale_results, is_finished
+from covnet.runs.sources import Sources, check_unchanged, starting_weights, trained_runs
+from covnet.runs.stages import CNN, UNET, Stage, plan_stages
+from covnet.runs.tasks import earlier_cohort, split_once
+from covnet.storage.run_folder import ROSTER, RunFolder
+from covnet.storage.tables import write_csv
 from covnet.training.description import describe_training
-from covnet.training.launch import listed, make_trainer, quiet_lightning, requeuing, start
-from covnet.training.task import Task
-from covnet.training.tracking import RunLogger, log_results, tracked
+from covnet.training.launch import requeuing, set_determinism, start
+from covnet.training.tracking import log_results, tracked
 
 log = logging.getLogger(__name__)
 
+_EARLIER_STAGES = {
+    UNET: "First, a U-Net was trained to find the masks.",
+    CNN: "The backbone was first trained alone, under a fully connected head, and then frozen.",
+}
 
-def run(
-    settings: Settings, folder: RunFolder, *, new: bool = False, split: pd.DataFrame | None = None
-) -> None:
+
+@dataclass(frozen=True)
+class _Work:
+    """A stage that has passed its checks, with all that it needs."""
+
+    stage: Stage
+    learn: Learner
+    cohort: Cohort
+    sources: Sources
+    exposure: Exposure | None
+    """Whom its starting weights have seen. None for a stage that has recorded this before."""
+
+
+def run(settings: Settings, folder: RunFolder, *, new: bool = False) -> None:
     """Take a run to its end, from wherever it stands. Bad input shows before anything is written.
 
     Args:
         settings: Its settings.
         folder: Where it lies, or will.
         new: Refuse a folder that holds anything.
-        split: Another run's split of the same files, to follow in place of drawing one.
     """
     runtime = start(settings.trainer)
+    set_determinism(settings.trainer)
     with folder.locked(), requeuing(), torch.random.fork_rng(devices=[]):
         if new:
             ranks.on_first(folder.require_empty)
-        resumed = ranks.on_first(lambda: can_continue(folder, settings.config))
-        earlier = Preliminaries(settings, folder)
-        trained = read_model(folder.last) if resumed else None
-        task = make_task(settings, trained, earlier.stand_ins)
-        trainer = _trainer(settings, task, runtime, folder)
-        if resumed:
-            cohort = settings.data.read(task.needs, read_csv(folder.split))
-        else:
-            earlier.check()
-            settings.data.siblings = ranks.on_first(lambda: sibling_splits(folder, settings.config))
-            cohort = new_cohort(settings, task, runtime, split, final=not earlier.stand_ins)
-        if ranks.on_first(lambda: is_finished(folder, settings.config)):
+        plan = _checked(plan_stages(settings, folder), runtime)
+        if _is_finished(plan[-1]):
             log.info("%s has already finished.", folder.path)
             return
-        ranks.on_first(lambda: _open(folder, settings, None if resumed else cohort))
-        if earlier.stand_ins and not resumed:
-            for own_config, own_folder, own_split in earlier.runs(cohort):
-                run(Settings([own_config]), own_folder, split=own_split)
-            outline, task = task, make_task(settings, None, earlier.results)
-            task.model.selector = outline.model.selector  # splitting has fitted it
-        ranks.on_first_patiently(lambda: keep_roster(folder, cohort))
-        announce(settings, task, cohort, runtime, folder)
-        with _tracked(settings, runtime, folder) as tracker:
-            # A fitted head has nothing to continue.
-            if not (resumed and isinstance(trained, Predictor) and trained.network.is_fitted):
-                _fit(trainer, task, settings, cohort, folder, tracker, resumed=resumed)
-            results = _test(settings, task, cohort, runtime, folder)
-            if results is not None:
-                target = folder if settings.config["test"] else folder.validation
-                ranks.on_first(lambda: results.write(target.path))
-                if settings.config["test"]:
-                    log_results(tracker, results, pictures=settings.tracking.pictures)
+        due = [work for work in plan if not _is_finished(work)]
+        for work in reversed(due):  # A stage's folder lies inside that of the run.
+            ranks.on_first_patiently(lambda: _begin(work))  # noqa: B023
+        trained: list[Model] = []
+        for work in plan:
+            for earlier in trained:
+                work.stage.take_weights(earlier)
+            is_due = any(work is other for other in due)
+            trained.append(
+                _complete(work, runtime) if is_due else read_model(work.stage.folder.best)
+            )
 
 
-def _trainer(settings: Settings, task: Task, runtime: Runtime, folder: RunFolder) -> Trainer:
-    options = settings.trainer
-    if 0 in (options["max_epochs"], options["max_steps"]):
-        ranks.fail("trainer.max_epochs and trainer.max_steps must be at least 1.")
-    own = callbacks_for(task, runtime, folder, options)
-    loggers = listed(options["logger"]) or False
-    return make_trainer(options | own | {"logger": loggers, "default_root_dir": folder.path})
+def _checked(stages: Sequence[Stage], runtime: Runtime) -> list[_Work]:
+    """Split the cohort, and refuse what has changed or what the starting weights have seen."""
+    *earlier, final = stages
+    learners = [learner_for(stage, runtime) for stage in stages]
+    cohort = split_once(final, runtime, has_its_weights=not earlier)
+    cohorts = [*(earlier_cohort(stage, final, cohort, runtime) for stage in earlier), cohort]
+    plan: list[_Work] = []
+    inherited: list[Exposure] = []
+    for stage, learn, cohort in zip(stages, learners, cohorts, strict=True):
+        sources, exposure = Sources.of(stage.settings, stage.task, cohort), None
+        bound = (
+            trained_runs(stage.folder)
+            if stage is final
+            else [stage.folder] * bool(stage.checkpoint)
+        )
+        ranks.on_first(lambda: check_unchanged(sources, bound))  # noqa: B023
+        if stage.checkpoint is not None and (stored := Sources.read(stage.folder)):
+            # Weights that have been deleted since still count.
+            learnt_from = stored.learnt_from | sources.learnt_from
+            sources = replace(stored, learnt_from=learnt_from, columns=sources.columns)
+        if not stage.checkpoint or not stage.folder.sources.exists() or stage is not final:
+            weights = starting_weights(stage.settings)
+            inherited += [Exposure.of_weights(name, stage.task.needs) for name in weights]
+            exposure = Exposure.joined(inherited)
+            is_verified = exposure.check_test_set(
+                cohort,
+                by_patient=stage.settings.data.protocol == "patient",
+                is_fold=final.folder.is_fold and not stage.has_own_data,
+            )
+            sources = replace(sources, is_verified=is_verified)
+        if stage.has_own_data:
+            inherited.append(Exposure.of_cohort(cohort))
+        plan.append(_Work(stage, learn, cohort, sources, exposure))
+    return plan
 
 
-def _open(folder: RunFolder, settings: Settings, cohort: Cohort | None) -> None:
-    discard_stale_results(folder, settings.config)
-    write_config(folder.config, settings.config)
-    if cohort is not None:
-        write_csv(folder.split, cohort.table[SPLIT_COLUMNS])
+def _is_finished(work: _Work) -> bool:
+    stage = work.stage
+    return ranks.on_first(lambda: is_finished(stage.folder, stage.settings.config, work.sources))
 
 
-def _tracked(settings: Settings, runtime: Runtime, folder: RunFolder) -> Any:
+def _begin(work: _Work) -> None:
+    """Write what a stage's results will come from: its settings, split, roster and sources."""
+    stage, folder, sources = work.stage, work.stage.folder, work.sources
+    discard_stale_results(folder, stage.settings.config)
+    write_config(folder.config, stage.settings.config)
+    if stage.checkpoint is None:
+        write_csv(folder.split, work.cohort.table[SPLIT_COLUMNS])
+    roster = folder.path / ROSTER if stage.has_own_data else folder.roster
+    sharers = folder.parent.fold_folders.values() if folder.is_fold else [folder]
+    is_in_use = any(sharer.best.exists() for sharer in sharers)
+    if not (roster.exists() and (is_in_use or (folder.is_stage and not stage.has_own_data))):
+        Roster.of(work.cohort).write(roster)
+    if work.exposure is not None:
+        sources = replace(sources, inherited=work.exposure.keep_in(folder))
+    sources.write(folder)
+
+
+def _complete(work: _Work, runtime: Runtime) -> Model:
+    """Train or fit a stage's model, test it, write the results, and return the model."""
+    stage, cohort = work.stage, work.cohort
+    settings, folder = stage.settings, stage.folder
+    announce(settings, stage.task, cohort, runtime, folder)
     config, tracking = settings.config, settings.tracking
     if settings.trainer["fast_dev_run"]:
         tracking = replace(tracking, mode="disabled")
-    sent = config | {"trainer": config["trainer"] | {"precision": runtime.precision}}
-    return tracked(tracking, folder, sent)
+    logged = config | {"trainer": config["trainer"] | {"precision": runtime.precision}}
+    with tracked(tracking, folder, logged) as tracker:
+        model = work.learn(settings.data.with_cohort(cohort), tracker)
+        if (results := _test(work, model, runtime)) is not None:
+            target = folder if config["test"] else folder.validation
+            has_pages = not folder.whole.plan.exists()  # An ablation reports on whole variants.
+            ranks.on_first(lambda: results.write(target.path, pages=has_pages))
+            if config["test"]:
+                log_results(tracker, results, pictures=tracking.pictures)
+    return model
 
 
-def _fit(
-    trainer: Trainer,
-    task: Task,
-    settings: Settings,
-    cohort: Cohort,
-    folder: RunFolder,
-    tracker: RunLogger | None,
-    *,
-    resumed: bool,
-) -> None:
-    if tracker is not None and settings.trainer["logger"] is not False:
-        trainer.loggers = [*trainer.loggers, tracker]
-    data, last = settings.data.with_cohort(cohort), folder.last if resumed else None
-    try:
-        with quiet_lightning():
-            trainer.fit(task, datamodule=data, ckpt_path=last)
-    except SIGTERMException:  # Lightning would exit as if the run had succeeded
-        raise CovnetError(f"Stopped by SIGTERM. Continue with --resume {folder.path}") from None
-    if "train/loss" in task.best:
-        log.info("Best epoch: %d of %d", task.best["epoch"] + 1, len(task.history))
-
-
-def _test(
-    settings: Settings,
-    task: Task,
-    cohort: Cohort,
-    runtime: Runtime,
-    folder: RunFolder,
-) -> Results | None:
-    """Score the best epoch on the test set or, if that is to be left alone, on validation."""
-    data, trial = settings.data, settings.trainer["fast_dev_run"]
+def _test(work: _Work, model: Model, runtime: Runtime) -> Results | None:
+    """Score a model on the test set or, if that is to be left alone, on the validation set."""
+    settings, task, cohort = work.stage.settings, work.stage.task, work.cohort
+    data, trial_batches = settings.data, int(settings.trainer["fast_dev_run"])
     is_test = settings.config["test"]
-    limit = int(trial) or (settings.trainer["limit_test_batches"] if is_test else None)
+    limit = trial_batches or (settings.trainer["limit_test_batches"] if is_test else None)
     rows = cohort.rows("test" if is_test else "val")
-    if not (some := limited(rows, data.batch_size, limit)):
+    if not (scored := limited(rows, data.batch_size, limit)):
         return None
-    has_one_state = trial or (isinstance(task.model, Predictor) and task.model.network.is_fitted)
-    best = task.model if has_one_state else read_model(folder.best)
-    results = score(best, cohort, some, data.batch_size, runtime, data.splitter, of=len(rows))
-    if trial:
+    results = score(model, cohort, scored, data.batch_size, runtime, data.splitter, of=len(rows))
+    if trial_batches:
         log.info("fast_dev_run: training, validation and testing work. No result was kept.")
         return None
-    trained = bool(task.history) and "train/loss" in task.best
-    about: dict[str, Any] = {"best_epoch": task.best["epoch"] + 1} if trained else {}
-    appendix = Appendix(
-        training=describe_training(
-            task, settings.branches, data.batch_size, settings.trainer["max_epochs"]
-        ),
-        parts=part_sizes(cohort.table),
-        histories=[task.history] * trained,
-    )
+    histories = [task.history] if "train/loss" in task.best else []
+    about: dict[str, Any] = {"best_epoch": task.best["epoch"] + 1} if histories else {}
+    if not work.sources.is_verified and data.protocol == "patient":
+        about["protocol"] = "unverified"
     reporting = settings.reporting
-    if not is_test:  # the audit's shortcuts would look at the test set
-        about, reporting = (
-            about | {"set": "validation", "group": None},
-            replace(reporting, audit=False),
-        )
+    if not is_test:  # The audit's shortcuts would look at the test set.
+        about |= {"set": "validation", "group": None}
+        reporting = replace(reporting, audit=False)
+    appendix = Appendix(training=_methods(work.stage), histories=histories)
     results = replace(results, about=results.about | about, appendix=appendix)
-    return reporting.completed(results, best, cohort)
+    return reporting.completed(results, model, cohort)
+
+
+def _methods(stage: Stage) -> str:
+    """Describe how a stage's model was trained, after any stages that came before it."""
+    sentences = []
+    for name, opening in _EARLIER_STAGES.items():
+        if (earlier := RunFolder(stage.folder.path / name)).best.exists():
+            sentences += [opening, read_appendix(earlier.results.path).training]
+    settings = stage.settings
+    specs = dict(settings.branches)
+    if (stage.folder.path / CNN).exists():
+        del specs["backbone"]
+    closing = describe_training(stage.task, specs, settings.trainer, settings.data)
+    return " ".join([*sentences, *["The final model followed."] * bool(sentences), closing])

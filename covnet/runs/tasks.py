@@ -1,102 +1,97 @@
-"""A run's LightningModule and cohort, made from its settings."""
-
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
-
-import pandas as pd
-import torch
+"""A run's cohort, which is split once, and each stage's view of it."""
 
 from covnet import ranks
-from covnet.columns import find_column, matching_columns, number
 from covnet.config.settings import Settings
 from covnet.data.cohort import Cohort
 from covnet.data.intake import is_long
-from covnet.data.items import Item
 from covnet.data.module import SliceData
 from covnet.data.splits import HELD_OUT
 from covnet.data.tables.checks import check_subgroups
 from covnet.inference.predictor import Model, Predictor
 from covnet.inference.runtime import Runtime
-from covnet.models import BranchSpec
 from covnet.models.weights import is_builtin
 from covnet.runs.first_pass import prepare
-from covnet.storage.run_folder import RunFolder
+from covnet.runs.progress import sibling_splits
+from covnet.runs.stages import Stage
 from covnet.storage.tables import read_csv
 from covnet.training import Classifier
-from covnet.training.classifier import is_recipe
 from covnet.training.head_fitting import check_size
-from covnet.training.segmenter import NEEDS_MASKS
-from covnet.training.task import Task
+from covnet.training.preparation import fit_columns
 
-# An estimate from a few scans is refused only if it is clearly too large.
-_SURELY = 0.8
-
-
-def make_task(settings: Settings, start: Model | None, changes: Mapping[str, Any]) -> Task:
-    """Return the task, around a trained model or a new one.
-
-    Args:
-        settings: The run's settings.
-        start: The model to go on with.
-        changes: Model settings that take the place of the run's own.
-    """
-    data, items = settings.data, settings.data.found.items
-    options = {**settings.model, **changes, "intake": data.intake, "start": start}
-    options.pop("pretrain", None)
-    if settings.task is Classifier:
-        options["classes"] = getattr(start, "classes", None) or data.classes
-        branches = (options["branches"] or {}).items()
-        options["branches"] = {key: _with_patterns_filled(spec, items) for key, spec in branches}
-    elif not all(item.lungs and item.lesions for item in items):
-        ranks.fail(NEEDS_MASKS)
-    made: list[Task] = []
-    torch.manual_seed(settings.config["seed_everything"])
-    ranks.on_each(lambda: made.append(settings.task(**options)))
-    return made[0]
+# A size that is estimated from a few scans is refused only if this share of it is too large.
+_SAFE_SHARE = 0.8
 
 
-def new_cohort(
-    settings: Settings, task: Task, runtime: Runtime, split: pd.DataFrame | None, *, final: bool
-) -> Cohort:
-    """Split the data, or follow another run's split, and check that the task can use it.
+def split_once(stage: Stage, runtime: Runtime, *, has_its_weights: bool = True) -> Cohort:
+    """Split a stage's data, or take up its stored split, and check that its task can use it.
 
     Args:
-        settings: The run's settings.
-        task: Its task.
+        stage: The stage.
         runtime: The device and precision.
-        split: Another run's split of the same files.
-        final: Whether the task has its true weights, and not stand-ins for an earlier run's.
+        has_its_weights: Whether no earlier stage has yet to train a part of its model.
     """
-    data = settings.data
-    if not is_recipe(settings.model.get("segmenter")):  # until then, the built-in one stands in
-        check_segmenter(task.model, data)
+    data, task = stage.settings.data, stage.task
+    if stage.checkpoint is not None:
+        return data.read(task.needs, read_csv(stage.folder.split))
+    check_segmenter(task.model, data)
+    data.siblings = ranks.on_first(lambda: sibling_splits(stage.folder))
+    if not isinstance(task, Classifier):
+        return data.split(task.needs)
     # After the first fold, the early checks have passed and the cache is full.
-    if isinstance(task, Classifier) and is_long(data.found.items) and not data.siblings:
-        outline = ranks.on_first(lambda: data.outline(task.needs))
-        _check_columns(settings, task, outline)
-        unused = {
-            outline.items[n].source.path for n in outline.table["item"][outline.rows(HELD_OUT)]
-        }
-        share = len(outline.rows("train")) / (len(outline) - len(unused)) * _SURELY
-
-        def check_slices(count: float) -> None:
-            if data.protocol == "patient":
-                check_size(task, int(count * share), data.views)
-
-        prepare(data, task.needs, task.model if final else None, runtime, check_slices, unused)
-    cohort = data.split(task.needs) if split is None else data.read(task.needs).following(split)
-    if isinstance(task, Classifier):
-        check_size(task, len(cohort.rows("train")), data.views)
-        _check_columns(settings, task, cohort)
-        for weights in {spec.weights for spec in settings.branches.values() if spec.weights}:
-            _check_unseen(cohort, Path(weights).expanduser())
+    if is_long(data.found.items) and not data.siblings:
+        _first_pass(stage.settings, task, runtime, with_features=has_its_weights)
+    cohort = data.split(task.needs)
+    check_size(task.model, task.needs, len(cohort.rows("train")), data.views)
+    _check_columns(stage.settings, task, cohort)
     return cohort
 
 
+def earlier_cohort(stage: Stage, final: Stage, cohort: Cohort, runtime: Runtime) -> Cohort:
+    """Return the cohort of a stage that comes before the run's own.
+
+    Args:
+        stage: That stage.
+        final: The run's own stage.
+        cohort: The run's cohort.
+        runtime: The device and precision.
+    """
+    if stage.has_own_data:
+        return split_once(stage, runtime)
+    if stage.checkpoint is not None:
+        before, now = (
+            split.groupby("path")["part"].agg(set)
+            for split in (read_csv(stage.folder.split), cohort.table)
+        )
+        if not before.equals(now):  # The stage could then have seen the run's test set.
+            ranks.fail(
+                f"{stage.folder.path} was split differently: the data has changed. Start a new run."
+            )
+    if isinstance(model := stage.task.model, Predictor):
+        model.selector = final.task.needs.selector  # Splitting has fitted it.
+        return cohort
+    return stage.settings.data.read(stage.task.needs).following(cohort.table)
+
+
+def _first_pass(
+    settings: Settings, task: Classifier, runtime: Runtime, *, with_features: bool
+) -> None:
+    """Check a large dataset by its headers, and then fill the cache."""
+    data = settings.data
+    outline = ranks.on_first(lambda: data.outline(task.needs))
+    _check_columns(settings, task, outline)
+    held_out = outline.table["item"][outline.rows(HELD_OUT)]
+    unused = {outline.items[number].source.path for number in held_out}
+    share = len(outline.rows("train")) / (len(outline) - len(unused)) * _SAFE_SHARE
+
+    def check_slices(count: float) -> None:
+        if data.protocol == "patient":
+            check_size(task.model, task.needs, int(count * share), data.views)
+
+    prepare(data, task.needs, task.model if with_features else None, runtime, check_slices, unused)
+
+
 def _check_columns(settings: Settings, task: Classifier, cohort: Cohort) -> None:
-    task.fit_columns(cohort)
+    fit_columns(task.model, cohort)
     ranks.on_first(lambda: check_subgroups(cohort, settings.reporting.subgroups))
 
 
@@ -109,28 +104,3 @@ def check_segmenter(model: Model, data: SliceData) -> None:
             "would be optimistically biased. Use other data, or a U-Net that has not seen the test "
             "patients, as with --model.segmenter=unet_resnet18.yaml."
         )
-
-
-def _check_unseen(cohort: Cohort, weights: Path) -> None:
-    """Weights that were trained on this run's test slices would leak them into it."""
-    source = RunFolder.around(weights)
-    if source is not None and source.split.exists():
-        earlier, table = read_csv(source.split), cohort.table
-        seen = earlier["fingerprint"][earlier["part"].isin(["train", "val"])]
-        if count := table["fingerprint"][table["part"] == "test"].isin(seen).sum():
-            ranks.fail(
-                f"{weights} was trained on {count:,} of this run's test slices. Start from a run "
-                "on other patients, or on the same data, fold and data.seed."
-            )
-
-
-def _with_patterns_filled(spec: BranchSpec, items: Sequence[Item]) -> BranchSpec:
-    """Put the headings that they stand for in the place of a branch's patterns."""
-    if not any("*" in name for name in spec.columns):
-        return spec
-    headings = dict.fromkeys(heading for item in items for heading in item.columns)
-    names = list(
-        dict.fromkeys(h for name in spec.columns for h in matching_columns(name, headings))
-    )
-    cells = (item.columns.get(find_column(name, headings), "") for item in items for name in names)
-    return replace(spec, columns=names, options={"numbers": None not in map(number, cells)})

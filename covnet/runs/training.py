@@ -3,29 +3,28 @@
 import os
 from pathlib import Path
 
-from lightning_fabric.plugins.environments import SLURMEnvironment
-
 from covnet import ranks
-from covnet.config.merging import Overrides, Source, read_config
+from covnet.config.merging import Overrides, Source
 from covnet.config.settings import Settings
-from covnet.registry import Extractors, with_extractors
+from covnet.config.stored import has_settings
 from covnet.runs.run import run
 from covnet.storage.cache import digest
 from covnet.storage.run_folder import RunFolder
-from covnet.training.launch import check_allocation, start
+from covnet.training.launch import batch_job, check_allocation, start
 
 
-@with_extractors
-def train(*configs: Source, overrides: Overrides = (), extractors: Extractors = {}) -> Path:
+def train(*configs: Source, overrides: Overrides = ()) -> Path:
     """Train, test and report.
 
     Args:
         *configs: Recipes and overlays, as names, paths or dicts. Later ones win.
         overrides: Settings by dotted key, which win over all configs.
-        extractors: Your own extractor classes, by the name that a branch gives.
 
     Returns:
         The run's folder.
+
+    Example:
+        >>> run = covnet.train("demo.yaml", overrides={"trainer.max_epochs": 5})  # doctest: +SKIP
     """
     settings = Settings(configs, overrides)
     folder, requeued = begin(settings)
@@ -38,17 +37,17 @@ def begin(settings: Settings) -> tuple[RunFolder, bool]:
     check_allocation(settings.trainer)
     start(settings.trainer)
     family = Path(settings.trainer["default_root_dir"] or "runs", settings.config["recipe"])
-    if settings.run_dir is not None:
-        folder = RunFolder(Path(settings.run_dir).expanduser())
-    elif SLURMEnvironment.detect() and (job := os.environ.get("SLURM_JOB_ID")):
-        folder = RunFolder(family / f"slurm-{job}-{digest(settings.config)[:6]}")
-    else:
-        folder = ranks.on_first(lambda: RunFolder.new(family))
+    is_restarted = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
-    def is_requeued() -> bool:
-        restarted = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-        return (
-            restarted and folder.config.exists() and read_config(folder.config) == settings.config
-        )
+    def choose_folder() -> tuple[RunFolder, bool]:
+        if settings.run_dir is not None:
+            folder = RunFolder(Path(settings.run_dir).expanduser())
+        elif job := batch_job():
+            folder = RunFolder(family / f"slurm-{job}-{digest(settings.config)[:6]}")
+            if folder.path.exists() and not is_restarted:  # The job runs the same command again.
+                folder = RunFolder.new(family)
+        else:
+            folder = RunFolder.new(family)
+        return folder, is_restarted and has_settings(folder.config, settings.config)
 
-    return folder, ranks.on_first(is_requeued)
+    return ranks.on_first(choose_folder)

@@ -1,6 +1,6 @@
-"""Frozen backbones, which a run or a cross-validation stores only once.
+"""Frozen backbones, which a run, a cross-validation or an ablation stores only once.
 
-A run keeps them in `best.ckpt`, and a cross-validation in `frozen/`. Any other checkpoint names
+A run keeps them in `best.ckpt`, and the other two in `frozen/`. Any other checkpoint names
 them by their hash, under the prefix of their keys.
 """
 
@@ -48,30 +48,30 @@ def set_aside(
     run = RunFolder(path.parent)
     if not (run.config.exists() and (path == run.last or (path == run.best and run.is_fold))):
         return checkpoint, {}
-    parts = {prefix: own for prefix in prefixes if (own := _under(prefix, checkpoint))}
-    hashes = {prefix: tensors_hash(own) for prefix, own in parts.items()}
-    if hashes and not run.is_fold:  # a callback can change even frozen weights
+    parts = {prefix: tensors for prefix in prefixes if (tensors := _under(prefix, checkpoint))}
+    hashes = {prefix: tensors_hash(tensors) for prefix, tensors in parts.items()}
+    if hashes and not run.is_fold:  # A callback can change even frozen weights.
         best = read(run.best) if run.best.exists() else {"state_dict": {}}
         hashes = {p: key for p, key in hashes.items() if tensors_hash(_under(p, best)) == key}
     rest = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith(tuple(hashes))}
-    files = {run.frozen(hashes[prefix]): own for prefix, own in parts.items() if run.is_fold}
+    files = {run.frozen(hashes[p])[0]: tensors for p, tensors in parts.items() if run.is_fold}
     return checkpoint | {"state_dict": rest, _KEY: hashes}, files
 
 
 def made_whole(checkpoint: Checkpoint, path: Path, read: Reader) -> Checkpoint:
-    """Undo `set_aside`."""
+    """Put back the weights that `set_aside` has taken out."""
     run = RunFolder(path.resolve().parent)
     for prefix, wanted in checkpoint.pop(_KEY, {}).items():
-        own = {}
-        if re.fullmatch("[0-9a-f]{64}", str(wanted)) and run.frozen(wanted).exists():
-            own = _under("", read(run.frozen(wanted)))
+        tensors, is_hash = {}, re.fullmatch("[0-9a-f]{64}", str(wanted))
+        if is_hash and (files := [file for file in run.frozen(wanted) if file.exists()]):
+            tensors = _under("", read(files[0]))
         elif run.best.exists():
-            own = _under(prefix, read(run.best))
-        if tensors_hash(own) != wanted:
+            tensors = _under(prefix, read(run.best))
+        if tensors_hash(tensors) != wanted:
             raise CovnetError(
                 f"{path} needs frozen weights that lie in its run's best.ckpt, or in the folder "
-                "frozen/ of its cross-validation. Copy the whole folder, or make one complete "
-                "file from the original with `covnet export`."
+                "frozen/ of its cross-validation or ablation. Copy the whole folder, or make one "
+                "complete file from the original with `covnet export`."
             )
-        checkpoint["state_dict"] |= {prefix + name: tensor for name, tensor in own.items()}
+        checkpoint["state_dict"] |= {prefix + name: tensor for name, tensor in tensors.items()}
     return checkpoint

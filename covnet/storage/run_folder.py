@@ -22,9 +22,9 @@ from covnet.storage.coverage import SLICE, coverage_fault
 from covnet.storage.tables import read_csv
 from covnet.storage.text import read_text
 
-METRICS = "metrics.json"
+METRICS, ROSTER = "metrics.json", "roster.zip"
 _TABLES = ("predictions.csv", "scans.csv", "patients.csv")
-_REPORTS = ("report.html", "report.json", "cases.html")
+_REPORTS = ("report.html", "report.json", "cases.html", "ablation.csv", "ablation.tex")
 _FOLD = re.compile(r"fold-(0|[1-9][0-9]*)")
 _LOCK = ".lock"
 # The loader processes of a killed job take a few seconds to notice and let go.
@@ -85,9 +85,21 @@ class RunFolder:
         return self.path / "split.csv"
 
     @property
+    def sources(self) -> Path:
+        """The record of what the run's results came from."""
+        return self.path / "sources.json"
+
+    @property
     def roster(self) -> Path:
-        """What it takes to recognise the patients. The folds of a cross-validation share it."""
-        return (self.parent if self.is_fold else self).path / "roster.zip"
+        """What it takes to recognise the patients. Folds and stages share that of their run."""
+        file = self.path / ROSTER
+        return self.parent.roster if (self.is_fold or self.is_stage) and not file.exists() else file
+
+    @property
+    def inherited(self) -> Path:
+        """The folder with the patients of the weights that the run started from."""
+        is_nested = self.is_fold or self.is_stage
+        return self.parent.inherited if is_nested else self.path / "inherited"
 
     @property
     def best(self) -> Path:
@@ -130,6 +142,19 @@ class RunFolder:
         return self.number is not None
 
     @property
+    def is_stage(self) -> bool:
+        """Whether it trains a U-Net or a CNN for the run around it."""
+        return self._full.name.startswith("stage-") and self.parent.split.exists()
+
+    @property
+    def whole(self) -> "RunFolder":
+        """The folder of the command that made it: a run, a cross-validation or an ablation."""
+        if self.is_fold or self.is_stage:
+            return self.parent.whole
+        is_variant = self._full.parent.name.startswith("repeat-")
+        return self.parent.parent if is_variant and self.parent.parent.plan.exists() else self
+
+    @property
     def number(self) -> int | None:
         """Which fold of a cross-validation it is, if any."""
         match = _FOLD.fullmatch(self._full.name)
@@ -142,17 +167,17 @@ class RunFolder:
 
     @property
     def _full(self) -> Path:
-        return Path(os.path.abspath(self.path))  # noqa: PTH100  (a link stays where it lies)
+        return Path(os.path.abspath(self.path))  # noqa: PTH100  (`resolve` would follow links)
 
-    def frozen(self, key: str) -> Path:
-        """Return the file of a frozen backbone that this fold shares with the others."""
-        return self.path.absolute().parent / "frozen" / f"{key}.ckpt"
+    def frozen(self, key: str) -> list[Path]:
+        """Return where a fold's frozen backbone is written, and where else it may lie."""
+        return [folder.path / "frozen" / f"{key}.ckpt" for folder in (self.whole, self.parent)]
 
     @property
     def fold_folders(self) -> dict[int, "RunFolder"]:
         """The folds that have a folder, by their number. Any may be missing or untrained."""
-        found = (_FOLD.fullmatch(path.name) for path in self.path.glob("fold-*") if path.is_dir())
-        return {n: self.fold(n) for n in sorted(int(match[1]) for match in found if match)}
+        matches = (_FOLD.fullmatch(path.name) for path in self.path.glob("fold-*") if path.is_dir())
+        return {n: self.fold(n) for n in sorted(int(match[1]) for match in matches if match)}
 
     @property
     def has_begun(self) -> bool:
@@ -180,7 +205,7 @@ class RunFolder:
 
     def gap(self) -> str | None:
         """Say why a cross-validation's folds do not test everyone once, if they do not."""
-        data = _stored(self.config, yaml.safe_load).get("data") or {}
+        data = read_stored(self.config, yaml.safe_load).get("data") or {}
         by_group = bool(data.get("group"))
         begun = {number: fold for number, fold in self.fold_folders.items() if fold.has_begun}
         # How many groups there are, only the data and the splits can tell.
@@ -194,7 +219,7 @@ class RunFolder:
         return coverage_fault(splits, by_group=by_group)
 
     def _pooled_count(self) -> int:
-        return len(_stored(self.results.metrics, json.loads).get("folds", ()))
+        return len(read_stored(self.results.metrics, json.loads).get("folds", ()))
 
     def discard_results(self) -> None:
         """Remove the results, and first the file that marks them as finished."""
@@ -253,7 +278,7 @@ class RunFolder:
             lock.release()
 
 
-def _stored(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
+def read_stored(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
     """Return what a run's file holds, or nothing if there is none."""
     try:
         return dict(parse(read_text(path))) if path.is_file() else {}

@@ -1,4 +1,4 @@
-"""What happens around the steps: checkpoints, early stopping, progress and a time estimate."""
+"""What a run adds around the steps: progress, an estimate of the time, and exact float32."""
 
 import logging
 import sys
@@ -8,45 +8,41 @@ from statistics import median_low
 from typing import Any, cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import Checkpoint, TQDMProgressBar
 from pytorch_lightning.callbacks import ProgressBar as AnyProgressBar
+from pytorch_lightning.callbacks import TQDMProgressBar
 
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
 from covnet.models.backbones import PretrainedCNN
 from covnet.ranks import duration
-from covnet.storage.run_folder import RunFolder
 from covnet.tf32 import without_tf32
-from covnet.training.launch import Options, listed
 from covnet.training.task import Task
 
 log = logging.getLogger(__name__)
 
 _ESTIMATE_AFTER = (4, 16, 64)  # steps
-_CLEARLY = 0.25
+_LARGE_ERROR = 0.25  # An estimate that is off by more than this share is corrected.
 
 
-def callbacks_for(task: Task, runtime: Runtime, run: RunFolder, options: Options) -> Options:
-    """Return the Trainer's settings for the user's callbacks, and those that a run adds."""
-    callbacks: list[Callback] = listed(options["callbacks"])
-    wanted = options["enable_progress_bar"]
-    model = task.model
-    is_fitted = isinstance(model, Predictor) and model.network.is_fitted
-    if not any(isinstance(callback, AnyProgressBar) for callback in callbacks):
-        if wanted or (wanted is None and sys.stdout.isatty() and not is_fitted):
+def callbacks_for(
+    task: Task, runtime: Runtime, given: list[Callback], *, wants_bar: bool | None
+) -> list[Callback]:
+    """Return the callbacks that a run adds to those that the user has given."""
+    callbacks: list[Callback] = [WithoutTF32()]
+    if not any(isinstance(callback, AnyProgressBar) for callback in given):
+        if wants_bar or (wants_bar is None and sys.stdout.isatty()):
             callbacks.append(ProgressBar())
-        elif wanted is None and not is_fitted:
+        elif wants_bar is None:
             callbacks.append(EpochLine())
     if runtime.device.type == "cpu":
+        model = task.model
         branches = model.network.branches.values() if isinstance(model, Predictor) else []
         if any(b.learns and isinstance(b.extractor, PretrainedCNN) for b in branches):
             advice = " To train fewer layers, add --config last_stage.yaml or --config frozen.yaml."
             callbacks.append(TimeEstimate(advice))
         elif not branches or any(branch.learns for branch in branches):
             callbacks.append(TimeEstimate())
-    has_bar = any(isinstance(callback, AnyProgressBar) for callback in callbacks)
-    callbacks += [WithoutTF32(), KeepBest(run)]
-    return {"callbacks": callbacks, "enable_progress_bar": has_bar}
+    return callbacks
 
 
 class WithoutTF32(Callback):
@@ -64,36 +60,6 @@ class WithoutTF32(Callback):
         self._stack.close()
 
     on_exception = teardown
-
-
-class KeepBest(Checkpoint):
-    """Saves `best.ckpt` and `last.ckpt`, and stops when validation has stopped improving.
-
-    It works from the task's history alone. Lightning's own two callbacks keep absolute paths in the
-    checkpoint, and train on when a run that had already stopped is resumed.
-    """
-
-    def __init__(self, run: RunFolder) -> None:
-        self.run = run
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Stop a resumed run that had already stopped."""
-        self._stop_if_stale(trainer, cast("Task", pl_module))
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Save the best first: if the job dies in between, the resume repeats this epoch."""
-        task = cast("Task", pl_module)
-        if trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return
-        if task.best is task.history[-1]:
-            trainer.save_checkpoint(self.run.best, weights_only=True)
-        trainer.save_checkpoint(self.run.last, weights_only=False)
-        self._stop_if_stale(trainer, task)
-
-    def _stop_if_stale(self, trainer: Trainer, task: Task) -> None:
-        patience = task.optimization.patience
-        if patience and task.history and len(task.history) - 1 - task.best["epoch"] >= patience:
-            trainer.should_stop = True
 
 
 class ProgressBar(TQDMProgressBar):
@@ -151,10 +117,10 @@ class TimeEstimate(Callback):
         self._started += self._steps[-1]
         if (count := len(self._steps)) not in _ESTIMATE_AFTER:
             return
-        step, forward = (median_low(own[count // 2 :]) for own in (self._steps, self._forwards))
+        step, forward = (median_low(times[count // 2 :]) for times in (self._steps, self._forwards))
         passes = sum(trainer.num_val_batches) + cast("Task", pl_module).rescaled_batches
         epoch = step * trainer.num_training_batches + forward * passes
-        if self._said is None or abs(self._said - epoch) > _CLEARLY * epoch:
+        if self._said is None or abs(self._said - epoch) > _LARGE_ERROR * epoch:
             left = (trainer.max_epochs or 0) - trainer.current_epoch
             total = f", up to {duration(epoch * left)} for {left}" if left > 1 else ""
             now, advice = ("now ", "") if self._said else ("", self.advice)

@@ -1,42 +1,38 @@
 """Training the fusion network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from pytorch_lightning.callbacks import GradientAccumulationScheduler
 from torch import Tensor, nn
-from torchmetrics.functional.classification import multiclass_accuracy, multiclass_auroc
 
 from covnet import ranks
 from covnet.data.augmentation import Augmentation
 from covnet.data.batches import Batch
-from covnet.data.cohort import Cohort
 from covnet.data.intake import Intake
-from covnet.data.tables.checks import check_inputs
-from covnet.data.tables.classes import spelling
 from covnet.errors import CovnetError
-from covnet.inference.checkpoints import load
-from covnet.inference.decision import Decision, choose_decision
-from covnet.inference.familiarity import Familiar
-from covnet.inference.features import FeatureCache
+from covnet.evaluation.metrics import VALIDATION_METRICS
+from covnet.gradients import reaching_all
+from covnet.inference.checkpoints import load, restore_rules
 from covnet.inference.predictor import Predictor
-from covnet.inference.table import reweighted
 from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, WindowSpec
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.network import Output
 from covnet.models.scaling import Scaler
-from covnet.models.selection import EntropySelection
 from covnet.segmentation import Masker
-from covnet.training.head_fitting import examples, fit_head, scan_labels
+from covnet.storage.checkpoint import HEADER
+from covnet.training.balance import Balance
+from covnet.training.head_fitting import fit_head
 from covnet.training.losses import Loss
 from covnet.training.optimizer import Optimization
+from covnet.training.preparation import Prepared, cached_features, prepare, slice_metrics
 from covnet.training.task import Task
 
 _RESCALING_SLICES = 256
-_MEASURED_SLICES = 2000
 
 
 class Classifier(Task):
@@ -59,14 +55,26 @@ class Classifier(Task):
         optimizer: How the weights are trained.
         fusion: What joins the branches' features: concat, gated, or one that you have registered.
         loss: What training minimises.
-        compile: Run the backbones that are trained through `torch.compile`.
+        compile: Train the whole network through `torch.compile`, on a GPU as a CUDA graph.
         intake: How scans are read and their slices chosen.
+        masker: A U-Net to take in place of `segmenter`.
         start: A trained model to go on with, in place of a new one.
+
+    Example:
+        >>> from covnet.models import BranchSpec
+        >>> task = Classifier(["normal", "covid"], BranchSpec("small_cnn"), {"hu": BranchSpec()})
+        >>> task.model.network.feature_counts
+        {'backbone': 7744, 'hu': 7}
     """
 
     model: Predictor
     kind = Predictor
-    metrics = ("accuracy", "balanced_accuracy", "auc")
+    metrics = VALIDATION_METRICS
+    setting_classes: ClassVar = {
+        "optimizer": Optimization,
+        "loss": Loss,
+        "augmentation": Augmentation,
+    }
 
     def __init__(
         self,
@@ -86,124 +94,124 @@ class Classifier(Task):
         *,
         compile: bool = False,
         intake: Intake = Intake(),
+        masker: Masker | None = None,
         start: Predictor | None = None,
     ) -> None:
-        if "backbone" in (branches or {}):
-            raise CovnetError("model.branches cannot have one named backbone: use model.backbone.")
-        if backbone is not None and backbone.name is None:
-            raise CovnetError("The backbone has no name. Set --model.backbone.name, such as vgg16.")
         if not 0 < specificity < 1:
             raise CovnetError("model.specificity must lie between 0 and 1, such as 0.9.")
-        named = {"backbone": backbone, **(branches or {})}
-        specs = {key: spec.under(key) for key, spec in named.items() if spec is not None}
-        if blank_lungs:
-            specs = {
-                k: replace(spec, region="outside_lungs", mask="unet") for k, spec in specs.items()
-            }
+        specs = branch_specs(backbone, branches, blank_lungs=blank_lungs)
         if start is None:
-            needs_unet = any(spec.needs_unet for spec in specs.values())
-            masker = _masker(segmenter) if segmenter and needs_unet else None
+            if masker is None and segmenter and any(spec.needs_unet for spec in specs.values()):
+                masker = _trained_masker(segmenter)
             spec = NetworkSpec(list(classes), specs, intake.canvas, head, window, fusion=fusion)
             start = Predictor(FusionNetwork(spec, masker), intake=intake)
-        super().__init__(start, optimizer, augmentation.build() if augmentation else None, compile)
-        if start.network.is_fitted and loss != Loss():
-            raise CovnetError(
-                f"The {head.kind} head is fitted by a loss of its own, so model.loss would have no "
-                "effect. Add --model.head.kind=fc."
-            )
+        super().__init__(
+            start,
+            augmentation.build() if augmentation else None,
+            (key for key, spec in specs.items() if spec.is_pretrained),
+            augmentation=augmentation,
+            balance=balance,
+            specificity=specificity,
+            optimizer=optimizer,
+            loss=loss,
+            compile=compile,
+        )
         self.loss, self.loss_settings = loss.build(len(classes)), loss
-        self.specificity = specificity
-        self.balance = _by_class(balance, start.classes) if isinstance(balance, dict) else balance
-        self.pretrained = {key for key, spec in specs.items() if spec.is_pretrained}
-        self._features: FeatureCache | None = None
-        if start.network.is_fitted:
-            # A Trainer needs something to optimise, and DDP refuses a model without a gradient.
-            self.placeholder = nn.Parameter(torch.zeros(()))
-            self.strict_loading = False
+        self.balance, self.specificity = Balance(balance, start.classes), specificity
+        self._prepared: Prepared | None = None
+        self._compiled: Callable[..., Output] | None = None
+
+    @classmethod
+    def around(cls, model: Predictor, **settings: Any) -> Self:
+        """Return a task that goes on with a trained model."""
+        return cls(settings.pop("classes", model.classes), start=model, **settings)
 
     @property
-    def features(self) -> FeatureCache:
-        """The cached features of the Trainer's data."""
-        assert self._features is not None
-        return self._features
+    def backbone(self) -> nn.Module | None:
+        """The CNN of the branch `backbone`, as Lightning's `BackboneFinetuning` looks for it."""
+        branch = self.model.network.branches.get("backbone")
+        return None if branch is None else branch.extractor
 
-    def _prepare(self, *parts: str) -> None:
-        """Fill the feature cache for some sets, and weigh their classes."""
+    def fixed_modules(self) -> list[nn.Module]:
+        """Return the frozen layers, the static branches, the U-Net and the choice of slices."""
+        selector = self.model.selector
+        return [*self.model.network.fixed_modules(), *(selector.modules() if selector else ())]
+
+    def _weigh_classes(self, *parts: str) -> None:
         cohort = self.data.cohort
-        self._features = FeatureCache(self.model, cohort, cohort.rows(*parts), self.runtime)
         self.class_weights = {
-            part: self.weigh(cohort.labels[cohort.rows(part)]).to(self.runtime.device)
+            part: self.balance.weights(cohort.labels[cohort.rows(part)]).to(self.runtime.device)
             for part in parts
         }
 
-    def weigh(self, labels: Tensor) -> Tensor:
-        """Return the weight of each class in a loss over some examples."""
-        counts = self._counts(labels)
-        if isinstance(self.balance, list):
-            return torch.tensor(self.balance)
-        return counts.sum() / (len(counts) * counts) if self.balance else torch.ones(len(counts))
-
-    def _counts(self, labels: Tensor) -> Tensor:
-        return labels.bincount(minlength=len(self.model.classes)).clamp_min(1)
-
-    def fit_columns(self, cohort: Cohort) -> None:
-        """Learn to encode any clinical columns from the training set, or refuse them."""
-        for encoder in self.model.network.clinical.values():
-            ranks.on_first(partial(check_inputs, cohort, encoder.columns))
-            scans = cohort.table.drop_duplicates(["scan", "part"])
-            columns = {
-                str(name): values[scans.index].to_numpy() for name, values in cohort.columns.items()
-            }
-            patients, training = scans["patient"].to_numpy(), scans["part"].eq("train").to_numpy()
-            ranks.on_each(partial(encoder.fit, columns, patients, training))
-
-    def on_fit_start(self) -> None:
+    def prepare_training(self) -> None:
         """Fit to the training set all that gradients do not train."""
-        super().on_fit_start()
-        cohort, network = self.data.cohort, self.model.network
-        training = cohort.rows("train")
-        self.model.ordered = self.data.order is not None
-        self.fit_columns(cohort)
-        self._prepare("train", "val")
-        self._plain = self._plain_decision(cohort)
-        for key, branch in network.branches.items():
-            batches = partial(self.features.stream, key, ranks.share(training))
-            if isinstance(branch.selection, EntropySelection):
-                branch.selection.fit(batches, ranks.gather)
-            if isinstance(branch.scaler, Scaler):
-                branch.scaler.total = ranks.total
-                if branch.static:
-                    branch.scaler.fit(map(branch.selection, batches()))
-        sample = training[:: -(-len(training) // _MEASURED_SLICES)]
-        slices = (cohort.layers(sample[at : at + 32]) for at in range(0, len(sample), 32))
-        self.model.familiar = Familiar.of(slices, odd_window=cohort.odd_window)
-        if network.is_fitted:
-            fit_head(self, self.model, self.features, self.weigh)
+        self._prepared = prepare(
+            self.model, self.data, self.runtime, self.balance, self.specificity
+        )
+        self.features = self._prepared.features
+        self._weigh_classes("train", "val")
+        if self.model.network.is_fitted:
+            scratch = Path(self.trainer.default_root_dir)
+            fit_head(self._prepared, self.needs, self.seed, scratch)
 
-    def _plain_decision(self, cohort: Cohort) -> Decision:
-        scans, taught = (of(self.model, cohort, "train") for of in (scan_labels, examples))
-        counts, weights = self._counts(taught).numpy(), self.weigh(taught).numpy()
-        return Decision.at_prevalence(counts, self._counts(scans).numpy(), counts * weights)
+    def configure_optimizers(self) -> Any:
+        """Return the optimiser and the schedule. A fitted head has neither."""
+        return None if self.model.network.is_fitted else super().configure_optimizers()
 
-    def on_fit_end(self) -> None:
-        """Leave the scalers independent of any ranks."""
-        for scaler in self.modules():
-            if isinstance(scaler, Scaler):
-                scaler.total = torch.clone
+    def setup(self, stage: str) -> None:
+        """Refuse what a fitted head cannot do under a Trainer."""
+        super().setup(stage)
+        if stage != "fit" or not self.model.network.is_fitted:
+            return
+        if self.loss_settings != Loss():
+            raise CovnetError("This head has a loss of its own, so `loss` would have no effect.")
+        if self.trainer.world_size > 1:
+            raise CovnetError(
+                "This head is fitted without gradients, which DDP refuses. Use one device, or "
+                "`covnet.train`, where all devices extract features."
+            )
+
+    def teardown(self, stage: str) -> None:
+        """Let go of the data, and leave the scalers independent of any ranks."""
+        self._prepared = self._compiled = None
+        vars(self).pop("features", None)
+        for module in self.modules():
+            if isinstance(module, Scaler):
+                module.total = None
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Restore what belongs to the checkpoint's weights and is no tensor."""
+        super().on_load_checkpoint(checkpoint)
+        restore_rules(self.model, checkpoint[HEADER])
 
     def on_validation_start(self) -> None:
-        """Measure afresh the scaling of branches that train.
+        """Fill the feature cache, unless training has done so."""
+        if self.trainer.state.fn != "fit":
+            self._prepare_scoring("val")
+
+    def on_test_start(self) -> None:
+        """Fill the feature cache."""
+        self._prepare_scoring("test")
+
+    on_predict_start = on_test_start
+
+    def _prepare_scoring(self, part: str) -> None:
+        self.features = cached_features(self.model, self.data.cohort, self.runtime, part)
+        self._weigh_classes(part)
+
+    def on_validation_epoch_start(self) -> None:
+        """Measure afresh the scaling of branches that train, after any swap of averaged weights.
 
         Running statistics lag some steps behind the weights, and come from augmented slices. That
         shifts every logit the same way, at worst all to one side of the threshold.
         """
-        if self.trainer.state.fn != "fit":
-            self._prepare("val")
-        elif not self.trainer.sanity_checking:
-            sample = ranks.share(self._rescaled_rows)
-            for key, branch in self.model.network.branches.items():
-                if isinstance(branch.scaler, Scaler) and not branch.static:
-                    branch.scaler.fit(self.features.stream(key, sample))
+        if self.trainer.state.fn != "fit" or self.trainer.sanity_checking:
+            return
+        sample = ranks.share(self._rescaled_rows)
+        for key, branch in self.model.network.branches.items():
+            if isinstance(branch.scaler, Scaler) and not branch.static:
+                branch.scaler.fit(self.features.stream(key, sample))
 
     @property
     def rescaled_batches(self) -> float:
@@ -215,17 +223,10 @@ class Classifier(Task):
         training = self.data.cohort.rows("train")
         return training[:: -(-len(training) // _RESCALING_SLICES)]
 
-    def on_test_start(self) -> None:
-        """Fill the feature cache."""
-        self._prepare("test")
-
-    on_predict_start = on_test_start
-
     def completed(self, batch: Batch) -> Batch:
         """Add the columns' features and, unless it was augmented, the cached ones to a batch."""
-        features = {
-            key: own.encode(batch.columns) for key, own in self.model.network.clinical.items()
-        }
+        encoders = self.model.network.clinical
+        features = {key: encoder.encode(batch.columns) for key, encoder in encoders.items()}
         if not self.trainer.training or self.needs.augment is None:
             features |= self.features.completed(batch).features
         if self.device.type == "cuda" and torch.accelerator.is_available():
@@ -234,21 +235,24 @@ class Classifier(Task):
 
     def _answer(self, batch: Batch, part: str) -> tuple[Tensor, Output]:
         """Return each slice's weighted loss, and the network's output."""
-        output = self.model.network.classify(*batch.inputs)
-        return self.loss(output.logits, batch.labels) * self.class_weights[part][
-            batch.labels
-        ], output
+        network = self.model.network
+        classify = self._compiled if self._compiled and part == "train" else network.classify
+        output = classify(batch.slices, batch.masks, batch.features)
+        losses = self.loss(reaching_all(network, output.logits), batch.labels)
+        return losses * self.class_weights[part][batch.labels], output
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        """Take a step. A fitted head needs none, so the Trainer goes on to validate it."""
-        if not self.model.network.is_fitted:
-            return super().training_step(batch, batch_idx)
-        self.trainer.should_stop = True
-        return self.placeholder * 0
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
+        """Take a step. A fitted head needs none, so a user's Trainer goes on to validate it."""
+        if self.model.network.is_fitted:
+            self.trainer.should_stop = True
+            return None
+        return super().training_step(batch, batch_idx)
 
     def losses(self, batch: Batch) -> Tensor:
         """Return each slice's weighted loss."""
-        return self._answer(batch, "train")[0] + self.model.network.penalty()
+        losses, _ = self._answer(batch, "train")
+        network = self.model.network
+        return losses + network.penalty() if network.spec.head.l2 else losses
 
     def assess(self, batch: Batch) -> tuple[Tensor, ...]:
         """Return each slice's loss, probabilities and attention score."""
@@ -260,50 +264,45 @@ class Classifier(Task):
         return self.model.mean_logits(self.model.each(*batch.inputs)).softmax(1)
 
     def score(self, rows: np.ndarray, *values: np.ndarray) -> dict[str, float]:
-        """Score the slices. While fitting, also choose this epoch's rule for whole scans."""
-        classes, cohort = self.model.classes, self.data.cohort
+        """Score the slices. In training, first choose the decision that suits these weights."""
         probabilities, attention = values
-        if self.trainer.state.fn == "fit":
-            rule, ordered = self._plain, self.model.ordered
-            self.model.decision = rule
-            table = self.model.table(cohort.table.loc[rows], probabilities[:, None], attention)
-            if "attention" in table:
-                rule = replace(rule, aggregation="attention")
-            elif not self.data.group:  # a rule that suits some hospitals does not suit another
-                rule = choose_decision(table, classes, rule, ordered=ordered)
-            self.model.decision = rule.with_cuts(table, classes, self.specificity, ordered=ordered)
-        truth = cohort.labels[rows], len(classes)
-        called, risks = probabilities, reweighted(probabilities, self.model.decision.slice_factors)
-        scores = {"accuracy": multiclass_accuracy(torch.tensor(called), *truth, "micro")}
-        if len(truth[0].unique()) == len(classes):
-            scores["balanced_accuracy"] = multiclass_accuracy(torch.tensor(called), *truth, "macro")
-            scores["auc"] = multiclass_auroc(torch.tensor(risks), *truth)
-        return {name: value.item() for name, value in scores.items()}
+        if self._prepared is not None:
+            self._prepared.decide(rows, probabilities, attention)
+        return slice_metrics(self.model, self.data.cohort, rows, probabilities, attention)
 
-    def networks(self) -> list[nn.Module]:
-        """Return the extractors that learn."""
-        return [own.extractor for own in self.model.network.branches.values() if own.learns]
+    def compile_model(self) -> None:
+        """Compile the whole network for the training steps, whose batches all have one size."""
+        # A CUDA graph overwrites its gradients in the next step, so they cannot be accumulated.
+        accumulates = self.trainer.accumulate_grad_batches > 1 or any(
+            isinstance(callback, GradientAccumulationScheduler)
+            for callback in self.trainer.callbacks  # type: ignore[attr-defined]
+        )
+        mode = "reduce-overhead" if self.device.type == "cuda" and not accumulates else None
+        self._compiled = torch.compile(self.model.network.classify, mode=mode, dynamic=False)
 
-    def own_rates(self) -> Iterator[tuple[nn.Module, dict[str, float]]]:
+    def special_rates(self) -> Iterator[tuple[nn.Module, dict[str, float]]]:
         """Yield the pretrained backbones and the window."""
         network = self.model.network
         for key, branch in network.branches.items():
-            if isinstance(branch.extractor, PretrainedCNN) and key in self.pretrained:
+            if isinstance(branch.extractor, PretrainedCNN) and key in self.pretrained_parts:
                 yield branch.extractor, {"lr": self.optimization.pretrained_lr}
         if network.window is not None:
             yield network.window, {"lr": self.optimization.window_lr, "weight_decay": 0.0}
 
 
-def _by_class(weights: dict[str, float], classes: Sequence[str]) -> list[float]:
-    """Return the weights in the order of the classes. A class without one gets 1."""
-    given = {spelling(name): float(weight) for name, weight in weights.items()}
-    for name, weight in weights.items():
-        if spelling(name) not in map(spelling, classes) or weight <= 0:
-            raise CovnetError(
-                f"model.balance has `{name}: {weight}`. It gives weights above 0 to any of: "
-                f"{', '.join(classes)}."
-            )
-    return [given.get(spelling(name), 1.0) for name in classes]
+def branch_specs(
+    backbone: BranchSpec | None, branches: dict[str, BranchSpec] | None, *, blank_lungs: bool
+) -> dict[str, BranchSpec]:
+    """Return the settled settings of all branches by their key, with the backbone first."""
+    if "backbone" in (branches or {}):
+        raise CovnetError("model.branches cannot have one named backbone: use model.backbone.")
+    if backbone is not None and backbone.name is None:
+        raise CovnetError("The backbone has no name. Set --model.backbone.name, such as vgg16.")
+    named = {"backbone": backbone, **(branches or {})}
+    specs = {key: spec.under(key) for key, spec in named.items() if spec is not None}
+    if not blank_lungs:
+        return specs
+    return {key: replace(spec, region="outside_lungs", mask="unet") for key, spec in specs.items()}
 
 
 def is_recipe(segmenter: str | None) -> bool:
@@ -311,7 +310,7 @@ def is_recipe(segmenter: str | None) -> bool:
     return Path(segmenter or "").suffix in (".yaml", ".yml")
 
 
-def _masker(run: str) -> Masker:
+def _trained_masker(run: str) -> Masker:
     if is_recipe(run):
         raise CovnetError(f"{run} is a recipe. Train it first, or let `covnet.train` do both.")
     if not isinstance(model := load(run), Masker):

@@ -1,7 +1,7 @@
-"""Fitting a head once, in place of training it."""
+"""Fitting a head once, in place of training it. This needs no Trainer."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,24 +12,22 @@ from torch import Tensor
 from covnet import ranks
 from covnet.data.batches import Batcher, derived_seed
 from covnet.data.cohort import Cohort
-from covnet.data.labelling import labelled_scans
+from covnet.data.needs import Needs
 from covnet.errors import CovnetError
 from covnet.imaging.identifiers import identifier
-from covnet.inference.features import FeatureCache
 from covnet.inference.predictor import Predictor
-from covnet.inference.table import class_numbers
 from covnet.models.fitted import FeatureFile, FittedHead
-from covnet.training.task import Task
+from covnet.training.history import Record
+from covnet.training.preparation import Prepared, head_labels, slice_metrics
 
 _BATCH = 32
 
 
-def check_size(task: Task, slices: int, views: int) -> None:
-    """Refuse a training set that the task's head cannot be fitted to."""
-    head = task.model.network.head if isinstance(task.model, Predictor) else None
-    if not isinstance(head, FittedHead):
+def check_size(model: Predictor, needs: Needs, slices: int, views: int) -> None:
+    """Refuse a training set that a model's head cannot be fitted to."""
+    if not isinstance(head := model.network.head, FittedHead):
         return
-    if views > 1 and task.needs.augment is None:
+    if views > 1 and needs.augment is None:
         ranks.fail("data.views above 1 needs model.augmentation. Set --data.views=1.")
     if slices * views > head.max_examples:
         ranks.fail(
@@ -39,91 +37,105 @@ def check_size(task: Task, slices: int, views: int) -> None:
         )
 
 
-def scan_labels(model: Predictor, cohort: Cohort, part: str) -> Tensor:
-    """Return the place among the classes of each scan of a set, in the order of their rows."""
-    rows = cohort.table.loc[cohort.rows(part)]
-    labels = labelled_scans(rows, model.classes, ordered=model.ordered)["label"]
-    return torch.from_numpy(class_numbers(labels, model.classes))
-
-
-def examples(model: Predictor, cohort: Cohort, part: str) -> Tensor:
-    """Return the labels that a head learns from: of scans if it pools them, or else of slices."""
-    if model.network.attends:
-        return scan_labels(model, cohort, part)
-    return cohort.labels[cohort.rows(part)]
-
-
-def fit_head(
-    task: Task, model: Predictor, cached: FeatureCache, weigh: Callable[[Tensor], Tensor]
-) -> None:
+def fit_head(prepared: Prepared, needs: Needs, seed: int, scratch: Path) -> Record:
     """Fit on the training set and calibrate on validation. One rank fits, and all get the head.
 
     Args:
-        task: The model's task, under a Trainer.
-        model: The model.
-        cached: Its features.
-        weigh: Gives the weight of each class from the labels of a set.
+        prepared: The model, with its features.
+        needs: What the model asks of the data, including any augmentation.
+        seed: The seed of the augmentation and of the estimator.
+        scratch: A folder with room for the features. A node's /tmp may be small or in memory.
+
+    Returns:
+        The loss and the metrics on the validation set.
     """
-    network, cohort, views = model.network, task.data.cohort, task.data.views
-    head = network.head
+    model, cohort = prepared.model, prepared.data.cohort
+    head = model.network.head
     assert isinstance(head, FittedHead)
-    rows = {part: cohort.rows(part) for part in ("train", "val")}
-    check_size(task, len(rows["train"]), views)
-    labels = {part: examples(model, cohort, part) for part in rows}
-    scans = {part: pd.factorize(cohort.table["scan"][rows[part]])[0] for part in rows}
-    batcher = Batcher(cohort, task.needs)
-    # Beside the run there is room for the features; a node's /tmp may be small or in memory.
-    folder = Path(task.trainer.default_root_dir)
+    check_size(model, needs, len(cohort.rows("train")), prepared.data.views)
+    batcher = Batcher(cohort, needs)
 
     def fused(part: str, view: int) -> Iterator[Tensor]:
         """Yield what the head sees: the slices as they are in view 0, augmented in the others."""
-        starts = range(0, len(rows[part]), _BATCH)
-        for start in ranks.progress(starts, f"View {view + 1}", "batch"):
-            some = rows[part][start : start + _BATCH]
-            seed = derived_seed(task.seed, view, start)
-            batch = batcher(some, seed) if view else cached.batch_of(some)
-            yield task.runtime.apply(network.fuse, batch)
+        rows = cohort.rows(part)
+        for start in ranks.progress(range(0, len(rows), _BATCH), f"View {view + 1}", "batch"):
+            batch_rows = rows[start : start + _BATCH]
+            if view:
+                batch = batcher(batch_rows, derived_seed(seed, view, start))
+            else:
+                batch = prepared.features.batch_of(batch_rows)
+            yield prepared.runtime.apply(model.network.fuse, batch)
 
-    def fit() -> None:
-        groups = np.tile(_independent_groups(cohort, task.data.group), views)
-        # Each view of a scan is an example of its own.
-        owners = np.concatenate([scans["train"] * views + view for view in range(views)])
-        taught = labels["train"][scans["train"]] if network.attends else labels["train"]
-        blocks = list(network.feature_counts.values()) if network.is_concatenated else []
-        with tempfile.TemporaryFile(dir=folder if folder.is_dir() else None) as file:
-            features = FeatureFile(file, network.width, groups, owners, blocks)
-            for view in range(views):
-                for batch in fused("train", view):
-                    features.append(batch)
-            head.fit(features, np.tile(taught, views), weigh(labels["train"]).numpy(), task.seed)
-
-    def fit_and_calibrate() -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    def fit_and_validate() -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        views = (batch for view in range(prepared.data.views) for batch in fused("train", view))
         try:
-            fit()
+            _fit_estimator(head, prepared, views, seed, scratch)
         except OSError as error:
             raise CovnetError(
-                f"Cannot write the features to {folder}: {error.strerror}. Free some space."
+                f"Cannot write the features to {scratch}: {error.strerror}. Free some space."
             ) from error
-        head.sharpness.fill_(1)
-        outputs = map(network.decide, fused("val", 0))
-        logits, attention = (torch.cat(own).cpu() for own in zip(*outputs, strict=True))
-        pooled = logits
-        if network.attends:
-            each = (torch.from_numpy(scans["val"] == scan) for scan in range(len(labels["val"])))
-            pooled = torch.stack([attention[own].softmax(0) @ logits[own] for own in each])
-        head.calibrate(pooled, labels["val"], weigh(labels["val"]))
-        state = {name: value.cpu() for name, value in head.state_dict().items()}
-        return state, (logits * state["sharpness"]).softmax(1), attention
+        logits, attention = _fit_temperature(head, prepared, fused("val", 0))
+        return {name: value.cpu() for name, value in head.state_dict().items()}, logits, attention
 
-    state, probabilities, attention = ranks.on_first_patiently(fit_and_calibrate)
+    state, logits, attention = ranks.on_first_patiently(fit_and_validate)
     head.load_state_dict(state)
-    task.score(np.array(rows["val"]), probabilities.numpy(), attention.numpy())
+    rows = np.array(cohort.rows("val"))
+    answers = logits.softmax(1).numpy(), attention.numpy()
+    prepared.decide(rows, *answers)
+    labels = cohort.labels[rows]
+    losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    loss = (losses * prepared.balance.weights(labels)[labels]).mean().item()
+    scores = {"loss": loss, **slice_metrics(model, cohort, rows, *answers)}
+    return {f"val/{name}": value for name, value in scores.items()}
+
+
+def _scan_numbers(cohort: Cohort, part: str) -> np.ndarray:
+    return np.asarray(pd.factorize(cohort.table["scan"][cohort.rows(part)])[0])
+
+
+def _fit_estimator(
+    head: FittedHead, prepared: Prepared, batches: Iterator[Tensor], seed: int, scratch: Path
+) -> None:
+    network, data = prepared.model.network, prepared.data
+    labels, scans = (
+        head_labels(prepared.model, data.cohort, "train"),
+        _scan_numbers(data.cohort, "train"),
+    )
+    groups = np.tile(_independent_groups(data.cohort, data.group), data.views)
+    # Each view of a scan is an example of its own.
+    examples = np.concatenate([scans * data.views + view for view in range(data.views)])
+    row_labels = np.tile(labels[scans] if network.attends else labels, data.views)
+    blocks = list(network.feature_counts.values()) if network.is_concatenated else []
+    with tempfile.TemporaryFile(dir=scratch if scratch.is_dir() else None) as file:
+        features = FeatureFile(file, network.width, groups, examples, blocks)
+        for batch in batches:
+            features.append(batch)
+        head.fit(features, row_labels, prepared.balance.weights(labels).numpy(), seed)
+
+
+def _fit_temperature(
+    head: FittedHead, prepared: Prepared, batches: Iterator[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Set the head's temperature, and return the validation slices' logits and attention."""
+    network, cohort = prepared.model.network, prepared.data.cohort
+    head.inverse_temperature.fill_(1)
+    outputs = zip(*map(network.decide, batches), strict=True)
+    logits, attention = (torch.cat(values).cpu() for values in outputs)
+    labels, pooled = head_labels(prepared.model, cohort, "val"), logits
+    if network.attends:
+        scans = torch.from_numpy(_scan_numbers(cohort, "val"))
+        members = (scans == scan for scan in range(len(labels)))
+        pooled = torch.stack([attention[rows].softmax(0) @ logits[rows] for rows in members])
+    # The classes count here as they did when the head was fitted.
+    weights = torch.from_numpy(prepared.learnt_shares) / prepared.balance.counts(labels)
+    head.fit_temperature(pooled, labels, weights)
+    return logits * head.inverse_temperature.cpu(), attention
 
 
 def _independent_groups(cohort: Cohort, column: str | None) -> np.ndarray:
     """Return the hospital of each training row if each class has several, or else its patient.
 
-    A penalty that is chosen across hospitals is the one for the next hospital.
+    A penalty that is chosen across hospitals is the one that suits the next hospital.
     """
     rows, name = cohort.rows("train"), column or "source"
     groups = cohort.table["patient"][rows]

@@ -21,7 +21,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from covnet import ranks
 from covnet.errors import CovnetError
 from covnet.inference.runtime import Runtime, has_gpu
-from covnet.training.plugins import SafeCheckpointIO, SyncBatchNorm
+from covnet.training.plugins import SyncBatchNorm
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ Options = dict[str, Any]
 """Keyword arguments of a Trainer."""
 
 # The other ranks wait while the first downloads or lists a dataset.
-_PATIENCE = timedelta(hours=4)
+_TIMEOUT = timedelta(hours=4)
 _LIGHTNING_LOGS = ("pytorch_lightning", "lightning_fabric")
 _HARMLESS = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
@@ -49,13 +49,13 @@ def quiet_lightning() -> Iterator[None]:
     with warnings.catch_warnings():
         for message in _HARMLESS:
             warnings.filterwarnings("ignore", message)
-        for each, level in logs.items():
-            each.setLevel(max(level, logging.WARNING))
+        for logger, level in logs.items():
+            logger.setLevel(max(level, logging.WARNING))
         try:
             yield
         finally:
-            for each, level in logs.items():
-                each.setLevel(level)
+            for logger, level in logs.items():
+                logger.setLevel(level)
 
 
 def listed(value: Any) -> list[Any]:
@@ -123,11 +123,9 @@ def check_allocation(options: Options) -> None:
 
 
 def make_trainer(options: Options) -> Trainer:
-    """Return a Trainer for the user's settings, with safe checkpoints and synchronised layers."""
+    """Return a Trainer for the user's settings, with batch norm synchronised over the GPUs."""
     options, runtime = _resolve(options)
-    if options.get("strategy", "auto") not in ("auto", "ddp"):
-        raise CovnetError("trainer.strategy can be auto or ddp; --trainer.devices=N is enough.")
-    plugins = [*listed(options.get("plugins")), SafeCheckpointIO()]
+    plugins = listed(options.get("plugins"))
     options |= {
         "plugins": plugins,
         "sync_batchnorm": False,
@@ -145,19 +143,28 @@ def make_trainer(options: Options) -> Trainer:
             trainer = Trainer(**options)
             if isinstance(trainer.strategy, DDPStrategy):
                 plugins += [SyncBatchNorm()] if runtime.device.type == "cuda" else []
-                options["strategy"] = DDPStrategy(timeout=_PATIENCE)
+                options["strategy"] = DDPStrategy(timeout=_TIMEOUT)
                 trainer = Trainer(**options)
     except (MisconfigurationException, ValueError, TypeError, RuntimeError, ImportError) as error:
         raise CovnetError(f"The trainer's settings do not work here: {error}") from error
+    return trainer
+
+
+def set_determinism(options: Options) -> None:
+    """Follow `trainer.deterministic` from the start of a run, also where it needs no Trainer."""
+    if wanted := options["deterministic"]:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True, warn_only=wanted == "warn")
     # Determinism would also fill every new tensor with NaN, a debugging aid that costs time.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    return trainer
 
 
 @quiet_lightning()
 def start(options: Options) -> Runtime:
-    """Start and connect the processes, so that all can share the work. One needs no Trainer."""
+    """Start and connect the processes, so that all can share the work."""
     resolved, runtime = _resolve(options)
+    if resolved.get("strategy", "auto") not in ("auto", "ddp"):
+        raise CovnetError("trainer.strategy can be auto or ddp; --trainer.devices=N is enough.")
     if (resolved["devices"], resolved.get("num_nodes", 1)) == (1, 1):
         return runtime
     trainer = make_trainer(options | {"logger": False, "callbacks": None})
@@ -171,7 +178,13 @@ def start(options: Options) -> Runtime:
     return replace(runtime, device=strategy.root_device)
 
 
-def _own_job() -> str | None:
+def batch_job() -> str | None:
+    """Return the id of the SLURM batch job that this process is part of, with or without srun."""
+    is_interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    return None if is_interactive else os.environ.get("SLURM_JOB_ID")
+
+
+def _job_name() -> str | None:
     """Return SLURM's name for this job alone. One task of an array has the id of the whole."""
     array, task = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
     return f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID")
@@ -180,7 +193,7 @@ def _own_job() -> str | None:
 @contextmanager
 def requeuing() -> Iterator[None]:
     """Answer SIGUSR1, SLURM's warning of the time limit, by putting the job back in the queue."""
-    job, process = _own_job(), os.getpid()
+    job, process = _job_name(), os.getpid()
     if not job or threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,33 +1,9 @@
-"""Plugins for a Trainer: safe checkpoint files, and batch norm over several GPUs."""
+"""Batch norm over several GPUs, as a plugin for a Trainer."""
 
-from pathlib import Path
-from typing import Any
-
-from pytorch_lightning.plugins import CheckpointIO, LayerSync
+from pytorch_lightning.plugins import LayerSync
 from torch import nn
 
 from covnet.errors import CovnetError
-from covnet.storage.checkpoint import read_checkpoint, write_checkpoint
-
-
-class SafeCheckpointIO(CheckpointIO):
-    """Writes checkpoints atomically, and reads them without running any code in them."""
-
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
-    ) -> None:
-        """Write atomically."""
-        write_checkpoint(checkpoint, Path(path))
-
-    def load_checkpoint(
-        self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
-    ) -> dict[str, Any]:
-        """Read safely."""
-        return read_checkpoint(Path(path))
-
-    def remove_checkpoint(self, path: str | Path) -> None:
-        """Delete the file."""
-        Path(path).unlink(missing_ok=True)
 
 
 class SyncBatchNorm(LayerSync):

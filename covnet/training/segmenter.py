@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ class Segmenter(Task):
     model: Masker
     kind = Masker
     metrics = ("lung_dice", "lesion_dice")
+    setting_classes: ClassVar = {"optimizer": Optimization}
 
     def __init__(
         self,
@@ -44,11 +46,23 @@ class Segmenter(Task):
         start: Masker | None = None,
     ) -> None:
         side = intake.canvas.size
-        # It trains on crops, and only augmentation shows it the body that a first look sees.
-        scout = side if augment else None
-        model = start or Masker(_new_unet(unet), Canvas(side), scout, intake.hu_window)
-        super().__init__(model, optimizer, MaskAugmentation() if augment else None, compile)
-        self.is_pretrained = unet.encoder is not None and (unet.pretrained or bool(unet.weights))
+        model = start or Masker(_new_unet(unet), Canvas(side), side, intake.hu_window)
+        # The first pass sees a whole slice, so even without augmentation the framing must vary.
+        plain = None if model.scout is None else MaskAugmentation.framing_only()
+        is_pretrained = unet.encoder is not None and (unet.pretrained or bool(unet.weights))
+        super().__init__(
+            model,
+            MaskAugmentation() if augment else plain,
+            ["encoder"] * is_pretrained,
+            augment=augment,
+            optimizer=optimizer,
+            compile=compile,
+        )
+
+    @classmethod
+    def around(cls, model: Masker, **settings: Any) -> Self:
+        """Return a task that goes on with a trained model."""
+        return cls(start=model, **settings)
 
     def _truth(self, batch: Batch) -> Tensor:
         if len(batch.masks) < 2:
@@ -73,16 +87,16 @@ class Segmenter(Task):
 
     def score(self, rows: np.ndarray, *values: np.ndarray) -> dict[str, float]:
         """Return Dice over all pixels."""
-        shared, sizes = (each.sum(0) for each in values)
+        shared, sizes = (by_slice.sum(0) for by_slice in values)
         return dict(zip(self.metrics, (shared / sizes.clip(min=1)).tolist(), strict=True))
 
-    def networks(self) -> list[nn.Module]:
-        """Return the U-Net."""
-        return [self.model.unet]
+    def compile_model(self) -> None:
+        """Compile the U-Net."""
+        self.model.unet.compile()
 
-    def own_rates(self) -> Iterator[tuple[nn.Module, dict[str, float]]]:
+    def special_rates(self) -> Iterator[tuple[nn.Module, dict[str, float]]]:
         """Yield a pretrained encoder."""
-        if self.is_pretrained:
+        if self.pretrained_parts and self.model.unet.spec.encoder is not None:
             yield self.model.unet.encoder, {"lr": self.optimization.pretrained_lr}
 
 

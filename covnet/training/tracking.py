@@ -8,7 +8,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -39,7 +39,7 @@ _PUBLIC_TEXT = {
     *("monitor", "fusion"),
 }
 # These hold names of the user's as keys, or ids as numbers.
-_PRIVATE_KEYS = ("sets", "positive", "order", "columns", "init_args", "balance")
+_PRIVATE_KEYS = ("sets", "positive", "order", "rename", "columns", "init_args", "balance")
 _STEP = "trainer/global_step"
 _CURVE_POINTS = 100
 _PRIVATE: dict[str, Any] = {
@@ -98,25 +98,36 @@ def public(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _place(name: str, folder: RunFolder) -> dict[str, str]:
     """Return a run's name, its job type, and the group of all runs of one command."""
     kind = "ablation" if folder.plan.exists() else "crossval" if folder.is_crossval else "train"
-    whole, steps = folder, list[str]()
-    while whole.is_fold or (whole.path.name.startswith("stage-") and whole.parent.split.exists()):
-        kind = kind if steps else whole.path.name.partition("-")[0]
-        steps.insert(0, whole.path.name)
-        whole = whole.parent
-    if whole.parent.parent.plan.exists():
-        whole = whole.parent.parent
-    group = f"{name.partition(', ')[0]}-{digest(str(whole.path.resolve()))[:6]}"
+    kind = "fold" if folder.is_fold else "stage" if folder.is_stage else kind
+    inner, steps = folder, list[str]()
+    while inner.is_fold or inner.is_stage:
+        steps.insert(0, inner.path.name)
+        inner = inner.parent
+    group = f"{name.partition(', ')[0]}-{digest(str(folder.whole.path.resolve()))[:6]}"
     group = os.environ.get("WANDB_RUN_GROUP") or group
     return {"name": ", ".join([name, *steps]), "group": group, "job_type": kind}
 
 
-def _run_id(folder: Path) -> str:
+def _run_id(folder: RunFolder) -> str:
     """Return the id that the run first logged under, so that a resume continues that W&B run."""
-    file = folder / "wandb" / "run-id"
+    file = folder.path / "wandb" / "run-id"
     if not file.exists():
-        from_sweep = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
-        write_text(file, from_sweep or secrets.token_hex(4))
+        is_trial = "WANDB_SWEEP_ID" in os.environ and folder.whole is folder
+        write_text(file, (is_trial and os.environ.get("WANDB_RUN_ID")) or secrets.token_hex(4))
     return file.read_text(encoding="utf-8")
+
+
+@contextmanager
+def _outside_sweep() -> Iterator[None]:
+    """Open runs that are no trials. In a sweep, W&B gives each run of a process the trial's id."""
+    import wandb
+
+    settings = wandb.setup().settings
+    sweep, settings.sweep_id = settings.sweep_id, None
+    try:
+        yield
+    finally:
+        settings.sweep_id = sweep
 
 
 class RunLogger(Logger):
@@ -170,11 +181,16 @@ def tracked(
     place: dict[str, Any] = _place(tracking.name or "run", folder)
 
     def open_run(*, online: bool) -> "Run":
+        # Only the outermost run stands for a sweep's trial, and not a fold or a stage.
+        with nullcontext() if folder.whole is folder else _outside_sweep():
+            return init(online=online)
+
+    def init(*, online: bool) -> "Run":
         return wandb.init(
             entity=tracking.entity,
             project=tracking.project or os.environ.get("WANDB_PROJECT", "covnet"),
             dir=folder.path,
-            id=_run_id(folder.path),
+            id=_run_id(folder),
             config=public(settings),
             allow_val_change=True,
             mode="online" if online else "offline",
@@ -200,9 +216,9 @@ def tracked(
         if logger.journal.exists():
             # An offline session cannot be appended to, and syncing a part of a run erases the
             # rest. So this session takes over from the earlier ones.
-            steps = (
-                read_checkpoint(folder.last).get("global_step", 0) if folder.last.exists() else 0
-            )
+            steps = int(folder.best.exists())  # A fitted head logs one step, and has no last.ckpt.
+            if folder.last.exists():
+                steps = read_checkpoint(folder.last).get("global_step", 0)
             unsent = [session for session in earlier if not any(session.glob("*.synced"))]
             logger.replay(steps, send=run.offline or bool(unsent))
             for session in earlier:
@@ -233,7 +249,9 @@ def log_results(logger: RunLogger | None, results: Results, *, pictures: bool) -
         return
     import wandb
 
-    run, metrics = logger.experiment, results.metrics
+    run, metrics = logger.experiment, results.public
+    if metrics.get("withheld"):  # The tested hospital has too few patients in a class.
+        return
     level, part = levels(metrics)[0], "val" if metrics.get("set") == "validation" else "test"
     run.summary.update({"protocol": metrics["protocol"], "patients": metrics["patients"]})
     for number, name in enumerate(headline(metrics)[:4]):

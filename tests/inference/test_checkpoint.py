@@ -91,11 +91,9 @@ def test_a_model_built_in_python_saves_like_any_other(tmp_path, monkeypatch):
     spec = NetworkSpec(["a", "b"], {"corners": BranchSpec(options={"side": 3})}, Canvas(16, "pad"))
     network, slices = FusionNetwork(spec).eval(), torch.rand(2, 1, 20, 30)
     covnet.save(network, tmp_path / "own.ckpt")
-    monkeypatch.setitem(registry._own, "extractor", {})
-    assert torch.equal(
-        covnet.load(tmp_path / "own.ckpt", {"corners": Corners})(slices), network(slices)
-    )
-    with pytest.raises(CovnetError, match=r"needs the extractor 'corners'.*--import.*extractors"):
+    assert torch.equal(covnet.load(tmp_path / "own.ckpt")(slices), network(slices))
+    monkeypatch.setitem(registry._registered, "extractor", {})
+    with pytest.raises(CovnetError, match=r"needs the extractor 'corners'.*--import"):
         covnet.load(tmp_path / "own.ckpt")
 
 

@@ -2,21 +2,23 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from covnet.inference.decision import Decision, choose_cuts, choose_decision, common_decision
+from covnet.inference.calibration import Calibration
+from covnet.inference.decision import Decision, common_decision
 from covnet.inference.loop import by_row
 from covnet.inference.table import slice_table
+from covnet.training.deciding import choose_cuts, choose_rule
 
 CLASSES = ["normal", "covid"]
 
 
-def table(risks, labels=None, factors=None):
+def table(risks, labels=None, calibration=Calibration()):
     """`risks` has each scan's probabilities of disease, on the network's own scale."""
     scans = np.repeat(np.arange(len(risks)), list(map(len, risks)))
     rows = pd.DataFrame({"scan": scans.astype(str)})
     if labels is not None:
         rows["label"] = np.array(CLASSES)[np.array(labels)[scans]]
     flat = np.concatenate(risks)
-    return slice_table(rows, np.column_stack([1 - flat, flat]), CLASSES, factors)
+    return slice_table(rows, np.column_stack([1 - flat, flat]), CLASSES, calibration)
 
 
 @pytest.mark.parametrize(("rule", "expected"), [("mean", 0.3), ("top_quarter", 0.7), ("max", 0.9)])
@@ -26,8 +28,9 @@ def test_a_scan_pools_its_slices(rule, expected):
 
 
 def test_a_rare_disease_is_called_far_below_a_risk_of_one_half():
-    rule = Decision.at_prevalence(np.array([90, 10]), np.array([90, 10]), np.array([50, 50]))
-    scans = rule.scan_table(table([[0.6], [0.4]], factors=rule.slice_factors), CLASSES)
+    rare = Calibration.for_prevalence(np.array([90, 10]), np.array([50, 50]))
+    rule = Decision(slices=rare, scans=rare).above(0.5)
+    scans = rule.scan_table(table([[0.6], [0.4]], calibration=rare), CLASSES)
     assert scans["p_covid"].tolist() == pytest.approx([0.06 / 0.42, 0.04 / 0.58], abs=1e-5)
     assert scans["predicted"].tolist() == ["covid", "normal"]
     assert Decision.from_stored(rule.stored()) == rule
@@ -37,7 +40,7 @@ def test_a_rare_disease_is_called_far_below_a_risk_of_one_half():
 def test_another_rule_must_gain_more_than_one_scan(focal, expected):
     ill = [[0.95, 0.01, 0.01, 0.01]] * focal + [[0.9] * 4] * (8 - focal)
     validation = table([*ill, *[[0.3] * 4] * 8], [1] * 8 + [0] * 8)
-    assert choose_decision(validation, CLASSES).aggregation == expected
+    assert choose_rule(validation, CLASSES).aggregation == expected
 
 
 def test_cuts_reach_the_specificity_or_are_absent():

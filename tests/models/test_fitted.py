@@ -53,7 +53,7 @@ def test_a_stored_head_decides_as_scikit_learn_does(kind, settings, classes):
         expected = estimator.predict_proba(x)
         np.testing.assert_allclose(head(torch.from_numpy(x)).softmax(1), expected, atol=2e-3)
     before = head(torch.from_numpy(x))
-    head.calibrate(before, torch.from_numpy(y), torch.ones(classes))
+    head.fit_temperature(before, torch.from_numpy(y), torch.ones(classes))
     with torch.autocast("cpu", torch.bfloat16):
         after = head(torch.from_numpy(x))
     np.testing.assert_array_equal(after.argmax(1), estimator.predict(x))

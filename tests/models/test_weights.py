@@ -62,7 +62,7 @@ def test_a_run_is_a_source_of_weights(file, trained, tmp_path):
     assert torch.equal(pooled.model.layer4[0].conv1.weight, source.model.layer4[0].conv1.weight)
     with pytest.raises(CovnetError, match="it holds test_resnet, hu"):
         extractor(name="small_cnn", weights=str(trained / file))
-    with pytest.raises(CovnetError, match=r"trained on .* of this run's test slices"):
+    with pytest.raises(CovnetError, match=r"trained on 3 patient.* that this run would test"):
         covnet.train(TINY, warm, overrides={"run_dir": tmp_path / "other", "data.fold": 1})
 
 

@@ -68,8 +68,8 @@ def test_the_built_in_sets_run_under_a_stock_trainer(kind, head, tmp_path, monke
     truth = data.cohort.labels[rows]
     scores = probabilities[:, 1] if len(data.classes) == 2 else probabilities
     assert logged["test/auc"] == pytest.approx(roc_auc_score(truth, scores, multi_class="ovr"))
-    prevalence = data.cohort.labels[data.cohort.rows("train")].bincount()
-    called = (probabilities / prevalence).argmax(1)
+    calibration = model.model.decision.slices
+    called = torch.tensor(calibration.inverse(probabilities.double().numpy()).argmax(1))
     assert logged["test/accuracy"] == pytest.approx((called == truth).float().mean())
     for loaded in (covnet.load, Classifier.load_from_checkpoint):
         logits = loaded(best.best_model_path).eval()(data.cohort.layers(rows))

@@ -11,7 +11,7 @@ from covnet.data.sets import Phantoms
 from covnet.imaging import Canvas
 from covnet.models import BranchSpec, FusionNetwork, NetworkSpec
 from covnet.training import Classifier, Loss, Optimization
-from tests.runs import TINY, assert_same_weights, metrics_of
+from tests.runs import TINY, assert_same_weights
 
 LOGITS = torch.randn(9, 3, generator=torch.Generator().manual_seed(0)) * 3
 LABELS = torch.arange(9) % 3
@@ -40,12 +40,6 @@ def test_a_loss_of_torch_is_registered_as_it_is_and_a_mean_is_refused():
     assert Loss("margin", options={"p": 2}).build(3)(LOGITS, LABELS).shape == (9,)
     with pytest.raises(CovnetError, match="for each slice"):
         Loss("margin", options={"reduction": "mean"}).build(3)
-
-
-def test_explicit_class_weights_are_undone_in_the_risks(tmp_path):
-    settings = ["--model.balance={COVID: 3}", f"--run_dir={tmp_path}", "--trainer.max_epochs=1"]
-    normal, covid = metrics_of(covnet.train(TINY, overrides=settings))["decision"]["slice_factors"]
-    assert normal / covid == pytest.approx(3)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +86,7 @@ def test_all_of_them_together_resume_bit_for_bit(tmp_path):
     settings = {
         "model.fusion": "gated",
         "model.loss": {"name": "focal", "label_smoothing": 0.1},
-        "model.optimizer": {"name": "radam", "warmup": 1.5, "pretrained_lr": 1e-3},
+        "model.optimizer": {"name": "radam", "warmup": 1.5},
         "model.backbone": {"trained_stages": 2, "options": {"drop_path_rate": 0.5}},
     }
     whole = covnet.train(TINY, settings, {"run_dir": str(tmp_path / "whole")})
@@ -114,6 +108,7 @@ def test_all_of_them_together_resume_bit_for_bit(tmp_path):
         ("vgg11", "auto", "features_11.weight"),
         ("test_vit", "auto", "blocks.4.norm1.weight"),
         ("test_vit", "stages", "blocks.4.norm1.weight"),
+        ("legacy_xception", "avg", "body.block3.rep.1.conv1.weight"),
         ("test_convnext", "avg", "stages_2.downsample.0.weight"),
     ],
 )
@@ -126,3 +121,31 @@ def test_only_the_last_two_stages_change(name, pooling, first):
     torch.optim.SGD(network.parameters(), 1).step()
     changed = (key for key, value in extractor.state_dict().items() if (value != before[key]).any())
     assert next(changed).rpartition("model.")[2].split(".")[:2] == first.split(".")[:2]
+
+
+@pytest.mark.parametrize("recipe", ["demo.yaml", "learned_window.yaml", "texture.yaml"])
+def test_the_whole_network_compiles_without_a_graph_break(recipe, tmp_path, monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    def strictly(function, **options):
+        return compile(function, fullgraph=True, backend=backend, dynamic=options["dynamic"])
+
+    monkeypatch.setattr(torch, "compile", strictly)
+    torch.compiler.reset()
+    model = {"backbone": TINY["model"]["backbone"], "head.kind": "fc", "augmentation": {}}
+    settings = {key: TINY[key] for key in ("data", "trainer")} | {"trainer.limit_test_batches": 0}
+    eager, compiled = (
+        covnet.train(
+            recipe,
+            settings,
+            {"model": model},
+            {"model.compile": on, "run_dir": str(tmp_path / str(on))},
+        )
+        for on in (False, True)
+    )
+    assert len(graphs) == 1
+    assert_same_weights(eager / "last.ckpt", compiled / "last.ckpt")

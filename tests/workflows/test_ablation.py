@@ -125,7 +125,7 @@ def test_a_plan_can_grow_but_not_change_and_its_data_cannot_change(data, tmp_pat
     (table := root / "labels.csv").write_text(
         (text := table.read_text()).replace("normal", "covid", 1)
     )
-    with pytest.raises(CovnetError, match="another label"):
+    with pytest.raises(CovnetError, match="the labels"):
         ablate(variants=first | {"typo": {"model.head.l2": 9}}, index=1)
     table.write_text(text)
     with pytest.raises(CovnetError, match="trained the variant 'noise'"):

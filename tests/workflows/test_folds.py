@@ -113,7 +113,7 @@ def test_a_fold_that_would_not_fit_is_refused_before_training(settings, change, 
         run = crossval(root, settings, {"data.fold": fold})
     change(root)
     before = contents(run)
-    with pytest.raises(CovnetError, match=cause):
+    with pytest.raises(CovnetError, match="has changed"):
         covnet.resume(run)
     with pytest.raises(CovnetError, match=cause):
         crossval(root, settings, {"data.fold": 2})
@@ -121,11 +121,11 @@ def test_a_fold_that_would_not_fit_is_refused_before_training(settings, change, 
     assert not pooled(run)
 
 
-def test_an_edit_among_the_untested_groups_is_accepted(root):
+def test_a_hospital_that_a_fold_was_only_trained_on_cannot_change_either(root):
     run = crossval(root, BY_HOSPITAL, {"data.fold": 0})
     edit(root, [16, 17], "hospital", "F")
-    folds = metrics_of(covnet.resume(run))["folds"]
-    assert {f["group"]: f["counts"]["patients"] for f in folds} == {"A": 6, "C": 6, "E": 4, "F": 2}
+    with pytest.raises(CovnetError, match="the column 'hospital'"):
+        covnet.resume(run)
 
 
 def test_pooled_results_follow_their_folds(root, monkeypatch):

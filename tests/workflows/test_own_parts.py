@@ -63,15 +63,10 @@ class Inside(nn.Module):
         return torch.stack([slices.mean((1, 2, 3)), mask.mean((1, 2, 3))], 1)
 
 
-def test_extractors_are_registered_for_one_call(tmp_path):
-    own = {"inside": Inside}
-    run = covnet.train(
-        TINY, {"model.branches.inside": {}, "run_dir": str(tmp_path)}, extractors=own
-    )
-    assert "inside" not in registry.parts("extractor")
-    assert covnet.load(run, own)(torch.rand(1, 1, 9, 9)).shape == (1, 2)
+def test_a_registered_part_does_not_take_the_place_of_a_stored_built_in_one(trained):
+    covnet.register("extractor", "hu")(Inside)
     with pytest.raises(CovnetError, match="uses covnet's extractor 'hu'"):
-        covnet.load(run, own | {"hu": Inside})
+        covnet.load(trained)
 
 
 def test_an_extractor_gets_its_regions_mask_and_the_whole_slice():

@@ -41,6 +41,7 @@ def test_a_run_writes_its_files(trained):
     assert {path.name for path in contents(trained)} == files | {
         "metrics.json",
         "roster.zip",
+        "sources.json",
         "cases.html",
         "patients.csv",
         *("characteristics.csv", "flow.csv", "results.csv", "methods.txt", "learning.svg"),
@@ -132,6 +133,7 @@ def test_a_sweep_run_leaves_the_test_part_untouched(tmp_path):
     assert {path.name for path in run.iterdir()} - {".lock"} == {
         "validation",
         "roster.zip",
+        "sources.json",
         "config.yaml",
         "split.csv",
         "best.ckpt",

@@ -20,13 +20,13 @@ from covnet.data.items import Item
 from covnet.errors import CovnetError
 from covnet.imaging.dicom.patients import key_of
 from covnet.imaging.identifiers import identifier
-from covnet.segmentation.open_lungs import spread
+from covnet.segmentation.probes import spread
 from covnet.storage.atomic import atomic_path
 
 _PSEUDONYM = re.compile(r"(patient|inferred)-\d{4,}x*")
 _SLICES_PER_VOLUME = 16
 _QUALITY = 90
-# Record numbers are few enough to try them all, so each try is made to cost 2 MB and some 5 ms.
+# An attacker could try every possible record number, so each try costs 2 MB and about 5 ms.
 _SCRYPT = {"n": 2**11, "r": 8, "p": 1, "dklen": 16}
 _INDEX = "index.json"
 
@@ -68,9 +68,9 @@ class Roster:
             ids.setdefault(_sealed(key, salt) if secret else key, []).append((origin, name))
         shown = table[table["open"].astype(bool)]
         rows = [
-            own[at]
-            for own in shown.groupby("item").groups.values()
-            for at in spread(len(own), _SLICES_PER_VOLUME)
+            scan_rows[at]
+            for scan_rows in shown.groupby("item").groups.values()
+            for at in spread(len(scan_rows), _SLICES_PER_VOLUME)
         ]
         names, labels = table["patient"].tolist(), table["label"].tolist()
         images = [(names[row], labels[row], _encoded(cohort.thumbnail(row))) for row in rows]
@@ -129,16 +129,18 @@ def patient_ids(cohort: Cohort) -> Iterator[tuple[str, Id]]:
     rows = cohort.table.drop_duplicates("item")
     pairs = zip(rows["item"], rows["patient"], strict=True)
     yield from dict.fromkeys(
-        (name, each) for number, name in pairs for each in _ids_of(cohort.items[number])
+        (name, one_id) for number, name in pairs for one_id in _ids_of(cohort.items[number])
     )
 
 
 def _ids_of(item: Item) -> Iterator[Id]:
+    # A pseudonym does not show its patient's site, so the origin names it.
+    site = f" at {item.site}" if item.site and item.source.kind == "dicom" else ""
     if item.patient:
-        yield from (Id("dataset", _key(text), text) for text in _spellings(item.patient))
+        yield from (Id(f"dataset{site}", _key(text), text) for text in _spellings(item.patient))
     if key := item.source.patient:
         header = item.source.tag("PatientID") or ""
-        yield Id("header", key, header if key_of(header) == key else key)
+        yield Id(f"header{site}", key, header if key_of(header) == key else key)
 
 
 def _spellings(patient: str) -> list[str]:
@@ -147,9 +149,10 @@ def _spellings(patient: str) -> list[str]:
     >>> _spellings("old:North/7"), _spellings("12/2020")
     (['old:North/7', 'North/7', '7'], ['12/2020'])
     """
-    own = patient.partition(":")[2] or patient
-    site, _, number = own.rpartition("/")
-    return list(dict.fromkeys([patient, own, *([number] if re.search(r"[^\W\d]", site) else [])]))
+    in_dataset = patient.partition(":")[2] or patient
+    site, _, number = in_dataset.rpartition("/")
+    has_site = bool(re.search(r"[^\W\d]", site))
+    return list(dict.fromkeys([patient, in_dataset, *[number] * has_site]))
 
 
 def _key(text: str) -> str:

@@ -52,7 +52,9 @@ def explain(
         image = image.detach().clone()
         traces = [_trace(n.eval(), image, n.masks(image, given), columns, number) for n in networks]
     maps, values = zip(*traces, strict=True)
-    summed = {key: torch.stack([each[key] for each in maps]).sum(0)[0, 0].cpu() for key in maps[0]}
+    summed = {
+        key: torch.stack([by_key[key] for by_key in maps]).sum(0)[0, 0].cpu() for key in maps[0]
+    }
     return Explanation(
         image[0, 0].cpu(),
         target,
@@ -102,27 +104,27 @@ def _trace(
     if score.requires_grad:
         directions = torch.autograd.grad(score, list(leaves.values()), materialize_grads=True)
         for (key, branch), direction in zip(network.branches.items(), directions, strict=True):
-            if "suspicion" in branch.spec.masks:  # it looks where the lesion map points, only
+            if "suspicion" in branch.spec.masks:  # Such a branch sees only the lesions.
                 maps[key] = _blurred(lesion_logits(masks[branch.spec.masks["suspicion"]]).sigmoid())
                 continue
             if not features[key].requires_grad:
                 continue
             heat = grad_cam(branch, *seen[key], direction[0]) if branch.has_weights else None
             if heat is None:
-                heat = _blurred(_pull(features[key], windowed, direction).abs())
-            else:  # back from the branch's region, which may be a crop, onto the canvas
-                reach = _pull(views[key], windowed, torch.ones_like(heat))
-                heat = _pull(views[key], windowed, heat) / reach.clamp_min(1e-6)
+                heat = _blurred(_backpropagated(features[key], windowed, direction).abs())
+            else:  # The branch's view may be a crop, so its map is moved back onto the canvas.
+                reach = _backpropagated(views[key], windowed, torch.ones_like(heat))
+                heat = _backpropagated(views[key], windowed, heat) / reach.clamp_min(1e-6)
             maps[key] = heat.nan_to_num(0, 0, 0)
     return maps, shapley_values(blocks, log_odds)
 
 
-def _pull(output: Tensor, source: Tensor, weights: Tensor) -> Tensor:
+def _backpropagated(output: Tensor, source: Tensor, weights: Tensor) -> Tensor:
     return torch.autograd.grad(output, source, weights, retain_graph=True)[0]
 
 
 def _blurred(heat: Tensor) -> Tensor:
-    """Single pixels' gradients are noise to the eye."""
+    """Smooth a map, since the gradients of single pixels look like noise."""
     from kornia.filters import gaussian_blur2d
 
     sigma = heat.size(2) / 100

@@ -13,7 +13,9 @@ from covnet.models.fitted.head import FeatureFile, FittedHead
 _HIDDEN = 32
 _SCANS_PER_STEP = 8
 _MIN_STEPS, _MIN_EPOCHS = 600, 20
-_RATE = 0.15  # over the root of the width, so that a step moves the logits alike at any width
+# The learning rate is this over the root of the number of features, so that a step moves the
+# logits by the same amount for any number of features.
+_RATE = 0.15
 _MAX_VALUES_IN_MEMORY = 10**8
 _DEFAULT_L2 = 1e-3
 
@@ -26,6 +28,7 @@ class ScanAttention(FittedHead):
     """
 
     title = "a linear classifier over each scan, pooled by learned attention"
+    settings = ("l2",)
     tensors = ("coefficients", "intercepts", "keys", "query")
     coefficients: Tensor
     intercepts: Tensor
@@ -44,14 +47,14 @@ class ScanAttention(FittedHead):
             return torch.from_numpy(features.read(scans[scan]))
 
         generator = torch.Generator().manual_seed(seed)
-        own = {
+        parameters = {
             "coefficients": torch.zeros(self.classes, features.width),
             "intercepts": torch.zeros(self.classes),
             "keys": torch.randn(_HIDDEN, features.width, generator=generator) / features.width**0.5,
             "query": torch.randn(_HIDDEN, generator=generator) / _HIDDEN**0.5,
         }
         optimizer = torch.optim.Adam(
-            [tensor.requires_grad_() for tensor in own.values()], _RATE / features.width**0.5
+            [tensor.requires_grad_() for tensor in parameters.values()], _RATE / features.width**0.5
         )
         steps = max(_MIN_STEPS, _MIN_EPOCHS * len(scans) // _SCANS_PER_STEP)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
@@ -60,18 +63,18 @@ class ScanAttention(FittedHead):
                 chosen = torch.randperm(len(scans), generator=generator)[:_SCANS_PER_STEP]
                 batch = [slices_of(scan) for scan in chosen.tolist()]
                 x, sizes = torch.cat(batch), list(map(len, batch))
-                scores = _attention(x, own["keys"], own["query"]).split(sizes)
-                shares = torch.block_diag(*(each.softmax(0) for each in scores))
-                logits = shares @ x @ own["coefficients"].T + own["intercepts"]
+                scores = _attention(x, parameters["keys"], parameters["query"]).split(sizes)
+                shares = torch.block_diag(*(scan.softmax(0) for scan in scores))
+                logits = shares @ x @ parameters["coefficients"].T + parameters["intercepts"]
                 losses = torch.nn.functional.cross_entropy(logits, truth[chosen], reduction="none")
-                size = sum(own[name].square().sum() for name in ("coefficients", "keys"))
+                size = sum(parameters[name].square().sum() for name in ("coefficients", "keys"))
                 optimizer.zero_grad()
                 (
                     (losses * balance[truth[chosen]]).mean() + (self.spec.l2 or _DEFAULT_L2) * size
                 ).backward()
                 optimizer.step()
                 schedule.step()
-        self._store(**{name: tensor.detach() for name, tensor in own.items()})
+        self._store(**{name: tensor.detach() for name, tensor in parameters.items()})
 
     def scores(self, features: Tensor) -> Tensor:
         """Return each slice's logits."""

@@ -58,15 +58,22 @@ def squared_distances(first: Tensor, second: Tensor) -> Tensor:
 class FittedHead(nn.Module):
     """Maps (B, D) features to (B, classes) logits: the estimator's scores over a temperature.
 
-    A temperature calibrates without changing which class scores highest, so the head decides as
-    its estimator does.
+    The temperature puts the scores of any estimator on the scale of logits. It does not change
+    which class scores highest, so the head decides as its estimator does.
+
+    To add a fitted head, extend this class, set `title`, `tensors` and `settings`, write `fit` and
+    `scores`, and add it to the table in `models/heads.py`.
     """
 
-    sharpness: Tensor
+    inverse_temperature: Tensor
     tensors: tuple[str, ...]
     """The buffers that `fit` fills. Their shapes depend on the data."""
     title: str
     """Its name in a methods section."""
+    settings: tuple[str, ...] = ()
+    """The fields of `HeadSpec` that it reads."""
+    takes_class_weights = True
+    """Whether `fit` uses the weights of the classes."""
     keeps_examples = False
     """Whether its tensors hold the features of training slices, which are patient data."""
     max_examples = math.inf
@@ -74,7 +81,7 @@ class FittedHead(nn.Module):
     def __init__(self, features: int, classes: int, spec: HeadSpec) -> None:
         super().__init__()
         self.spec, self.classes = spec, classes
-        self.register_buffer("sharpness", torch.tensor(1.0))
+        self.register_buffer("inverse_temperature", torch.tensor(1.0))
         for name in self.tensors:
             self.register_buffer(name, torch.empty(0))
         self.register_load_state_dict_pre_hook(_take_shapes)  # type: ignore[no-untyped-call]
@@ -83,6 +90,16 @@ class FittedHead(nn.Module):
         """Fit to the training set with a weight per class, and return the estimator."""
         raise NotImplementedError
 
+    def learnt_shares(self, counts: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return how much each class counts in `fit`, from its size and its weight."""
+        return np.asarray(counts * weights if self.takes_class_weights else counts)
+
+    def method(self) -> str:
+        """Return sentences for a methods section on how `fit` works, beyond the head's title."""
+        values = {name: getattr(self.spec, name) for name in self.settings}
+        given = [f"{name} = {value:g}" for name, value in values.items() if value]
+        return f"The head's settings were {', '.join(given)}." if given else ""
+
     def scores(self, features: Tensor) -> Tensor:
         """Return (B, classes) scores, of which the highest is the estimator's decision."""
         raise NotImplementedError
@@ -90,28 +107,29 @@ class FittedHead(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """Return the logits."""
         with torch.autocast(features.device.type, enabled=False):
-            return (self.scores(features.float()) * self.sharpness).float()
+            return (self.scores(features.float()) * self.inverse_temperature).float()
 
-    def calibrate(self, logits: Tensor, labels: Tensor, weights: Tensor) -> None:
+    def fit_temperature(self, logits: Tensor, labels: Tensor, weights: Tensor) -> None:
         """Set the temperature that fits the validation set's logits best.
 
         The targets are softened as Platt's are, so that a set without errors gives a finite one.
         """
         from scipy.optimize import minimize_scalar
 
-        doubt = 1 / (labels.bincount()[labels, None] + self.classes)
-        hits = nn.functional.one_hot(labels, self.classes)
-        targets = (doubt + hits * (1 - self.classes * doubt)).double()
+        smoothing = 1 / (labels.bincount()[labels, None] + self.classes)
+        one_hot = nn.functional.one_hot(labels, self.classes)
+        targets = (smoothing + one_hot * (1 - self.classes * smoothing)).double()
 
         def loss(log_factor: float) -> float:
             logs = (logits.double() * np.exp(log_factor)).log_softmax(1)
             return -float(((targets * logs).sum(1) * weights[labels]).mean())
 
-        self.sharpness *= float(np.exp(minimize_scalar(loss, bounds=(-3, 8), method="bounded").x))
+        log_factor = minimize_scalar(loss, bounds=(-3, 8), method="bounded").x
+        self.inverse_temperature *= float(np.exp(log_factor))
 
     def _store(self, **values: Any) -> None:
         for name, value in values.items():
-            setattr(self, name, torch.as_tensor(value, device=self.sharpness.device))
+            setattr(self, name, torch.as_tensor(value, device=self.inverse_temperature.device))
 
 
 def _take_shapes(head: FittedHead, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -22,7 +22,7 @@ Batches = Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]]
 class _Trial(NamedTuple):
     """Each fold's AUC and solution, under some factors on the features and a penalty."""
 
-    areas: np.ndarray
+    aucs: np.ndarray
     solutions: list[np.ndarray]
     scale: np.ndarray
     penalty: float
@@ -32,10 +32,13 @@ class Logistic(FittedHead):
     """A linear softmax classifier. It stores no training features, and takes any number."""
 
     title = "logistic regression"
-    tensors = ("coefficients", "intercepts", "penalty")
+    settings = ("l2", "tolerance")
+    tensors = ("coefficients", "intercepts", "penalty", "branch_factors")
     coefficients: Tensor
     intercepts: Tensor
     penalty: Tensor
+    branch_factors: Tensor
+    """The factor on each branch's features that the search chose. Empty if it is not known."""
 
     def fit(self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, seed: int) -> Any:
         """Choose the penalty, then fit to all rows with a bounded number in memory."""
@@ -53,15 +56,21 @@ class Logistic(FittedHead):
         solution = _minimise(
             batches, weights, penalty, np.zeros((features.width + 1, self.classes))
         )
-        self._store(coefficients=solution[:-1].T * scale, intercepts=solution[-1], penalty=penalty)
+        self._store(
+            coefficients=solution[:-1].T * scale,
+            intercepts=solution[-1],
+            penalty=penalty,
+            branch_factors=scale[np.cumsum(features.blocks) - 1],
+        )
 
     def _choose(
         self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray
     ) -> tuple[float, np.ndarray]:
         """Return the penalty, and a factor for each feature, with the best AUC on other groups.
 
-        A loss would punish strong penalties for a scale that calibration puts right. Weak ones
-        gain within a hospital and lose at others, which is what the `tolerance` is for.
+        The AUC decides, and not the loss: a strong penalty shrinks the logits, which raises the
+        loss but which calibration undoes. A weak penalty gains within a hospital and loses at
+        others, so `tolerance` can ask for a clear gain before one is taken.
         """
         from sklearn.model_selection import StratifiedGroupKFold
 
@@ -77,20 +86,20 @@ class Logistic(FittedHead):
             trial = _Trial(np.zeros(count), [], scale, penalty)
             for at, (train, test) in enumerate(folds):
                 training = [(x[train] * scale, y[train])].__iter__
-                found = _minimise(training, weights, penalty, starts[at], _STEPS_FOR_CHOICE)
-                trial.areas[at] = _mean_auc(x[test] * scale @ found[:-1] + found[-1], y[test])
-                trial.solutions.append(found)
+                solution = _minimise(training, weights, penalty, starts[at], _STEPS_FOR_CHOICE)
+                trial.aucs[at] = _mean_auc(x[test] * scale @ solution[:-1] + solution[-1], y[test])
+                trial.solutions.append(solution)
             return trial
 
         def beats(one: _Trial, other: _Trial) -> bool:
-            error = one.areas.std(ddof=1) / np.sqrt(count)
-            return bool(one.areas.mean() - self.spec.tolerance * error > other.areas.mean())
+            error = one.aucs.std(ddof=1) / np.sqrt(count)
+            return bool(one.aucs.mean() - self.spec.tolerance * error > other.aucs.mean())
 
         def with_best_penalty(scale: np.ndarray) -> _Trial:
             starts, path = [np.zeros((features.width + 1, self.classes))] * count, list[_Trial]()
             for penalty in _PENALTIES:
                 path.append(tried(scale, penalty, path[-1].solutions if path else starts))
-            best = max(path, key=lambda trial: trial.areas.mean())
+            best = max(path, key=lambda trial: trial.aucs.mean())
             return next(trial for trial in path if not beats(best, trial))
 
         chosen = first = with_best_penalty(scale)
@@ -103,11 +112,22 @@ class Logistic(FittedHead):
                 for factor in _SHRINKING
                 for scale in [np.where(owners == branch, np.float32(factor), chosen.scale)]
             ]
-            if not beats(best := max(trials, key=lambda trial: trial.areas.mean()), chosen):
+            if not beats(best := max(trials, key=lambda trial: trial.aucs.mean()), chosen):
                 break
             chosen = best
         chosen = chosen if chosen is first else with_best_penalty(chosen.scale)
         return float(chosen.penalty), chosen.scale
+
+    def method(self) -> str:
+        """Return how the penalty was set."""
+        if self.spec.l2:
+            return f"Its L2 penalty was fixed at {self.spec.l2:g}."
+        search = "Its L2 penalty was chosen by the AUC in cross-validation within the training set"
+        if len(self.branch_factors) > 1:
+            factors = " or ".join(map(str, _SHRINKING))
+            search += f", which could also scale a branch's features down by a factor of {factors}"
+        rule = f" A change had to gain more than {self.spec.tolerance:g} standard error(s)."
+        return f"{search}.{rule * bool(self.spec.tolerance)}"
 
     def scores(self, features: Tensor) -> Tensor:
         """Return the logits."""
@@ -123,7 +143,7 @@ def _mean_auc(logits: np.ndarray, labels: np.ndarray) -> float:
     if len(present) < 2:
         return 0.5
     ranks, members = rankdata(logs[:, present], axis=0), labels[:, None] == present
-    inside, outside = ((ranks * own).sum(0) / own.sum(0) for own in (members, ~members))
+    inside, outside = ((ranks * side).sum(0) / side.sum(0) for side in (members, ~members))
     return float(np.mean(0.5 + (inside - outside) / len(labels)))
 
 
@@ -154,5 +174,5 @@ def _minimise(
         return loss, gradient.ravel()
 
     options = {"maxiter": steps, "ftol": 1e-8}
-    found = minimize(objective, start.ravel(), jac=True, method="L-BFGS-B", options=options)
-    return np.asarray(found.x).reshape(start.shape)
+    result = minimize(objective, start.ravel(), jac=True, method="L-BFGS-B", options=options)
+    return np.asarray(result.x).reshape(start.shape)

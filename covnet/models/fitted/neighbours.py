@@ -13,6 +13,8 @@ class NearestNeighbours(FittedHead):
     """The vote of the nearest training slices. It stores the features of them all."""
 
     title = "nearest neighbours"
+    settings = ("neighbours",)
+    takes_class_weights = False
     keeps_examples = True
     tensors = ("examples", "labels")
     examples: Tensor

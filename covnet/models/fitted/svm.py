@@ -22,6 +22,7 @@ class KernelSVM(FittedHead):
     """An SVM with an RBF kernel, one class against another."""
 
     title = "an RBF support vector machine"
+    settings = ("c", "gamma")
     keeps_examples = True
     max_examples = 30_000  # its float64 matrix then takes 7 GB
     tensors = ("vectors", "duals", "intercepts", "gamma")
@@ -75,6 +76,7 @@ class LinearSVM(FittedHead):
     """A linear SVM, fitted batch by batch with averaged SGD, each class against the rest."""
 
     title = "a linear support vector machine"
+    settings = ("c",)
     tensors = ("coefficients", "intercepts")
     coefficients: Tensor
     intercepts: Tensor

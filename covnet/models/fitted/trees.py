@@ -32,10 +32,10 @@ class _Trees(FittedHead):
     ) -> None:
         roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
         branches, features = [], []
-        for tree, root, own in zip(trees, roots, columns, strict=True):
+        for tree, root, tree_columns in zip(trees, roots, columns, strict=True):
             pairs = np.column_stack([tree.children_left, tree.children_right])
             branches.append(root + np.where(pairs < 0, np.arange(tree.node_count)[:, None], pairs))
-            features.append(own[tree.feature.clip(min=0)])
+            features.append(tree_columns[tree.feature.clip(min=0)])
         self._store(
             roots=roots,
             feature=np.concatenate(features),
@@ -58,6 +58,7 @@ class BaggedTrees(_Trees):
     """Trees on bootstrap samples, averaging their leaves' class shares."""
 
     title = "bagged trees"
+    settings = ("trees", "splits")
     default_splits = 877
 
     def fit(self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, seed: int) -> Any:
@@ -76,6 +77,7 @@ class AdaBoost(_Trees):
     """Boosted trees (SAMME), each with a weighted vote for its leaf's commonest class."""
 
     title = "AdaBoost"
+    settings = ("trees", "splits", "rate")
     default_splits = 20
 
     def _booster(self, seed: int) -> Any:
@@ -90,26 +92,24 @@ class AdaBoost(_Trees):
             "random_state": seed,
         }
 
-    def _slice_weights(self, weights: np.ndarray) -> np.ndarray | None:
-        return weights
-
     def fit(self, features: FeatureFile, labels: np.ndarray, weights: np.ndarray, seed: int) -> Any:
         """Fit the booster."""
         booster = self._booster(seed)
+        slice_weights = weights[labels] if self.takes_class_weights else None
         try:
-            booster.fit(features.read(), labels, self._slice_weights(weights[labels]))
+            booster.fit(features.read(), labels, slice_weights)
         except ValueError as error:
             raise CovnetError(
                 f"Boosting failed: {error} Raise model.head.splits, or choose another head."
             ) from error
         members = booster.estimators_
-        says = booster.estimator_weights_[: len(members)]
+        tree_weights = booster.estimator_weights_[: len(members)]
         votes = [
-            np.eye(self.classes)[member.classes_[member.tree_.value[:, 0].argmax(1)]] * say
-            for member, say in zip(members, says / says.mean(), strict=True)
+            np.eye(self.classes)[member.classes_[member.tree_.value[:, 0].argmax(1)]] * weight
+            for member, weight in zip(members, tree_weights / tree_weights.mean(), strict=True)
         ]
         self._store_trees(
-            [m.tree_ for m in members], [np.arange(features.width)] * len(says), votes
+            [m.tree_ for m in members], [np.arange(features.width)] * len(tree_weights), votes
         )
         return booster
 
@@ -118,11 +118,13 @@ class RUSBoost(AdaBoost):
     """AdaBoost in which each tree sees the larger classes sampled down to the smallest."""
 
     title = "RUSBoost"
+    takes_class_weights = False
 
     def _booster(self, seed: int) -> Any:
         from imblearn.ensemble import RUSBoostClassifier
 
         return RUSBoostClassifier(self._tree(), **self._settings(seed))
 
-    def _slice_weights(self, weights: np.ndarray) -> np.ndarray | None:
-        return None  # the sampling already balances the classes
+    def learnt_shares(self, counts: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return equal shares, since the sampling balances the classes."""
+        return np.ones(len(counts))

@@ -1,0 +1,138 @@
+"""Nobody is tested whom any part of the model has seen, or else the result is `unverified`."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import covnet
+from covnet import CovnetError
+from covnet.data.phantom import draw_patient
+from tests.runs import TINY, TINY_UNET, metrics_of, own_data
+
+QUICK = {"data": {"canvas.size": 32, "batch_size": 8}, "trainer.max_epochs": 1}
+CNN = {"model": {"backbone": {"name": "test_resnet", "pretrained": False}}}
+BASE = {key: TINY[key] for key in ("trainer", "report")}
+PEOPLE = 12
+
+
+def write_people(root, first, visit=0):
+    """People with masks. Another visit has other pixels, so only the ids tell who is who."""
+    rows = []
+    for number in range(first, first + PEOPLE):
+        phantom = draw_patient([number, visit], diseased=bool(number % 2), slices=1, size=48)
+        layers = {
+            "": phantom.slices,
+            "_lungs": phantom.lungs * 255,
+            "_lesions": phantom.lesions * 255,
+        }
+        root.mkdir(parents=True, exist_ok=True)
+        for suffix, pixels in layers.items():
+            Image.fromarray(np.uint8(pixels[0])).save(root / f"{number}{suffix}.png")
+        rows.append((f"{number}.png", ("normal", "covid")[number % 2], f"MRN{70000 + number}"))
+    pd.DataFrame(rows, columns=["path", "label", "patient"]).to_csv(
+        root / "labels.csv", index=False
+    )
+    return own_data(root, folds=3)
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """Three hospitals' data, a later visit of the first one's patients, and runs on that first."""
+    folder = tmp_path_factory.mktemp("world")
+    data = {name: write_people(folder / name, at * 20) for at, name in enumerate(["a", "b", "c"])}
+    data["a, later"] = write_people(folder / "later", 0, visit=1)
+    covnet.train(BASE, CNN, data["a"], QUICK, {"run_dir": str(folder / "cnn")})
+    covnet.train(TINY_UNET, data["a"], QUICK, {"run_dir": str(folder / "unet")})
+    shutil.copy(folder / "cnn/best.ckpt", folder / "lone.ckpt")
+    shutil.copy(folder / "unet/best.ckpt", folder / "lone_unet.ckpt")
+    return folder, data
+
+
+def backbone(path):
+    return {"model.backbone.weights": str(path)}
+
+
+def segmenter(path):
+    return {"model.segmenter": str(path), "model.branches.hu": {"region": "lungs", "mask": "unet"}}
+
+
+KNOWN_ORIGINS = {
+    "a run": lambda folder: backbone(folder / "cnn"),
+    "a run's checkpoint": lambda folder: backbone(folder / "cnn/last.ckpt"),
+    "a segmenter": lambda folder: segmenter(folder / "unet"),
+    "a run, through a stage": lambda folder: backbone(folder / "cnn") | {"model.pretrain": {}},
+}
+UNKNOWN_ORIGINS = {
+    "a lone checkpoint": lambda folder: backbone(folder / "lone.ckpt"),
+    "a lone segmenter": lambda folder: segmenter(folder / "lone_unet.ckpt"),
+}
+
+
+def seen_by(run):
+    split = pd.read_csv(run / "split.csv")
+    return set(split["patient"][split["part"].isin(["train", "val"])])
+
+
+def start(command, origin, data, folder, **settings):
+    return command(BASE, CNN, data, QUICK, origin, settings, {"run_dir": str(folder)})
+
+
+@pytest.mark.parametrize("visit", ["a", "a, later"])
+@pytest.mark.parametrize("command", [covnet.train, covnet.crossval])
+@pytest.mark.parametrize("origin", KNOWN_ORIGINS)
+def test_a_new_run_does_not_test_them(origin, command, visit, world, tmp_path):
+    folder, data = world
+    other_fold = {"data.fold": 1} if command is covnet.train else {}
+    with pytest.raises(CovnetError, match="were trained on"):
+        start(command, KNOWN_ORIGINS[origin](folder), data[visit], tmp_path / "run", **other_fold)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_same_split_may_be_trained_on_further(world, tmp_path):
+    folder, data = world
+    run = start(covnet.train, backbone(folder / "cnn"), data["a"], tmp_path)
+    assert metrics_of(run)["protocol"] == "patient"
+
+
+@pytest.mark.parametrize("origin", KNOWN_ORIGINS)
+def test_they_stay_known_when_the_earlier_runs_are_gone(origin, world, tmp_path):
+    folder, data = world
+    for name in ("cnn", "unet"):
+        shutil.copytree(folder / name, tmp_path / "gone" / name)
+    child = start(covnet.train, KNOWN_ORIGINS[origin](tmp_path / "gone"), data["b"], tmp_path / "b")
+    shutil.rmtree(tmp_path / "gone")
+    assert metrics_of(child)["protocol"] == "patient"
+    models = [child, *child.glob("stage-*")]
+    if origin == "a run":
+        models.append(start(covnet.train, backbone(child), data["c"], tmp_path / "c"))
+    seen = seen_by(folder / "cnn")
+    assert seen == seen_by(folder / "unet")
+    for model in models:
+        result = covnet.evaluate(model, data["a, later"])
+        assert (result["protocol"], result["counts"]["patients"]) == (
+            "external",
+            PEOPLE - len(seen),
+        )
+    shutil.rmtree(child / "inherited")
+    assert covnet.evaluate(child, data["a, later"])["protocol"] == "unverified"
+
+
+@pytest.mark.parametrize("origin", UNKNOWN_ORIGINS)
+def test_weights_of_unknown_patients_make_every_result_unverified(origin, world, tmp_path):
+    folder, data = world
+    command = covnet.crossval if origin == "a lone checkpoint" else covnet.train
+    run = start(command, UNKNOWN_ORIGINS[origin](folder), data["a"], tmp_path / "run")
+    results = [metrics_of(run), covnet.evaluate(run), covnet.evaluate(run, data["b"])]
+    assert [result["protocol"] for result in results] == ["unverified"] * 3
+
+
+def test_a_run_of_format_3_inherits_from_the_run_that_it_names(world, tmp_path):
+    folder, data = world
+    child = start(covnet.train, backbone(folder / "cnn"), data["b"], tmp_path)
+    (child / "sources.json").unlink()
+    shutil.rmtree(child / "inherited")
+    tested = covnet.evaluate(child, data["a"])["counts"]["patients"]
+    assert tested == PEOPLE - len(seen_by(folder / "cnn"))

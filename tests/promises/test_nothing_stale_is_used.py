@@ -1,0 +1,201 @@
+"""After any edit, a command computes again or refuses."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import covnet
+from covnet import CovnetError, registry
+from tests.cohorts import write_cohort
+from tests.runs import QUICKEST, contents, own_data
+
+VARIANTS = {"marker": {"model.branches.mine": None}, "both": {}}
+
+
+def extractor(power=1):
+    class Mine(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mix = nn.Linear(4, 3)
+            self.register_buffer("noise", torch.tensor(np.random.default_rng().random(3)).float())
+
+        def forward(self, slices, mask):
+            cells = nn.functional.adaptive_avg_pool2d(slices * mask, 2).flatten(1)
+            return self.mix(cells**power) + self.noise
+
+    return Mine
+
+
+def save_weights(path, seed):
+    torch.manual_seed(seed)
+    torch.save(extractor()().state_dict(), path)
+
+
+def settings(folder):
+    mine = {"weights": str(folder / "mine.pt"), "frozen": True, "region": "lungs", "mask": "given"}
+    model = {"branches": {"marker": {"columns": ["marker"]}, "mine": mine}, "head.kind": "logistic"}
+    return QUICKEST | {"model": model}, own_data(folder / "scans", folds=3)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """Data and weights, with a run, a cross-validation and an ablation, and a copy of them all."""
+    folder, noise = tmp_path_factory.mktemp("study"), np.random.default_rng(0).normal(size=24)
+    rows = [
+        {"patient": f"MRN{70000 + n}", "label": ("normal", "covid")[n % 2], "note": "none"}
+        | {"marker": round(n % 2 + noise[n], 1)}
+        for n in range(24)
+    ]
+    for image in list(write_cohort(folder / "scans", rows).glob("*.png")):
+        Image.fromarray(np.pad(np.full((40, 40), 255, "u1"), 12)).save(mask_of(image))
+    save_weights(folder / "mine.pt", 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(registry._registered, "extractor", {"mine": extractor()})
+        covnet.train(*settings(folder), {"run_dir": str(folder / "run")})
+        covnet.crossval(*settings(folder), {"run_dir": str(folder / "crossval")})
+        ablate(folder, VARIANTS)
+    return folder, shutil.copytree(folder, tmp_path_factory.mktemp("copy") / "study")
+
+
+@pytest.fixture
+def study(finished):
+    """The study as it was finished, under a new class with the same code."""
+    folder, copy = finished
+    shutil.rmtree(folder)
+    covnet.register("extractor", "mine")(extractor())
+    return shutil.copytree(copy, folder)
+
+
+def mask_of(image):
+    return image.with_name(f"{image.stem}_lungs.png")
+
+
+def ablate(folder, variants, **options):
+    overrides = {"run_dir": folder / "ablation"}
+    return covnet.ablate(*settings(folder), overrides=overrides, variants=variants, **options)
+
+
+def edit_table(folder, **columns):
+    path = folder / "scans/labels.csv"
+    pd.read_csv(path).assign(**columns).to_csv(path, index=False)
+
+
+def turn(path):
+    Image.open(path).rotate(20).save(path)
+
+
+EDITS = {
+    "pixels": lambda folder: turn(folder / "scans/3.png"),
+    "labels": lambda folder: edit_table(folder, label=lambda t: np.roll(t["label"], 1)),
+    "ids": lambda folder: edit_table(
+        folder, patient=lambda t: [*t["patient"][:22], *t["patient"][:2]]
+    ),
+    "column": lambda folder: edit_table(folder, marker=lambda t: t["marker"].mask(t.index == 5, 9)),
+    "masks": lambda folder: turn(mask_of(folder / "scans/3.png")),
+    "weights": lambda folder: save_weights(folder / "mine.pt", 1),
+    "code": lambda folder: covnet.register("extractor", "mine")(extractor(power=2)),
+}
+
+
+def new_fold(folder):
+    shutil.rmtree(folder / "crossval/fold-0")
+    before = contents(folder)
+    try:
+        covnet.crossval(*settings(folder), {"run_dir": str(folder / "crossval"), "data.fold": 0})
+    finally:
+        assert contents(folder) == before
+
+
+COMMANDS = {
+    "resume": lambda folder: covnet.resume(folder / "run"),
+    "resume the folds": lambda folder: covnet.resume(folder / "crossval"),
+    "train a missing fold": new_fold,
+    "ablate again": lambda folder: ablate(folder, VARIANTS),
+    "one more variant in an array": lambda folder: ablate(folder, VARIANTS | {"too": {}}, index=2),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("command", COMMANDS)
+def test_what_was_learnt_from_other_sources_is_not_continued(command, edit, study):
+    EDITS[edit](study)
+    checkpoints = {path: data for path, data in contents(study).items() if path.suffix == ".ckpt"}
+    with pytest.raises(CovnetError, match=r"has changed|other values"):
+        COMMANDS[command](study)
+    assert {path for path in contents(study) if path.suffix == ".ckpt"} <= checkpoints.keys()
+
+
+@pytest.mark.parametrize("edit", ["labels", "ids", "code"])
+@pytest.mark.parametrize("name", ["run", "crossval"])
+def test_a_test_set_that_is_no_longer_the_runs_own_is_not_scored(name, edit, study):
+    EDITS[edit](study)
+    with pytest.raises(CovnetError, match=r"has changed|other values"):
+        covnet.evaluate(study / name)
+
+
+@pytest.mark.parametrize("command", [covnet.load, covnet.export, covnet.predict])
+def test_a_stored_model_notices_other_code(command, study):
+    EDITS["code"](study)
+    arguments = {covnet.export: [study / "out"], covnet.predict: [study / "scans/labels.csv"]}
+    with pytest.raises(CovnetError, match=r"extractor 'mine' .* now gives other values"):
+        command(study / "run", *arguments.get(command, []))
+
+
+@pytest.mark.parametrize("kind", ["fusion", "head", "loss"])
+def test_every_kind_of_part_is_watched(kind, study):
+    def register(factor):
+        class Part(nn.Module):
+            def __init__(self, *sizes):
+                super().__init__()
+
+            def forward(self, values, labels=None):
+                if kind == "fusion":
+                    return factor * torch.cat(list(values.values()), 1)
+                return factor * (values.exp()[:, 0] if kind == "loss" else values[:, :2])
+
+        covnet.register(kind, "mine")(Part)
+
+    key = {"fusion": "model.fusion", "head": "model.head.kind", "loss": "model.loss.name"}[kind]
+    trained = {"model.head.kind": "fc", "model.branches.mine.frozen": False, key: "mine"}
+    register(1)
+    run = covnet.train(*settings(study), trained, {"run_dir": str(study / "new"), "test": False})
+    register(2)
+    with pytest.raises(CovnetError, match=f"the {kind} 'mine'"):
+        covnet.resume(run, {"trainer.max_epochs": 3})
+
+
+def test_saving_the_table_again_changes_nothing(study):
+    path = study / "scans/labels.csv"
+    pd.read_csv(path)[::-1].to_csv(path, index=False, sep=";", decimal=",", float_format="%.2f")
+    before = contents(study / "run")
+    assert contents(covnet.resume(study / "run")) == before
+
+
+@pytest.mark.parametrize("name", ["run", "crossval"])
+def test_a_column_that_is_only_reported_is_reported_again(name, study):
+    edit_table(study, note="corrected")
+    weights = {path: path.read_bytes() for path in (study / name).rglob("*.ckpt")}
+    covnet.resume(study / name)
+    assert set(pd.read_csv(study / name / "predictions.csv")["note"]) == {"corrected"}
+    assert weights == {path: path.read_bytes() for path in weights}
+
+
+def test_a_deleted_fold_of_an_ablation_is_missed_and_trained_again(study):
+    table = study / "ablation/ablation.csv"
+    before = table.read_text()
+    shutil.rmtree(study / "ablation/repeat-0/1-both/fold-1")
+    ablate(study, VARIANTS, index=0)
+    assert not table.exists()
+    ablate(study, VARIANTS)
+    assert table.read_text() == before
+
+
+def test_an_ablation_has_one_copy_of_the_frozen_weights_and_no_page_for_a_fold(study):
+    folder = study / "ablation"
+    assert [path.parent for path in folder.rglob("frozen")] == [folder]
+    assert list(folder.glob("repeat-*/*/fold-*/*.html")) == []
