@@ -115,6 +115,12 @@ def make_parser() -> argparse.ArgumentParser:
         "--seeds", type=int, default=1, metavar="N", help="repeats, with new folds and new weights"
     )
     sub.add_argument(
+        "--metric",
+        default=argparse.SUPPRESS,
+        help="the primary metric, which gets the verdicts: auc (the default), accuracy, "
+        "balanced_accuracy, sensitivity or specificity",
+    )
+    sub.add_argument(
         "--index", type=int, metavar="K", help="run one variant of one repeat, in an array job"
     )
 

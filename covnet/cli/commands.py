@@ -53,10 +53,11 @@ def crossval(args: Namespace, overrides: list[str]) -> int:
 
 def ablate(args: Namespace, overrides: list[str]) -> int:
     """Run `covnet ablate`."""
-    if args.resume and (args.variants, args.seeds, args.index) != (None, 1, None):
+    changes_plan = (args.variants, args.seeds, args.index) != (None, 1, None) or "metric" in args
+    if args.resume and changes_plan:
         raise CovnetError(
-            "--resume keeps an ablation's plan. For other --variants, --seeds or --index, give the "
-            "first command again, with the same --run_dir."
+            "--resume keeps an ablation's plan. For other --variants, --seeds, --metric or "
+            "--index, give the first command again, with the same --run_dir."
         )
     return _fit(partial(covnet.ablate, **_options_for(covnet.ablate, args)), args, overrides)
 

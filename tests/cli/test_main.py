@@ -95,3 +95,13 @@ def test_commands_that_train_nothing_do_not_import_what_trains(command):
     code = f"import sys, covnet.cli.commands; covnet.{command}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"pytorch_lightning", "wandb", "matplotlib", "sklearn", "kornia"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("--config demo.yaml --metric=f2", "sensitivity"), ("--resume r --metric=auc", "plan")],
+)
+def test_an_ablations_metric_is_never_ignored(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["ablate", *arguments.split()]) == 1
+    assert message in capsys.readouterr().err
