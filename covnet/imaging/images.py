@@ -91,9 +91,13 @@ def decoded(path: Path) -> Iterator[tuple[Image.Image, ImageGrid, bool]]:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
                 image = Image.open(file, formats=_FORMATS)
             check_size(path, 1, image.height, image.width)
-            # The further frames of a camera's JPEG (MPO) are previews. So are a TIFF's here,
-            # because a TIFF stack is read as a volume.
-            if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
+            has_frames = getattr(image, "is_animated", False)
+            # A TIFF stack is read as a volume. So this one has thumbnails, or else it is a
+            # truncated stack, which `read_pages` refuses.
+            if has_frames and image.format == "TIFF":
+                tiff.read_pages(path)
+            # The further frames of a camera's JPEG (MPO) are previews.
+            elif has_frames and image.format != "MPO":
                 raise UnreadableError(
                     path, "It has several pages. Save one image per slice, or a NIfTI volume."
                 )

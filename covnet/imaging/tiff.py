@@ -51,18 +51,21 @@ class Pages(NamedTuple):
 
 def is_stack(path: Path) -> bool:
     """Say whether a file is a TIFF of several planes. Reading it reports any damage."""
+    planes = 0
     with suppress(UnreadableError), _opened(path) as file:
-        return sum(math.prod(_stack_axes(series).values()) for series in _images(file)) > 1
-    return False
+        planes = sum(math.prod(_stack_axes(series).values()) for series in _images(file))
+    return planes > 1
 
 
 def is_deep(path: Path) -> bool:
-    """Say whether a file is a TIFF with more than 8 bits for each sample."""
+    """Say whether a file is a TIFF with more than 8 bits for each sample, damaged or not."""
+    bits = 0
     with path.open("rb") as stream:
         if stream.read(4) not in MAGIC:
             return False
-    with _opened(path) as file:
-        return bool(np.max(_images(file)[0].keyframe.bitspersample) > 8)
+    with suppress(UnreadableError), _opened(path) as file:
+        bits = int(np.max(file.pages.first.bitspersample))
+    return bits > 8
 
 
 def read_pages(path: Path) -> Pages:

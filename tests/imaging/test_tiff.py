@@ -93,9 +93,23 @@ def test_time_points_and_channels_are_never_mixed(tmp_path, values, options):
     "options", [{}, {"metadata": None, "compression": "zlib"}, imagej(), ome()]
 )
 @pytest.mark.parametrize("share", [0.001, 0.3, 0.6])
-def test_a_truncated_stack_is_not_a_shorter_scan(tmp_path, caplog, options, share):
-    tifffile.imwrite(path := tmp_path / "a.tif", HU, **options)
+@pytest.mark.parametrize("values", [HU, GREY], ids=["16 bits", "8 bits"])
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF", "ignore:Truncated File")
+def test_a_truncated_stack_is_not_a_shorter_scan(tmp_path, caplog, values, options, share):
+    tifffile.imwrite(path := tmp_path / "a.tif", values, **options)
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     with pytest.raises(UnreadableError, match=r"a\.tif.*(damaged|missing)"):
         read_scan(path, UPRIGHT)
     assert not caplog.records
+
+
+def test_an_image_with_a_thumbnail_or_a_broken_private_tag_is_read(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(GREY[0])
+        file.write(GREY[0, ::4, ::4], subfiletype=1)
+    tifffile.imwrite(path := tmp_path / "b.tif", GREY[0], extratags=[(65000, "H", 1, 7)])
+    path.write_bytes(path.read_bytes().replace(b"\xe8\xfd\x03\0", b"\xe8\xfd\x63\0", 1))
+    for name in ("a.tif", "b.tif"):
+        np.testing.assert_array_equal(
+            (read_scan(tmp_path / name).slices[0, 0] * 255).round(), GREY[0]
+        )
