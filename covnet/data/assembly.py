@@ -83,8 +83,7 @@ def assemble(
         else:
             reason = Reason.MASK if content.unsuitable == A_MASK else Reason.UNSUITABLE
             refused.append(Omitted(item, reason, str(refusal)))
-    left_out = [(omitted.item.source.path, omitted.message) for omitted in refused]
-    report("Left out", left_out)
+    report("Left out", [(omitted.item.source.path, omitted.message) for omitted in refused])
     if not items:
         ranks.fail(f"No scan under {root} can be used. {refused[0].message if refused else ''}")
     if stored is None and needs.classes and needs.any_window is None:
@@ -103,10 +102,9 @@ def assemble(
         classes=needs.classes or (),
         patients="given" if all(map(has_patient, identified)) else "inferred",
         store=SliceStore(identified, needs, reading),
-        left_out=(*listing.left_out, *left_out),
+        excluded=(),
         odd_window=any_window,
         _table=_slice_rows(identified, dict(enumerate(decoded)), root, needs.classes),
-        refused=tuple(left_out),
         has_hounsfield_units=any(content.has_hu for content in decoded),
     )
     if stored is None:

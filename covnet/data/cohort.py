@@ -12,7 +12,7 @@ from torch import Tensor
 
 from covnet.columns import find_column
 from covnet.data.exclusions import Exclusion
-from covnet.data.items import Item, LeftOut
+from covnet.data.items import Item
 from covnet.data.store.slices import SliceStore
 
 ROW_COLUMNS = ["path", "slice", "scan", "patient", "label"]
@@ -30,10 +30,8 @@ class Cohort:
         classes: The class names, with a binary task's positive one last; none for a U-Net.
         patients: Whether the data says who every slice belongs to.
         store: The pixels, and the items that they come from.
-        left_out: The scans that are not used, each with the reason.
-        odd_window: Whether it takes scans that are not in a lung window.
-        refused: Those of `left_out` that were read, and to which `predict` gives no answer.
         excluded: Every scan of the dataset that is not used, with its patient, label and reason.
+        odd_window: Whether it takes scans that are not in a lung window.
         has_hounsfield_units: Whether any scan was windowed from HU, and not stored as grey levels.
     """
 
@@ -41,11 +39,9 @@ class Cohort:
     classes: tuple[str, ...]
     patients: Literal["given", "inferred"]
     store: SliceStore
-    left_out: tuple[LeftOut, ...]
+    excluded: tuple[Exclusion, ...]
     odd_window: bool
     _table: pd.DataFrame = field(repr=False)
-    refused: tuple[LeftOut, ...] = ()
-    excluded: tuple[Exclusion, ...] = ()
     has_hounsfield_units: bool = False
 
     def __len__(self) -> int:

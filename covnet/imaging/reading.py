@@ -37,8 +37,8 @@ def read_scan(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Sc
 def read_hounsfield(path: str | Path | Source, options: ReadOptions = _DEFAULTS) -> Scan:
     """Read a scan for measuring: its `hu` are float32, and neither rounded nor clipped.
 
-    The scan can show any part of the body, or be a small crop. The arguments are those of
-    `read_scan`.
+    The scan can show any part of the body, or be a small crop. Its `slices` have no values, which
+    saves half of the memory. The arguments are those of `read_scan`.
 
     Raises:
         UnreadableError: As `read_scan` does, and if the scan holds grey levels or scaled values.

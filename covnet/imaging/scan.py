@@ -13,7 +13,7 @@ from covnet.errors import CovnetError
 from covnet.imaging.options import ReadOptions
 from covnet.imaging.source import Kind
 from covnet.imaging.units import Units
-from covnet.imaging.window import LUNG_WINDOW, window_, window_hu_
+from covnet.imaging.window import LUNG_WINDOW, window_hu_
 from covnet.storage.atomic import atomic_path
 
 
@@ -35,6 +35,7 @@ class Scan:
     Attributes:
         kind: The format that it was read from.
         slices: (N, 1, H, W) float32 in [0, 1], in the window of the `ReadOptions`.
+            From `read_hounsfield` it is a meta tensor, which has a shape and no values.
         hu: The same voxels as int16 Hounsfield units; None if the source was already windowed.
             From `read_hounsfield` they are float32.
         spacing: Millimetres between slices, rows and columns; None if the source does not say.
@@ -103,12 +104,11 @@ def scan_of(
         units: Which of the two they are.
         grid: The input's own layout.
         options: The window.
-        exact: Keep the HU as float32, neither rounded nor clipped.
+        exact: Keep the HU as float32, neither rounded nor clipped, and make no windowed slices.
     """
     slices, hu, notes = torch.from_numpy(values)[:, None], None, units.notes
     if units.hu and exact:
-        hu = torch.from_numpy(values.copy())[:, None]
-        window_(slices.round_(), options.window)
+        slices, hu = slices.to("meta"), slices
     elif units.hu:
         hu = window_hu_(slices, options.window)
     elif options.window != LUNG_WINDOW:

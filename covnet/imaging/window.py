@@ -20,7 +20,7 @@ def lung_window(hu: Tensor) -> Tensor:
         >>> lung_window(torch.tensor([-3024, -1024, -500, 250]))
         tensor([0.1507, 0.1507, 0.5000, 1.0000])
     """
-    return window_(hu.to(torch.float32, copy=True), LUNG_WINDOW)
+    return _window_(hu.to(torch.float32, copy=True), LUNG_WINDOW)
 
 
 def window_hu_(values: Tensor, window: tuple[int, int]) -> Tensor:
@@ -30,11 +30,11 @@ def window_hu_(values: Tensor, window: tuple[int, int]) -> Tensor:
     chunks = zip(values.view(-1).split(_CHUNK), hu.view(-1).split(_CHUNK), strict=True)
     for chunk, hu_chunk in chunks:
         hu_chunk.copy_(chunk.round_().clamp_(AIR, torch.iinfo(torch.int16).max))
-        window_(chunk, window)
+        _window_(chunk, window)
     return hu
 
 
-def window_(hu: Tensor, window: tuple[int, int]) -> Tensor:
+def _window_(hu: Tensor, window: tuple[int, int]) -> Tensor:
     """Put float32 HU into a window in place."""
     low, high = window
     return hu.clamp_(max(AIR, low), high).sub_(low).div_(high - low)

@@ -7,6 +7,7 @@ The owners are `covnet.imaging.finding`, which gives one kind of `Source` for ev
 `covnet.data.tables.sheets`, which gives one kind of cell for every table.
 """
 
+import re
 import shutil
 from typing import NamedTuple
 
@@ -186,7 +187,7 @@ def test_every_command_gives_the_same_results_in_every_container(roots, model, c
         pd.testing.assert_frame_equal(without_container(results), reference, obj=container)
 
 
-MARKERS = np.exp(np.random.default_rng(0).normal(6.5 + np.arange(18) % 2, 0.5)).round().astype(int)
+MARKERS = np.exp(np.random.default_rng(0).normal(6.8, 0.7, 18)).round().astype(int)
 
 
 def grouped(separator, decimals=""):
@@ -254,3 +255,16 @@ def test_numbers_with_two_readings_are_refused_by_every_command_that_uses_them(s
     ):
         with pytest.raises(CovnetError, match=r"row \d+: in the column 'marker'.*thousands"):
             command()
+
+
+def test_variants_keep_the_names_that_were_typed_in_every_output(study, tmp_path):
+    names = {"1.1": "1.1", "1.10": "1.10", "off": "off", "5%_&ü": r"5\%\_\&\"{u}"}
+    lines = [f"{name}: {{model.head.l2: {number}}}" for number, name in enumerate(names, 1)]
+    (variants := tmp_path / "variants.yaml").write_text("\n".join(lines), encoding="utf-8")
+    data, folder = own_data(study[0], folds=2), {"run_dir": tmp_path / "ablation"}
+    out = covnet.ablate(MARKER, data, overrides=folder, variants=variants)
+    table = pd.read_csv(out / "ablation.csv", dtype=str, keep_default_na=False)
+    assert list(dict.fromkeys(table.iloc[:, 0])) == list(names)
+    latex = (out / "ablation.tex").read_text(encoding="ascii")
+    for escaped in names.values():
+        assert re.search(rf"^{re.escape(escaped)} ", latex, re.MULTILINE)

@@ -45,8 +45,9 @@ class Folder(SliceData):
         """List by the table if there is one, or else by folders."""
         base, table = self._base_and_table()
         if table is None:
-            if self.target or self.columns:
-                raise CovnetError("data.target and data.columns need a table. Give --data.labels.")
+            for name in ("target", "columns", "match", "skip_missing"):
+                if getattr(self, name):
+                    raise CovnetError(f"data.{name} needs a table. Give --data.labels.")
             for unused in (path for path in base.iterdir() if path.suffix in (".csv", ".xlsx")):
                 advice = f"If it has the labels, pass --data.labels={unused.name}."
                 report("The classes are folders, and not those of", [(unused, advice)])

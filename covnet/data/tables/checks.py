@@ -130,11 +130,7 @@ def without_unknown_values(cohort: Cohort, encoders: Sequence[Clinical]) -> Coho
             Exclusion(*place, label, item.part, Reason.UNKNOWN_VALUE, message, item.columns)
         )
     report("Left out", left_out)
-    return replace(
-        cohort.select(kept),
-        left_out=(*cohort.left_out, *left_out),
-        excluded=(*cohort.excluded, *excluded),
-    )
+    return replace(cohort.select(kept), excluded=(*cohort.excluded, *excluded))
 
 
 def _accuracy_alone(values: pd.Series, labels: pd.Series) -> float:

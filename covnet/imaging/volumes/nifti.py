@@ -8,6 +8,7 @@ import numpy as np
 from isal import igzip
 from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
+from nibabel.volumeutils import apply_read_scaling
 from numpy.typing import NDArray
 
 from covnet.imaging.refusal import check_size, parsing
@@ -28,15 +29,20 @@ def read(path: Path, *, keep_integers: bool = False) -> tuple[NDArray[Any], Volu
         check_shape(path, image.shape, grey=image.get_data_dtype().kind in "iuf")
         grid = VolumeGrid.like(image.header)
         check_size(path, *grid.shape)
-        dtype, scaled = image.get_data_dtype(), cast(ArrayProxy, image.dataobj)
-        is_integer = dtype.kind in "iu" and (scaled.slope, scaled.inter) == (1, 0)
-        values = np.empty(grid.shape, dtype.type if keep_integers and is_integer else np.float32)
-        stored = grid.as_stored(values)
+        proxy = cast(ArrayProxy, image.dataobj)
+        is_integer = proxy.dtype.kind in "iu" and (proxy.slope, proxy.inter) == (1, 0)
+        values = np.empty(
+            grid.shape, proxy.dtype.type if keep_integers and is_integer else np.float32
+        )
+        # The file's first axis changes fastest, so its planes are those of the transposed array.
+        planes = grid.as_stored(values).T
+        stored = np.empty(planes.shape[1:], proxy.dtype)
         with igzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            proxy = cast(ArrayProxy, type(image).from_stream(file).dataobj)
-            voxels = proxy.reshape(stored.shape)
-            for index in range(stored.shape[2]):
-                stored[..., index] = voxels[..., index]
+            file.seek(proxy.offset)
+            for plane in planes:
+                if file.readinto(stored.view(np.uint8).reshape(-1).data) < stored.nbytes:
+                    raise EOFError
+                plane[:] = apply_read_scaling(stored, proxy.slope, proxy.inter)
             # Gzip checks its checksum only at the end of the stream.
             while file.read(2**20):
                 pass
