@@ -1,5 +1,0 @@
-"""Moved."""
-
-from covnet.segmentation.probes import spread
-
-__all__ = ["spread"]
