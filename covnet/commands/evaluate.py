@@ -1,10 +1,13 @@
 """`covnet evaluate`."""
 
+import json
 import logging
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from covnet import ranks
@@ -13,19 +16,26 @@ from covnet.config.merging import Config, Overrides, Source, layers, leaves, sta
 from covnet.config.settings import Settings
 from covnet.config.stored import stored_config
 from covnet.data.cohort import Cohort
+from covnet.data.exclusions import Exclusion
 from covnet.data.intake import is_long
 from covnet.data.open_slices import keep_open_slices
+from covnet.data.splits import HELD_OUT
 from covnet.data.tables.checks import check_subgroups, without_unknown_values
 from covnet.data.tables.classes import match_classes
 from covnet.errors import CovnetError, listing
+from covnet.evaluation.ablation import Ablation
 from covnet.evaluation.flow import FlowCounter, Step, total_of
+from covnet.evaluation.report.ablation import write_ablation
 from covnet.evaluation.results import Results, read_appendix, read_metrics
 from covnet.evaluation.scoring import limited, score
 from covnet.inference.checkpoints import load
 from covnet.inference.predictor import Model, Predictor, needs_of
+from covnet.models.clinical import Clinical
 from covnet.runs.first_pass import prepare
 from covnet.runs.overlap import overlap_with
+from covnet.runs.sources import Sources, check_patient_ids
 from covnet.runs.tasks import check_segmenter
+from covnet.runs.variants import Plan
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv, write_csv
 from covnet.training.launch import start
@@ -44,14 +54,15 @@ def evaluate(
     """Score a run on its own test set or, given a data overlay, on the new patients of other data.
 
     Args:
-        run: A run, a checkpoint, a cross-validation or `builtin`.
+        run: A run, a checkpoint, a cross-validation, an ablation or `builtin`. An ablation's own
+            test set is the one that it held out, if the data has one.
         *configs: Overlays. If one names a dataset, the model is scored on that. Classes are
             matched by name, and patients that the model was trained on are left out.
         overrides: `data`, `trainer` and `report` settings by dotted key.
         out: A new folder for the tables and the report. The run itself is never written to.
 
     Returns:
-        The contents of `metrics.json`.
+        The contents of `metrics.json`. For an ablation, the rows of its `table` and a `summary`.
     """
     given, overridden = layers(configs), layers([], overrides)
     changes = [*given, *overridden]
@@ -64,31 +75,110 @@ def evaluate(
             f"A trained run's {', '.join(fixed)} cannot change. To score it on other data, add an "
             "overlay such as --config data/folder.yaml."
         )
-    folder = RunFolder.around(Path(run).expanduser())
     target = None if out is None else RunFolder(Path(out).expanduser())
     if target is not None:
         target.require_empty()
-    if is_other:
-        results = _on_other_data(load(run), folder, changes, target)
+    request = _Request(changes, is_other, report=target is not None)
+    if (ablation := RunFolder(Path(run).expanduser())).plan.is_file():
+        return _of_ablation(ablation, request, target)
+    results, refused = _of_model(run, request)
+    if target is not None:
+        ranks.on_first(lambda: _write_refused(target, refused))
+        ranks.on_first(lambda: results.write(target.path))
+    return results.metrics
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What the user asked for.
+
+    Attributes:
+        changes: The overlays and overrides.
+        is_other: Whether they name other data than the run's own.
+        report: Whether a report will be written.
+    """
+
+    changes: list[Config]
+    is_other: bool
+    report: bool
+
+
+def _of_model(
+    run: str | Path, request: _Request, encoders: Sequence[Clinical] = ()
+) -> tuple[Results, list[Exclusion]]:
+    """Score one model, and return the scans of other data to which it gives no answer too."""
+    folder, refused = RunFolder.around(Path(run).expanduser()), list[Exclusion]()
+    if request.is_other:
+        results, refused = _on_other_data(load(run), folder, request, encoders)
     elif folder is None:
         RunFolder.checkpoint_of(run)
         raise CovnetError(
             f"{run} is not in a run's folder, so it has no test set. Name the data to score it "
             "on, such as --config data/folder.yaml --data.root=FOLDER."
         )
+    elif folds := folder.folds:
+        results = Results.joined([_on_test_set(load(fold.path), fold, request) for fold in folds])
     else:
-        folds = [
-            _on_test_set(
-                load(fold.path if folder.folds else run), fold, changes, report=target is not None
-            )
-            for fold in folder.folds or [folder]
-        ]
-        results = Results.joined(folds) if folder.folds else folds[0]
-    if folder is not None:
-        results = replace(results, about=results.about | {"origin": origin_of(folder)})
+        results = _on_test_set(load(run), folder, request)
+    return results if folder is None else _with_origin(results, folder), refused
+
+
+def _with_origin(results: Results, run: RunFolder) -> Results:
+    return replace(results, about=results.about | {"origin": origin_of(run)})
+
+
+def _of_ablation(folder: RunFolder, request: _Request, target: RunFolder | None) -> dict[str, Any]:
+    """Score each variant in each repeat, and compare them as the ablation did."""
+    plan = Plan.read(folder)
+    runs = plan.runs_in(folder)
+    every_run = [run for repeats in runs.values() for run in repeats]
+    if not all(run.results.metrics.exists() for run in every_run):
+        raise CovnetError(f"{folder.path} has not finished. Continue with --resume {folder.path}.")
+    request = replace(request, changes=[*request.changes, {"report.errors": 0}], report=True)
+    # All variants must leave out the same patients, so each knows the columns of the others.
+    models = (load(repeats[0].path) for repeats in runs.values() if request.is_other)
+    encoders = [e for model in models if isinstance(model, Predictor) for e in model.encoders]
+    scored, refused = dict[RunFolder, Results](), list[Exclusion]()
+    for run in every_run:
+        log.info("Scoring %s", run.path)
+        if request.is_other or (split := _with_held_out_as_test(run)) is None:
+            scored[run], refused = _of_model(run.path, request, encoders)
+        else:
+            scored[run] = _with_origin(_on_held_out(run, split, request), run)
+    results = {name: [scored[run] for run in repeats] for name, repeats in runs.items()}
+    ablation = Ablation.of(results, by_branch=plan.by_branch, primary=plan.metric)
+
+    def write(out: RunFolder) -> None:
+        _write_refused(out, refused)
+        for run, result in scored.items():
+            result.write(out.path / run.path.relative_to(folder.path), pages=False)
+        write_ablation(out.path, ablation, results)
+
     if target is not None:
-        ranks.on_first(lambda: results.write(target.path))
-    return results.metrics
+        ranks.on_first(lambda: write(target))
+    rows = json.loads(ablation.table.to_json(orient="records"))
+    return {"task": "ablation", "table": rows, "summary": ablation.summary()}
+
+
+def _with_held_out_as_test(run: RunFolder) -> pd.DataFrame | None:
+    """Return the split on which the mean of all folds can be tested, if they all hold some out."""
+    split, *others = (read_csv(fold.split) for fold in run.folds)
+    used = pd.concat(rows["path"][rows["part"] != HELD_OUT] for rows in (split, *others))
+    is_held_out = ~split["path"].isin(used)
+    return split.assign(part=np.where(is_held_out, "test", "train")) if is_held_out.any() else None
+
+
+def _on_held_out(run: RunFolder, split: pd.DataFrame, request: _Request) -> Results:
+    results = _on_test_set(load(run.path), run.folds[0], request, split)
+    # The stored predictions of the audit's shortcuts are for the first fold's test set.
+    appendix = replace(results.appendix, shortcut_predictions={}, histories=[])
+    return replace(results, about=results.about | {"fold": None}, appendix=appendix)
+
+
+def _write_refused(target: RunFolder, refused: Sequence[Exclusion]) -> None:
+    if refused:
+        rows = [(scan.path, scan.message) for scan in refused]
+        write_csv(target.path / "refused.csv", pd.DataFrame(rows, columns=["path", "reason"]))
 
 
 def _stored(run: RunFolder, *keys: str) -> Config:
@@ -108,10 +198,13 @@ def _plain(results: Results, settings: Settings) -> Results:
     return settings.reporting.by_subgroup(results) if "classes" in results.about else results
 
 
-def _on_test_set(model: Model, run: RunFolder, changes: list[Config], *, report: bool) -> Results:
-    settings = Settings([_stored(run, "data"), *changes])
+def _on_test_set(
+    model: Model, run: RunFolder, request: _Request, split: pd.DataFrame | None = None
+) -> Results:
+    settings = Settings([_stored(run, "data"), *request.changes])
     start(settings.trainer)
-    split = read_csv(run.split)
+    check_patient_ids(run, settings.data)
+    split = read_csv(run.split) if split is None else split
     test = split[split["part"] == "test"].reset_index(drop=True)
     cohort = settings.data.read(needs_of(model), test, only_stored=True)
     results = _scored(model, cohort, cohort.rows("test"), settings)
@@ -119,22 +212,32 @@ def _on_test_set(model: Model, run: RunFolder, changes: list[Config], *, report:
     stored = read_metrics(run.results.path) if run.results.metrics.exists() else {}
     exclusions: list[Step] = [step for step in stored.get("flow", []) if step["reason"]]
     flow = [*exclusions, *FlowCounter.of(results.about).flow(split, (), results.slices)]
-    about = results.about | {"flow": flow} | ({"withheld": True} if stored.get("withheld") else {})
+    about = results.about | {"flow": flow}
+    if (
+        (sources := Sources.read(run))
+        and not sources.is_verified
+        and about["protocol"] == "patient"
+    ):
+        about["protocol"] = "unverified"
+    if stored.get("hidden_test_group"):
+        about["hidden_test_group"] = True
     appendix = replace(read_appendix(run.results.path), mistakes=[])
     results = replace(results, about=about, appendix=appendix)
     # Of the run's own data only the test set is read, so its stored audit has to serve.
     reporting = replace(settings.reporting, audit=False)
-    return reporting.completed(results, model, cohort) if report else _plain(results, settings)
+    if not request.report:
+        return _plain(results, settings)
+    return reporting.completed(results, model, cohort)
 
 
 def _on_other_data(
-    model: Model, run: RunFolder | None, changes: list[Config], target: RunFolder | None
-) -> Results:
+    model: Model, run: RunFolder | None, request: _Request, encoders: Sequence[Clinical]
+) -> tuple[Results, list[Exclusion]]:
     needs = needs_of(model)
     stored = _stored(run, "data.batch_size") if run else {}
     fixed = {"data": {"canvas": asdict(needs.canvas), "group": None}}
     # Other data need not have the columns that the run's own subgroups came from.
-    config = stack([stored, {"report.subgroups": []}, *changes, fixed])
+    config = stack([stored, {"report.subgroups": []}, *request.changes, fixed])
     settings = Settings([{key: config[key] for key in ("data", "trainer", "report")}])
     runtime = start(settings.trainer)
     check_segmenter(model, settings.data)
@@ -142,16 +245,16 @@ def _on_other_data(
         match_classes(settings.data.label_names, model.classes)
         prepare(settings.data, needs, model, runtime)
     everyone = keep_open_slices(settings.data.read(needs), needs).with_parts(None)
-    known, is_settled = overlap_with(everyone, run, needs)
-    seen = everyone.table["patient"].isin(known)
+    seen_patients, is_settled = overlap_with(everyone, run, needs)
+    seen = everyone.table["patient"].isin(seen_patients)
     if seen.all():
         ranks.fail(
-            f"The model was trained on all {len(known):,} patients of this data. Omit --config to "
-            "score its test set."
+            f"The model was trained on all {len(seen_patients):,} patients of this data. Omit "
+            "--config to score its test set."
         )
     cohort = everyone.select(~seen)
     if isinstance(model, Predictor):
-        cohort = without_unknown_values(cohort, model.encoders)
+        cohort = without_unknown_values(cohort, [*model.encoders, *encoders])
         check_subgroups(cohort, settings.reporting.subgroups)
     results = _scored(model, cohort, list(range(len(cohort))), settings)
     table = pd.concat([cohort.table, everyone.table[seen].assign(part="seen")], ignore_index=True)
@@ -161,17 +264,14 @@ def _on_other_data(
         "fold": None,
         "flow": flow,
         "left_out": int(seen.sum()),
-        "known_patients": len(known),
+        "known_patients": len(seen_patients),
         "refused": sum(total_of({"flow": flow}, "no_answer")["scans"].values()),
     }
     results = replace(results, about=results.about | about)
-    refused = [(scan.path, scan.message) for scan in cohort.excluded if scan.reason.has_no_answer]
+    refused = [scan for scan in cohort.excluded if scan.reason.has_no_answer]
     if refused:
-        log.info("The model gives no answer for:%s", listing(map(": ".join, refused)))
-    if target is None:
-        return _plain(results, settings)
-    results = settings.reporting.completed(results, model, cohort)
-    if refused:
-        reasons = pd.DataFrame(refused, columns=["path", "reason"])
-        ranks.on_first(lambda: write_csv(target.path / "refused.csv", reasons))
-    return results
+        lines = (f"{scan.path}: {scan.message}" for scan in refused)
+        log.info("The model gives no answer for:%s", listing(lines))
+    if not request.report:
+        return _plain(results, settings), refused
+    return settings.reporting.completed(results, model, cohort), refused

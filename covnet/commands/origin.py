@@ -5,6 +5,7 @@ from typing import TypedDict
 import pandas as pd
 
 from covnet.config.merging import read_config
+from covnet.runs.sources import Sources
 from covnet.storage.cache import digest
 from covnet.storage.run_folder import RunFolder
 
@@ -21,7 +22,8 @@ class Origin(TypedDict):
     """How a model was trained.
 
     Attributes:
-        recipe: A hash of all its settings but the seeds and the incidental ones.
+        recipe: A hash of its settings, without the seeds and the incidental ones, and of the data,
+            the weights and the registered parts that it was made from.
         seeds: `seed_everything` and `data.seed`.
     """
 
@@ -35,4 +37,6 @@ def origin_of(run: RunFolder) -> Origin:
     settings = pd.json_normalize(config).iloc[0].items()
     recipe = sorted((key, repr(v)) for key, v in settings if not str(key).startswith(_INCIDENTAL))
     seeds = [config.get("seed_everything"), config.get("data", {}).get("seed")]
-    return Origin(recipe=digest(recipe), seeds=seeds)
+    sources = Sources.read((run.folds or [run])[0]) or Sources()
+    made_from = sorted(sources.learnt_from.items()), sorted(sources.probes.items())
+    return Origin(recipe=digest(recipe, made_from), seeds=seeds)

@@ -27,7 +27,6 @@ from covnet.evaluation.summary import (
     warnings,
 )
 
-COMPARED = COMPARABLE_METRICS[:2]
 _DIFFERENCE = ["difference", "difference_low", "difference_high", "p", "verdict"]
 _SAME = ["path", "slice", "patient", "label"]
 
@@ -86,7 +85,7 @@ class Ablation:
         legend = (
             f"Results are by {level}, on the {about.get('set', 'test')} sets. In brackets are "
             f"95 % intervals over {people(about)}.{spread * (len(repeats) > 1)} {direction} "
-            f"{comparison_methods(primary, len(repeats))}"
+            f"{comparison_methods(primary, len(repeats), has_folds='folds' in about)}"
         )
         left_out = accounting(about)
         of_first = [text for text in (*caveats(about), *warnings(about)) if text not in left_out]

@@ -97,21 +97,24 @@ def _information(design: np.ndarray, fitted: np.ndarray) -> np.ndarray:
 
 
 def _wald(
-    value: float, design: np.ndarray, fitted: np.ndarray, truth: np.ndarray, of: Predictions
+    value: float,
+    design: np.ndarray,
+    fitted: np.ndarray,
+    truth: np.ndarray,
+    predictions: Predictions,
 ) -> Estimate:
     """Give a logistic regression's last coefficient its Wald limits.
 
     The variance is the sandwich estimate over patients, with the small-sample correction of Mancl
-    and DeRouen (2001). It is at least the variance that holds for independent rows.
+    and DeRouen (2001).
     """
-    patients = min(len(np.unique(of.patient[side])) for side in (truth, ~truth))
+    patients = min(len(np.unique(predictions.patient[side])) for side in (truth, ~truth))
     if patients < 2:
         return Estimate(value)
     row_information = (fitted * (1 - fitted))[:, None, None] * design[:, :, None] * design[:, None]
-    information = of.by_patient(row_information)
-    scores = of.by_patient((truth - fitted)[:, None] * design)
+    information = predictions.by_patient(row_information)
+    scores = predictions.by_patient((truth - fitted)[:, None] * design)
     # This is how far one Newton step moves the coefficients when a patient is left out.
     influence = (np.linalg.pinv(information.sum(0) - information) @ scores[..., None])[:, -1, 0]
-    if_independent = np.linalg.pinv(information.sum(0))[-1, -1]
-    error = float(np.sqrt(max(np.square(influence).sum(), if_independent) * of.inflation))
+    error = float(np.sqrt(np.square(influence).sum() * predictions.inflation))
     return Estimate(value, partial(t_limits, value, error, patients - 1), influence)

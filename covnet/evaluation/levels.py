@@ -8,7 +8,7 @@ import pandas as pd
 
 from covnet.data.labelling import common_labels, is_inferred
 from covnet.inference.decision import Decision
-from covnet.inference.table import DECIMALS, probability_columns, reweighted
+from covnet.inference.table import DECIMALS, probability_columns
 
 
 def scan_table(
@@ -44,16 +44,22 @@ def patient_table(
     scans = scans.reset_index(drop=True)
     apart = scans["scan"].where(is_inferred(scans["patient"]), "")
     person = scans.groupby(["patient", apart], sort=False).ngroup()
+    folds = scans.get("fold", 0 * person)
     if len(classes) == 2:
-        patients = scans.loc[scans["margin"].groupby(person).idxmax()].reset_index(drop=True)
+        deciding = scans.loc[scans["margin"].groupby(person).idxmax()]
+        by_fold = (
+            decisions[cast("int", fold)].as_patients(rows, classes)
+            for fold, rows in deciding.groupby(folds)
+        )
+        patients = pd.concat(by_fold).loc[deciding.index]
     else:
         patients, columns = scans[~person.duplicated()].copy(), probability_columns(classes)
-        risks = scans[columns].to_numpy()
-        balanced = [
-            reweighted(row, decisions[fold].scan_factors, -1)
-            for row, fold in zip(risks, scans.get("fold", 0 * person), strict=True)
-        ]
-        called = pd.DataFrame(balanced).groupby(person).mean().round(DECIMALS).to_numpy().argmax(1)
+        # Classes are called on the network's own scale, on which all are equally common.
+        uncalibrated = pd.DataFrame(
+            decisions[fold].scans.inverse(risks)
+            for risks, fold in zip(scans[columns].to_numpy(), folds, strict=True)
+        )
+        called = uncalibrated.groupby(person).mean().round(DECIMALS).to_numpy().argmax(1)
         patients[columns] = scans[columns].groupby(person).mean().round(DECIMALS).to_numpy()
         patients["predicted"] = np.array(classes)[called]
     labels = common_labels(scans.assign(person=person), "person", classes, ordered=ordered)

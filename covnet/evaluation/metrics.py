@@ -45,56 +45,76 @@ class Definition:
     higher_is_better: bool | None = True
 
 
-def _accuracy(of: Predictions) -> list[Proportion]:
-    is_right = (of.truth & of.called).any(1)
-    return [of.proportion(is_right, np.ones_like(is_right))]
+def _accuracy(predictions: Predictions) -> list[Proportion]:
+    is_right = (predictions.truth & predictions.called).any(1)
+    return [predictions.proportion(is_right, np.ones_like(is_right))]
 
 
-def _recalls(of: Predictions) -> list[Proportion]:
-    return [of.proportion(of.called[:, k], of.truth[:, k]) for k in range(len(of.classes))]
+def _recalls(predictions: Predictions) -> list[Proportion]:
+    return [
+        predictions.proportion(predictions.called[:, k], predictions.truth[:, k])
+        for k in range(len(predictions.classes))
+    ]
 
 
-def _sensitivity(of: Predictions) -> list[Proportion]:
-    return [of.proportion(of.called[:, k], of.truth[:, k]) for k in of.ranked]
+def _sensitivity(predictions: Predictions) -> list[Proportion]:
+    return [
+        predictions.proportion(predictions.called[:, k], predictions.truth[:, k])
+        for k in predictions.ranked
+    ]
 
 
-def _specificity(of: Predictions) -> list[Proportion]:
-    return [of.proportion(~of.called[:, k], ~of.truth[:, k]) for k in of.ranked]
+def _specificity(predictions: Predictions) -> list[Proportion]:
+    return [
+        predictions.proportion(~predictions.called[:, k], ~predictions.truth[:, k])
+        for k in predictions.ranked
+    ]
 
 
-def _ppv(of: Predictions) -> list[Proportion]:
+def _ppv(predictions: Predictions) -> list[Proportion]:
     reason = "a class was never predicted"
-    return [of.proportion(of.truth[:, k], of.called[:, k], reason) for k in of.ranked]
+    return [
+        predictions.proportion(predictions.truth[:, k], predictions.called[:, k], reason)
+        for k in predictions.ranked
+    ]
 
 
-def _npv(of: Predictions) -> list[Proportion]:
+def _npv(predictions: Predictions) -> list[Proportion]:
     reason = "one class was always predicted"
-    return [of.proportion(~of.truth[:, k], ~of.called[:, k], reason) for k in of.ranked]
+    return [
+        predictions.proportion(~predictions.truth[:, k], ~predictions.called[:, k], reason)
+        for k in predictions.ranked
+    ]
 
 
-def _mean(proportions: Proportions, of: Predictions) -> Estimate:
-    return mean_of([proportion.estimate() for proportion in proportions(of)])
+def _mean(proportions: Proportions, predictions: Predictions) -> Estimate:
+    return mean_of([proportion.estimate() for proportion in proportions(predictions)])
 
 
-def _f1(of: Predictions) -> Estimate:
+def _f1(predictions: Predictions) -> Estimate:
     """F1 is `2 J / (1 + J)`, where the Jaccard index `J = TP / (TP + FP + FN)` is a proportion."""
-    both, either = of.truth & of.called, of.truth | of.called
-    jaccard = (of.proportion(both[:, k], either[:, k]).estimate() for k in of.ranked)
+    both, either = predictions.truth & predictions.called, predictions.truth | predictions.called
+    jaccard = (
+        predictions.proportion(both[:, k], either[:, k]).estimate() for k in predictions.ranked
+    )
     return mean_of([index.transformed(lambda j: 2 * j / (1 + j)) for index in jaccard])
 
 
-def _youden(of: Predictions) -> Estimate:
-    rates = [_mean(_sensitivity, of), _mean(_specificity, of)]
+def _youden(predictions: Predictions) -> Estimate:
+    rates = [_mean(_sensitivity, predictions), _mean(_specificity, predictions)]
     return weighted_sum(rates, [1, 1]).transformed(lambda total: total - 1)
 
 
-def _at_cuts(of: Predictions, *, positive: bool) -> Estimate:
+def _at_cuts(predictions: Predictions, *, positive: bool) -> Estimate:
     """Return the sensitivity, or else the specificity, at the thresholds from validation."""
-    if of.cuts is None or any(cuts is None for cuts in of.cuts):
+    if predictions.cuts is None or any(cuts is None for cuts in predictions.cuts):
         return Estimate.undefined("too few negatives in validation")
-    flagged, truth = of.risks[:, of.ranked] > np.array(of.cuts), of.truth[:, of.ranked]
+    flagged, truth = (
+        predictions.risks[:, predictions.ranked] > np.array(predictions.cuts),
+        predictions.truth[:, predictions.ranked],
+    )
     pairs = zip((flagged == positive).T, (truth == positive).T, strict=True)
-    return mean_of([of.proportion(hit, among).estimate() for hit, among in pairs])
+    return mean_of([predictions.proportion(hit, among).estimate() for hit, among in pairs])
 
 
 def _comparable(title: str, proportions: Proportions) -> Definition:
@@ -105,7 +125,7 @@ def _comparable(title: str, proportions: Proportions) -> Definition:
 METRICS = {
     "auc": Definition(
         "AUC",
-        lambda of: of.auc(of.inflation),
+        lambda predictions: predictions.auc(predictions.inflation),
         differences.in_auc,
         is_headline=True,
         in_validation=True,
@@ -120,7 +140,9 @@ METRICS = {
     "youden": Definition("Youden's index", _youden),
     "error_rate": Definition(
         "error rate",
-        lambda of: _mean(_accuracy, of).transformed(lambda accuracy: 1 - accuracy),
+        lambda predictions: _mean(_accuracy, predictions).transformed(
+            lambda accuracy: 1 - accuracy
+        ),
         higher_is_better=False,
     ),
     "brier": Definition("Brier score", calibration.brier, higher_is_better=False),
@@ -134,24 +156,27 @@ METRICS = {
         "calibration intercept", calibration.calibration_intercept, higher_is_better=None
     ),
     "weighted_kappa": Definition(
-        "weighted kappa", grades.weighted_kappa, applies=lambda of: of.ordered, is_headline=True
+        "weighted kappa",
+        grades.weighted_kappa,
+        applies=lambda predictions: predictions.ordered,
+        is_headline=True,
     ),
     "grade_error": Definition(
         "mean grade error",
         grades.grade_error,
-        applies=lambda of: of.ordered,
+        applies=lambda predictions: predictions.ordered,
         is_headline=True,
         higher_is_better=False,
     ),
     "sensitivity_at_fixed_specificity": Definition(
         "sensitivity at fixed specificity",
         partial(_at_cuts, positive=True),
-        applies=lambda of: of.cuts is not None,
+        applies=lambda predictions: predictions.cuts is not None,
     ),
     "specificity_reached": Definition(
         "specificity reached",
         partial(_at_cuts, positive=False),
-        applies=lambda of: of.cuts is not None,
+        applies=lambda predictions: predictions.cuts is not None,
     ),
 }
 """Every metric, under its name in `metrics.json`, in the order in which reports show them."""

@@ -30,8 +30,9 @@ class Feature(TypedDict):
     Attributes:
         branch: The branch that gives it.
         meaning: What it measures, in plain words.
-        weights: For the positive class, or for each of three or more, how much the class's score
-            rises when the feature rises by one standard deviation of the training set.
+        weights: For the positive class, or for each of three or more, how much the class's
+            calibrated log-odds rise when the feature rises by one standard deviation of the
+            training set.
     """
 
     branch: str
@@ -45,14 +46,14 @@ class ModelUse(TypedDict):
     Attributes:
         shares: Each branch's mean absolute Shapley value over the test slices, as a share of all.
         branch_weights: Each branch's `weight` setting.
-        branch_scales: The factor on each branch that the head's own search chose, if it has one.
+        branch_factors: The factor on each branch that the head's own search chose, if it has one.
         penalty: The L2 penalty of a logistic head.
         features: The named features, if the head is linear.
     """
 
     shares: dict[str, float]
     branch_weights: dict[str, float]
-    branch_scales: dict[str, float]
+    branch_factors: dict[str, float]
     penalty: float | None
     features: dict[str, Feature]
 
@@ -86,19 +87,19 @@ def watching(model: Predictor, slices: int) -> Iterator[list[ModelUse]]:
     for number, network in enumerate(model.networks):
         batches = [batch for share in by_rank for batch in share[number]]
         blocks = {key: torch.cat([b[key] for b in batches]).to(model.device) for key in batches[0]}
-        uses.append(_use_of(network, blocks))
+        uses.append(_use_of(network, blocks, model.calibrations[number].slope))
 
 
 @torch.no_grad()
-def _use_of(network: FusionNetwork, blocks: Blocks) -> ModelUse:
-    scales = getattr(network.head, "branch_scales", torch.empty(0)).tolist()
+def _use_of(network: FusionNetwork, blocks: Blocks, calibration_slope: float) -> ModelUse:
+    factors = getattr(network.head, "branch_factors", torch.empty(0)).tolist()
     penalty = getattr(network.head, "penalty", None)
     return ModelUse(
         shares=_shares(network, blocks),
         branch_weights={key: branch.spec.weight for key, branch in network.branches.items()},
-        branch_scales=dict(zip(network.branches, scales, strict=False)),
+        branch_factors=dict(zip(network.branches, factors, strict=False)),
         penalty=float(penalty) if isinstance(penalty, Tensor) else None,
-        features=_linear_features(network, blocks),
+        features=_linear_features(network, blocks, calibration_slope),
     )
 
 
@@ -157,10 +158,14 @@ def _coefficients(network: FusionNetwork) -> Tensor | None:
     return coefficients if len(coefficients) == 1 else coefficients - coefficients.mean(0)
 
 
-def _linear_features(network: FusionNetwork, blocks: Blocks) -> dict[str, Feature]:
+def _linear_features(
+    network: FusionNetwork, blocks: Blocks, calibration_slope: float
+) -> dict[str, Feature]:
     if (coefficients := _coefficients(network)) is None:
         return {}
-    weights = (coefficients * torch.cat(_deviations(network, blocks))).T.tolist()
+    # Folds choose penalties that differ a hundredfold. Only calibration puts them on one scale.
+    scale = float(getattr(network.head, "inverse_temperature", 1)) * calibration_slope
+    weights = (scale * coefficients * torch.cat(_deviations(network, blocks))).T.tolist()
     names = [(key, name) for key, b in network.branches.items() for name in feature_names(key, b)]
     return {
         name[0]: Feature(branch=key, meaning=name[1], weights=[round(w, 6) for w in by_class])

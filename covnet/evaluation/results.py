@@ -6,10 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from covnet.data.labelling import is_inferred
+from covnet.compat.results import upgraded_predictions
 from covnet.errors import CovnetError
 from covnet.evaluation.classification import by_class, measure
 from covnet.evaluation.flow import FlowCounter, Kind
@@ -23,7 +22,7 @@ from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.report.page import write_cases, write_report
 from covnet.evaluation.small_cells import HIDDEN, divide, public
 from covnet.evaluation.subgroups import by_subgroup, patient_values
-from covnet.inference.decision import Decision
+from covnet.inference.decision import Decision, Level
 from covnet.storage.atomic import write_text
 from covnet.storage.run_folder import METRICS
 from covnet.storage.tables import read_csv, write_csv
@@ -31,7 +30,7 @@ from covnet.storage.tables import read_csv, write_csv
 _SLICES, _SCANS, _APPENDIX = "predictions.csv", "scans.csv", "report.json"
 _MEASURED = ("counts", "patients_by_class", "patient", "scan", "slice")
 _DERIVED = (*_MEASURED, "by_class", "by_group", "by_subgroup", "shortcuts", "shortcuts_on_test_set")
-_OF_ONE_FOLD = ("fold", "group", "withheld", "decision", "best_epoch", *_MEASURED)
+_OF_ONE_FOLD = ("fold", "group", "hidden_test_group", "decision", "best_epoch", *_MEASURED)
 
 
 @dataclass
@@ -99,7 +98,7 @@ class Results:
         return public(self.metrics)
 
     @property
-    def _levels(self) -> dict[str, pd.DataFrame]:
+    def _levels(self) -> dict[Level, pd.DataFrame]:
         return {"patient": self.patients, "scan": self.scans, "slice": self.slices}
 
     def _measured(self) -> dict[str, Any]:
@@ -146,9 +145,9 @@ class Results:
         values = patient_values(self.scans, self.scans[column])
         return self.patients.assign(**{column: self.patients["patient"].map(values)})
 
-    def _of_level(self, table: pd.DataFrame, level: str) -> dict[str, Metric]:
+    def _of_level(self, table: pd.DataFrame, level: Level) -> dict[str, Metric]:
         # Each fold's rows keep the cuts of its own validation set.
-        cuts = [rule.slice_cuts if level == "slice" else rule.scan_cuts for rule in self._decisions]
+        cuts = [rule.cuts(level) for rule in self._decisions]
         row_cuts = [cuts[fold] for fold in table.get("fold", [0] * len(table))]
         return measure(Predictions(table, self.about["classes"], row_cuts, self._is_ordered))
 
@@ -176,12 +175,7 @@ class Results:
     def read(cls, folder: Path) -> "Results":
         """Read what `write` wrote."""
         about = {k: v for k, v in read_metrics(folder).items() if k not in _DERIVED}
-        slices = read_csv(folder / _SLICES, about.get("columns", ()))
-        if "folds" in about and "fold" not in slices:  # format 1 tells it by the counts alone
-            sizes = [fold["counts"]["slices"] for fold in about["folds"]]
-            slices["fold"] = np.repeat(range(len(sizes)), sizes)
-        # Formats 1 and 2 take an inferred group for one scan.
-        slices["scan"] = slices["scan"].mask(is_inferred(slices["scan"]), slices["path"])
+        slices = upgraded_predictions(read_csv(folder / _SLICES, about.get("columns", ())), about)
         return cls(about, slices, read_appendix(folder), _stored_appendix(folder).get("uses", []))
 
     @classmethod

@@ -79,8 +79,7 @@ def score(
     }
     if splitter.group:
         about["group_column"] = find_column(splitter.group, cohort.headings)
-        if cohort.table["part"][rows[0]] == "test":
-            about["withheld"] = _is_hidden(cohort, splitter.group, rows, counter)
+        about["hidden_test_group"] = _is_test_group_hidden(cohort, splitter.group, counter)
     if len(rows) < of:
         about["unscored"] = of - len(rows)
     if isinstance(model, Masker):
@@ -97,18 +96,19 @@ def score(
         "positive": classes[1] if len(classes) == 2 else None,
         "ordered": model.ordered,
         "columns": list(columns),
+        "networks": len(model.networks),
         "features": feature_counts(model.network),
         "decision": model.decision.stored(),
     }
     return Results(about, slices.join(columns), uses=uses)
 
 
-def _is_hidden(cohort: Cohort, column: str, rows: list[int], counter: FlowCounter) -> bool:
+def _is_test_group_hidden(cohort: Cohort, column: str, counter: FlowCounter) -> bool:
     """Say whether the table of all groups hides the tested group, or joins it with another."""
     table = cohort.table if counter.classes else cohort.table.assign(label="")
     scans = labelled_scans(table, counter.classes, ordered=counter.ordered)
     names = categories_of(cohort.column(column)[scans.index])
-    is_tested = names == names[scans["scan"] == table["scan"][rows[0]]].iloc[0]
+    is_tested = names == names[scans["scan"] == table["scan"][cohort.rows("test")[0]]].iloc[0]
     return not any(g.by_class and g.members.equals(is_tested) for g in divide(scans, names))
 
 

@@ -32,7 +32,7 @@ def public(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
     Under `data.group`, a test set is one value of a column. So a cross-validation's folds lose
     their names and results, and `by_group`, which comes from `divide`, stands for them. A run whose
-    own test set `divide` hides loses all its results, and the sizes of its sets.
+    own test set `divide` hides loses the sizes of its sets, and its test results are `withheld`.
     """
     shown, folds = dict(metrics), metrics.get("folds", [])
     if any(fold.get("group") for fold in folds):
@@ -40,12 +40,15 @@ def public(metrics: Mapping[str, Any]) -> dict[str, Any]:
         shown["has_group_of_one_class"] = any(
             "auc" in fold["slice"] and fold["slice"]["auc"]["value"] is None for fold in folds
         )
-    if metrics.get("withheld"):
+    if not metrics.get("hidden_test_group"):
+        return shown
+    shown["flow"] = [step for step in metrics["flow"] if step["step"] in BEFORE_THE_SPLIT]
+    if metrics.get("set") != "validation":
         levels = [level for level in _LEVELS if level in metrics]
         shown |= {level: dict.fromkeys(metrics[level], undefined(HIDDEN)) for level in levels}
         shown |= {
+            "withheld": True,
             "group": UNNAMED,
-            "flow": [step for step in metrics["flow"] if step["step"] in BEFORE_THE_SPLIT],
             "counts": dict.fromkeys(metrics["counts"], 0),
             "by_class": {level: {} for level in levels},
             **{key: {} for key in ("patients_by_class", "by_subgroup", "shortcuts_on_test_set")},

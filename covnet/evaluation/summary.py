@@ -77,7 +77,7 @@ def people(metrics: dict[str, Any]) -> str:
 def tested(metrics: dict[str, Any]) -> str:
     """Return what the leading results count, as in "40 test patients"."""
     counts, kind = metrics["counts"], metrics.get("set", "test")
-    if metrics.get("withheld") and not counts["slices"]:
+    if metrics.get("withheld"):
         return f"the {kind} {people(metrics)}"
     if metrics["patients"] == "given":
         return f"{counts['patients']:,} {kind} patients"
@@ -164,7 +164,7 @@ def _group_word(metrics: dict[str, Any]) -> str:
 
 def conclusion(metrics: dict[str, Any]) -> str:
     """Return the result in a few sentences, after any reason not to rely on it."""
-    if metrics.get("withheld") and not metrics["counts"]["slices"]:
+    if metrics.get("withheld"):
         text = (
             f"The results on the tested {_group_word(metrics)} are not shown, as they could reveal "
             "a few patients. The run's metrics.json has them."
@@ -194,7 +194,7 @@ def facts(metrics: dict[str, Any]) -> dict[str, str]:
         lines[on] += f", pooled over {len(metrics['folds'])} folds"
     if metrics.get("group"):
         lines[on] += f", all of the group {metrics['group']}"
-    if not counts["slices"]:
+    if metrics.get("withheld"):
         del lines[on]
     lines["Protocol"] = _PROTOCOLS[metrics["protocol"]]
     lines["Patients"] = _PATIENTS[metrics["patients"]]
@@ -289,18 +289,18 @@ def summary(metrics: dict[str, Any]) -> str:
     return "\n".join([*first, *tables, legend, "", *context, *notes])
 
 
-def comparison_methods(primary: str, trainings: int) -> str:
-    """Say how models were compared, if each was trained that many times."""
-    over_trainings = (
-        f"a t interval over the {trainings} trainings"
-        if trainings > 1
-        else "a t interval over the folds, where Cochran's Q showed that those differ"
-    )
+def comparison_methods(primary: str, repeats: int, *, has_folds: bool) -> str:
+    """Say how the models of an ablation were compared."""
+    over_trainings = ""
+    if repeats > 1:
+        over_trainings = f", each combined with a t interval over the {repeats} repeats"
+    elif has_folds:
+        over_trainings = ", each combined with a t interval over the folds if Cochran's Q was large"
     return (
         f"The primary metric is the {metric_title(primary)}, and only it has verdicts. Differences "
-        "in AUC have DeLong's paired test and the other differences have Tango's score interval, "
-        f"each combined with {over_trainings}. The p-values of each metric have Holm's correction "
-        "for the number of models, and the intervals have none."
+        "in AUC have DeLong's paired test and the other differences have Tango's score interval"
+        f"{over_trainings}. The p-values of each metric have Holm's correction for the number of "
+        "models, and the intervals have none."
     )
 
 

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,8 +14,9 @@ from covnet.evaluation.classification import classification_metrics, measure, va
 from covnet.evaluation.predictions import Predictions
 from covnet.evaluation.report.curves import charts
 from covnet.evaluation.results import Results
-from covnet.inference.decision import Decision, choose_cuts, choose_decision
+from covnet.inference.decision import Decision
 from covnet.inference.table import slice_table
+from covnet.training.deciding import choose_cuts, choose_rule
 from tests.evaluation.simulation import BINARY, cross_validated_noise, delong_width, simulated
 
 
@@ -218,11 +217,11 @@ def scans_of(positives):
 
 
 def test_the_scan_rule_follows_validation():
-    assert choose_decision(scans_of({"clear": [0.2] * 8, "ill": [0.8] * 8}), BINARY) == Decision()
+    assert choose_rule(scans_of({"clear": [0.2] * 8, "ill": [0.8] * 8}), BINARY) == Decision()
     focal = scans_of({"clear": [0.4] * 8, "ill": [0.1] * 7 + [0.9]})
-    assert choose_decision(focal, BINARY) == Decision("top_quarter", 0.45)
+    assert choose_rule(focal, BINARY) == Decision("top_quarter", 0.45)
     shifted = scans_of({"clear": [0.62] * 8, "ill": [0.9] * 8})
-    assert choose_decision(shifted, BINARY) == Decision("mean", 0.65)
+    assert choose_rule(shifted, BINARY) == Decision("mean", 0.65)
     scans = Decision("top_quarter", 0.45).scan_table(focal, BINARY)
     assert scans["p_ill"].tolist() == [0.4] * 5 + [0.5] * 5
     assert scans["predicted"].equals(scans["label"])
@@ -256,20 +255,3 @@ def test_each_fold_keeps_its_own_cuts():
     ill = table[table["label"] == "ill"]
     figure = Results.joined(folds).metrics["slice"]["sensitivity_at_fixed_specificity"]
     assert figure["value"] == pytest.approx((ill["patient"] < 10).mean())
-
-
-@pytest.mark.parametrize("aggregation", ["mean", "top_quarter", "max"])
-@pytest.mark.parametrize("count", [2, 3])
-def test_risks_change_no_decision(aggregation, count):
-    rng, classes = np.random.default_rng(7), list("abc")[:count]
-    rows = pd.DataFrame({"scan": np.arange(600) // 6})
-    own = special.softmax(rng.normal(size=(600, count)), 1)
-    slices, scans = np.array([90, 5, 20])[:count], np.array([30, 2, 4])[:count]
-    rule = replace(Decision.at_prevalence(slices, scans, np.ones(count)), aggregation=aggregation)
-    risks, plain = (slice_table(rows, own, classes, f) for f in (rule.slice_factors, None))
-    assert risks["predicted"].equals(plain["predicted"])
-    found = rule.above(0.6).scan_table(risks, classes)
-    expected = Decision(aggregation, 0.6).scan_table(plain, classes)
-    assert found["predicted"].equals(expected["predicted"])
-    odds = found["p_b"] / found["p_a"] / (expected["p_b"] / expected["p_a"])
-    np.testing.assert_allclose(odds, 2 / 30, rtol=1e-2)

@@ -40,6 +40,22 @@ def test_seeds_are_pooled_and_a_repeat_counts_once(runs, tmp_path):
     )
 
 
+def test_runs_with_equal_settings_and_other_results_are_two_models(runs, tmp_path):
+    edited = shutil.copytree(runs["b0"], tmp_path / "edited")
+    shutil.copy(runs["b1"] / "predictions.csv", edited)
+    table = covnet.compare(runs["a0"], runs["b0"], edited, metrics=["auc"])
+    assert table["model"].tolist() == [str(runs["b0"]), str(edited)]
+
+
+def test_the_seeds_of_evaluated_runs_are_pooled(runs, tmp_path):
+    names = ["a0", "b0", "a1", "b1"]
+    for name in names:
+        covnet.evaluate(runs[name], out=tmp_path / name)
+    evaluated = covnet.compare(*(tmp_path / name for name in names))
+    assert evaluated[["seeds", "baseline_seeds"]].eq(2).all(axis=None)
+    assert evaluated["p"].tolist() == pytest.approx(covnet.compare(*map(runs.get, names))["p"])
+
+
 def test_the_command_prints_verdicts_and_keeps_existing_files(runs, tmp_path, capsys):
     command = [
         "compare",

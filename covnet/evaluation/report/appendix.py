@@ -41,7 +41,6 @@ class Appendix:
     training: str = ""
     characteristics: list[list[str]] = field(default_factory=list)
     small_cells_hidden: bool = False
-    parts: dict[str, list[int]] = field(default_factory=dict)
     histories: list[History] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     shortcut_predictions: dict[str, list[dict[str, Any]]] = field(default_factory=dict)

@@ -14,6 +14,7 @@ from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.report.methods import POOLINGS, describe
 from covnet.evaluation.small_cells import public
 from covnet.imaging.window import AIR
+from covnet.inference.calibration import Calibration
 from covnet.inference.predictor import Predictor
 
 
@@ -57,8 +58,9 @@ def model_card(
         counts=None if split is None else _counts(split, model),
         record=metrics and summary.track_record(metrics),
         results=metrics and _results(metrics),
-        factors=decision.slice_factors,
-        scan_factors=decision.scan_factors,
+        slices=decision.slices,
+        scans=decision.scans,
+        is_calibrated={decision.slices, decision.scans} != {Calibration()},
         audited=bool(appendix.findings),
         flags=[finding for finding in appendix.findings if finding["flagged"]],
         licences=licences,

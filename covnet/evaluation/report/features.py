@@ -61,8 +61,8 @@ def branches(uses: Sequence[ModelUse]) -> Rows:
     for key, weight in uses[0]["branch_weights"].items():
         shares = [use["shares"][key] for use in uses]
         spread = f" ({min(shares):.0%} to {max(shares):.0%})" * (len(uses) > 1)
-        scales = [use["branch_scales"][key] for use in uses if use["branch_scales"]]
-        rows.append([key, f"{np.mean(shares):.0%}{spread}", f"{weight:g}", _by_fold(scales)])
+        factors = [use["branch_factors"][key] for use in uses if use["branch_factors"]]
+        rows.append([key, f"{np.mean(shares):.0%}{spread}", f"{weight:g}", _by_fold(factors)])
     return rows if rows[1][-1] else [row[:-1] for row in rows]
 
 

@@ -158,6 +158,7 @@ def _opening(metrics: dict[str, Any]) -> str:
 
 def _sets(metrics: dict[str, Any]) -> list[str]:
     training, validation = (total_of(metrics, kind) for kind in ("train", "val"))
+    networks = metrics.get("networks", 1)
     sizes = (
         f"Training used {training['slices']:,} slices of {sum(training['patients'].values()):,} "
         f"{people(metrics)}, and validation {validation['slices']:,} of "
@@ -165,7 +166,8 @@ def _sets(metrics: dict[str, Any]) -> list[str]:
     )
     return [
         _design(metrics),
-        sizes * bool(training["slices"]),
+        sizes * bool(training["slices"] and validation["slices"]),
+        f"The model was the mean of the {networks} models of a cross-validation." * (networks > 1),
         "Weights and feature scaling were fitted on the training set; any stopping epoch, "
         "calibration and thresholds were chosen on the validation set.",
     ]
