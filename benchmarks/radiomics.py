@@ -142,9 +142,9 @@ def main() -> None:
     SimpleITK.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
     logging.getLogger("radiomics").setLevel(logging.ERROR)
     root = Path(os.environ["COVNET_DATA"])
-    scan = read_hounsfield(root / "dicom")
+    hu = read_hounsfield(root / "dicom").hu[:, 0].numpy()
     with torch.no_grad():
-        hu, lungs = scan.hu[:, 0].numpy(), builtin_masker().segment(scan.slices)[0].numpy()
+        lungs = builtin_masker().segment(covnet.read_scan(root / "dicom").slices)[0].numpy()
     with tempfile.TemporaryDirectory() as folder:
         if "agreement" in options.tables:
             keep("radiomics_agreement", agreement_table(root, Path(folder), hu, lungs))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -103,7 +103,7 @@ def radiomics(
                 f"the scan with _{region} at the end."
             )
         chest = read_chest(item, needs_of(masker()), orientation, choose=False)
-        return _Input(replace(scan, slices=chest.scan.slices), chest)
+        return _Input(scan, chest)
 
     def measure(item: Item, given: _Input) -> _Measured:
         cautions: list[str]
