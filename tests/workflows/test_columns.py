@@ -147,7 +147,7 @@ def test_evaluate_leaves_out_a_slip_and_refuses_another_spelling(model, root, tm
         return covnet.evaluate(model, data, {"report": QUICKEST["report"]}, out=out)
 
     assert evaluate(but(SEX, {3: "Quill"}), tmp_path / "out")["counts"]["scans"] == PEOPLE - 1
-    assert "Excluded. It has a value that the model does not know,1," in sent(tmp_path / "out")
+    assert "No answer. It has a value that the model does not know,1," in sent(tmp_path / "out")
     assert "Quill" not in sent(tmp_path / "out")
     with pytest.raises(CovnetError, match=r"24 patient.*'Male' in the column 'sex'"):
         evaluate(np.where(SEX == "M", "Male", SEX))
