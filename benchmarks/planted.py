@@ -25,7 +25,7 @@ FOLDS = 5
 
 
 def helps(rng: np.random.Generator, patients: int, ratio: int, repeats: int) -> pd.Series:
-    """Say for each planted branch whether either metric calls the whole model better."""
+    """Say for each planted branch whether the AUC calls the whole model better."""
     rows = cohort(rng, patients, 3, ratio)
     y = (rows["label"] == "ill").to_numpy()
     x = np.column_stack([noise(rng, rows) for _ in SHIFTS]) + np.outer(y, SHIFTS)
@@ -33,15 +33,15 @@ def helps(rng: np.random.Generator, patients: int, ratio: int, repeats: int) -> 
     for seed in range(repeats):
         parts = [fold_by_patient(rows, k, FOLDS, seed=seed).to_numpy() for k in range(FOLDS)]
         for name, columns in VARIANTS.items():
-            tables, own = [], x[:, list(columns)]
+            tables, features = [], x[:, list(columns)]
             for fold, part in enumerate(parts):
                 model = LogisticRegression(class_weight="balanced")
-                model.fit(own[part == "train"], y[part == "train"])
-                scores = model.decision_function(own[part == "test"])
+                model.fit(features[part == "train"], y[part == "train"])
+                scores = model.decision_function(features[part == "test"])
                 tables.append(scored(rows[part == "test"], scores, ratio).assign(fold=fold))
             models[name].append(pd.concat(tables))
-    found = compare_tables(models, BINARY, same_folds=True)
-    return found["verdict"].eq("worse").groupby(found["model"]).any()
+    compared = compare_tables(models, BINARY, ["auc"], same_folds=True)
+    return compared["verdict"].eq("worse").groupby(compared["model"]).any()
 
 
 def main() -> None:
@@ -49,7 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=100, help="cohorts for each row")
     trials, rng, rows = parser.parse_args().trials, np.random.default_rng(0), []
-    for (patients, ratio), repeats in product([(60, 1), (200, 1), (200, 5)], (1, 2)):
+    for (patients, ratio), repeats in product([(60, 1), (200, 1), (200, 5)], (1, 2, 5)):
         shares = pd.DataFrame(helps(rng, patients, ratio, repeats) for _ in range(trials)).mean()
         rows.append([patients, f"1:{ratio}", repeats, *(f"{100 * s:.0f} %" for s in shares)])
     keep("planted", markdown_table(["patients", "ratio", "repeats", "useful", "useless"], rows))

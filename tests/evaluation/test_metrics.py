@@ -14,10 +14,17 @@ from covnet.evaluation.classification import classification_metrics, measure, va
 from covnet.evaluation.predictions import Predictions
 from covnet.evaluation.report.curves import charts
 from covnet.evaluation.results import Results
+from covnet.evaluation.summary import conclusion, metric_text
 from covnet.inference.decision import Decision
 from covnet.inference.table import slice_table
 from covnet.training.deciding import choose_cuts, choose_rule
-from tests.evaluation.simulation import BINARY, cross_validated_noise, delong_width, simulated
+from tests.evaluation.simulation import (
+    BINARY,
+    cross_validated_noise,
+    delong_width,
+    scored,
+    simulated,
+)
 
 
 def values(table, classes):
@@ -255,3 +262,42 @@ def test_each_fold_keeps_its_own_cuts():
     ill = table[table["label"] == "ill"]
     figure = Results.joined(folds).metrics["slice"]["sensitivity_at_fixed_specificity"]
     assert figure["value"] == pytest.approx((ill["patient"] < 10).mean())
+
+
+def by_hospital(tables):
+    """The results of leaving out each of some hospitals, with a column of wards."""
+    about = {
+        "task": "classification",
+        "classes": BINARY,
+        "protocol": "patient",
+        "patients": "given",
+        "decision": Decision().stored(),
+        "group_column": "hospital",
+        "columns": ["ward"],
+        "subgroups": ["ward"],
+    }
+    folds = []
+    for name, table in tables.items():
+        ids = name + table["patient"].astype(str)
+        wards = np.where(table["patient"] % 4 < 2, "east", "west")
+        folds.append(
+            Results(about | {"group": name}, table.assign(patient=ids, scan=ids, ward=wards))
+        )
+    return Results.joined(folds)
+
+
+def test_the_conclusion_names_the_worst_hospital_and_a_subgroup_ranks_all_its_pairs():
+    rng = np.random.default_rng(0)
+    tables = {name: simulated(rng, 40, depth=1) for name in ("North", "South", "West")}
+    tables["South"] = scored(
+        tables["South"], special.logit(tables["South"]["p_ill"].to_numpy()) + 2
+    )
+    results = by_hospital(tables)
+    specificity = metric_text(results.metrics["folds"][1]["patient"]["specificity"])
+    worst = conclusion(results.public).partition("It did worst on the hospital ")[2]
+    assert worst.startswith("South")
+    assert f"specificity {specificity}" in worst
+    for ward, rows in results.slices.groupby("ward"):
+        assert results.metrics["by_subgroup"]["ward"][ward]["auc"]["value"] == pytest.approx(
+            reference.roc_auc_score(rows["label"] == "ill", rows["p_ill"])
+        )

@@ -137,3 +137,17 @@ def test_the_conclusion_starts_with_too_few_patients_and_a_better_shortcut(tmp_p
     assert conclusion.startswith("Too few patients were tested to judge this model: only 4 of")
     assert conclusion.index("image size (AUC 1.000)") < conclusion.index("On 8 test patients")
     assert covnet.predict(run, root / "labels.csv").track_record.startswith(conclusion)
+
+
+def test_a_shortcut_must_beat_the_model_on_the_runs_own_folds(tmp_path):
+    """The image size tells the class in each hospital, but the other way round in the second."""
+    noise = np.random.default_rng(1).normal(size=40).round(2)
+    rows = people(40, lambda n: n % 2, noise.__getitem__, hospital=lambda n: "AB"[n // 20])
+    root = write_cohort(tmp_path / "scans", rows)
+    for n in range(1, 40, 2):
+        Image.open(root / f"{n}.png").resize([(72, 72), (56, 56)][n // 20]).save(root / f"{n}.png")
+    run = crossval(root, tmp_path / "run", {"report.audit": True}, group="hospital")
+    metrics = metrics_of(run)
+    assert metrics["shortcuts"]["The label from image size"]["value"] == 1
+    assert metrics["shortcuts_on_test_set"]["image size"]["value"] <= 0.5
+    assert "image size (AUC" not in (run / "paper/methods.txt").read_text(encoding="utf-8")
