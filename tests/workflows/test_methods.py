@@ -8,7 +8,7 @@ from covnet import CovnetError
 from covnet.config.settings import Settings
 from covnet.data.phantom import draw_patient
 from covnet.models import HeadSpec
-from covnet.runs.tasks import make_task
+from covnet.runs.stages import make_task
 from covnet.training import classifier
 from tests.runs import (
     FITTED_HEADS,
@@ -28,7 +28,7 @@ FROZEN = {"model.backbone.frozen": True}
 
 def test_cov_caf_has_the_papers_feature_count():
     settings = Settings(["cov_caf.yaml", {"data": {"name": "phantoms", "people": 2, "depth": 1}}])
-    assert make_task(settings, None, {"head": HeadSpec()}).model.network.feature_counts == {
+    assert make_task(settings, head=HeadSpec()).model.network.feature_counts == {
         "backbone": 512,
         "hog": 8100,
         "daisy": 400,

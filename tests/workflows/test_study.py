@@ -239,7 +239,8 @@ def test_the_penalty_is_chosen_across_hospitals(hospitals, groups, tmp_path, mon
         write_images(tmp_path / f"in/p{person}", person, ["0.png"])
         rows.append((f"p{person}", ("covid", "normal")[person % 2], person // 2 % hospitals))
     pd.DataFrame(rows, columns=["path", "label", "site"]).to_csv(tmp_path / "in/labels.csv")
-    monkeypatch.setattr(Logistic, "_choose", lambda *call: seen.append(set(call[-1])) or (0.1, 1))
+    chosen = 0.1, np.ones(7, np.float32)  # a penalty, and a factor for each of Hu's moments
+    monkeypatch.setattr(Logistic, "_choose", lambda *call: seen.append(set(call[-1])) or chosen)
     settings = {"model.head.kind": "logistic", "run_dir": str(tmp_path / "run")}
     covnet.train(QUICKEST, own_data(tmp_path / "in", group="site"), settings)
     assert len(seen[0]) == groups
