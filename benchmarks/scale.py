@@ -1,6 +1,7 @@
 """The flagship on thin-slice DICOM studies: one study, two cores against one, and a cohort.
 
-The studies are phantoms of 300 slices that lie 1 mm apart, and every cache is cold.
+The studies are phantoms of 300 slices that lie 1 mm apart, and every cache is cold. With
+COVNET_DATA, the first table also has a real study.
 """
 
 import argparse
@@ -55,7 +56,7 @@ def on_cores(count: int) -> None:
     torch.set_num_threads(count)
 
 
-def predict(model: Path, study: Path) -> list[list[str]]:
+def predict(model: Path, phantom: Path) -> list[list[str]]:
     """Time `predict` on one core, from finding the files to the answer."""
     on_cores(1)
     network = torchvision.models.resnet50().eval().to(memory_format=torch.channels_last)
@@ -64,15 +65,18 @@ def predict(model: Path, study: Path) -> list[list[str]]:
         one_pass = seconds(lambda: network(batch), budget=3) / len(batch)
     rows, spent = [["ResNet50, one pass in float32", "", f"{1e3 * one_pass:.1f}", "1"]], Counter()
     clock(spent, "all", command, "for_each_scan")
-    for name, options in {
-        "default settings": {},
-        "`--precision 32-true`": {"precision": "32-true"},
-        "`--all_slices`": {"all_slices": True},
-    }.items():
+    cases = {
+        "default settings": (phantom, {}),
+        "`--precision 32-true`": (phantom, {"precision": "32-true"}),
+        "`--all_slices`": (phantom, {"all_slices": True}),
+    }
+    if root := os.environ.get("COVNET_DATA"):
+        cases["a real study of 30 slices, 8 mm apart"] = Path(root, "dicom"), {}
+    for name, (study, options) in cases.items():
         spent.clear()
-        scored = covnet.predict(model, study, accelerator="cpu", **options).slices["predicted"]
-        each = spent["all"] / DEPTH
-        rows.append([name, scored.count(), f"{1e3 * each:.1f}", f"{each / one_pass:.2f}"])
+        answers = covnet.predict(model, study, accelerator="cpu", **options).slices["predicted"]
+        per_slice = spent["all"] / len(answers)
+        rows.append([name, answers.count(), f"{1e3 * per_slice:.1f}", f"{per_slice / one_pass:.2f}"])
     return rows
 
 

@@ -3,7 +3,8 @@
 `speed` gives the slices a second and the peak memory of a whole epoch, with its checkpoints and
 without its validation. A GPU takes three epochs, and the first does not count. `time` gives the
 time until an epoch has the paper's accuracy on the validation set of the paper's split. `loader`
-gives what one core can augment. Further arguments are covnet's settings.
+gives what one core can augment. `checkpoints` gives the time for which an epoch's two checkpoints
+hold up the training. Further arguments are covnet's settings.
 """
 
 import argparse
@@ -113,21 +114,23 @@ def speed_table(folder: Path, overrides: list[str]) -> str:
     on_cpu = not torch.cuda.is_available()
     epochs, rows = 1 if on_cpu else 3, []
     limits = [f"--trainer.max_epochs={epochs}", "--trainer.limit_val_batches=1"]
+    variants = {"": overrides}
+    if not on_cpu:
+        variants[", compiled"] = [*overrides, "--model.compile=true"]
     for name in ("resnet50", "vgg16"):
-        words = [f"--model.backbone.name={name}", f"--run_dir={folder / name}", *limits, *overrides]
-        pair = (
-            in_fresh_process(
-                with_stock, epochs, NEVER, name, train, val[: stock.BATCH], *arithmetic
-            ),
-            in_fresh_process(with_covnet, words, NEVER),
+        stock_run = in_fresh_process(
+            with_stock, epochs, NEVER, name, train, val[: stock.BATCH], *arithmetic
         )
-        speeds = [found["speed"] for found, _ in pair]
-        peaks = [host if on_cpu else found["gpu"] for found, host in pair]
-        cells = [
-            (*(f"{v:{form}}" for v in (a, b)), f"{b / a:.2f}×")
-            for (a, b), form in ((speeds, ".1f"), (peaks, ",.0f"))
-        ]
-        rows.append([f"`{name}` + Hu", *cells[0], *cells[1]])
+        for title, extra in variants.items():
+            words = [f"--model.backbone.name={name}", f"--run_dir={folder / name / str(len(rows))}"]
+            pair = stock_run, in_fresh_process(with_covnet, [*words, *limits, *extra], NEVER)
+            speeds = [result["speed"] for result, _ in pair]
+            peaks = [host if on_cpu else result["gpu"] for result, host in pair]
+            cells = [
+                (*(f"{v:{form}}" for v in (a, b)), f"{b / a:.2f}×")
+                for (a, b), form in ((speeds, ".1f"), (peaks, ",.0f"))
+            ]
+            rows.append([f"`{name}` + Hu{title}", *cells[0], *cells[1]])
     header = ["stock, slices/s", "covnet", "ratio", "stock, peak MB", "covnet", "ratio"]
     return markdown_table(["model", *header], rows)
 
@@ -139,9 +142,9 @@ def time_table(folder: Path, overrides: list[str]) -> str:
         ours, _ = in_fresh_process(with_covnet, words, TARGET)
     theirs, _ = in_fresh_process(with_stock, 100, TARGET, "vgg16", *in_fresh_process(inputs)[0])
     rows = [
-        [name, own["epochs"], f"{own['accuracy']:.3f}", f"{own['seconds'] / 60:.1f}", share]
-        for name, own in (("The stock loop", theirs), ("covnet, with `last_stage.yaml`", ours))
-        for share in [f"{own['seconds'] / theirs['seconds']:.2f}"]
+        [name, run["epochs"], f"{run['accuracy']:.3f}", f"{run['seconds'] / 60:.1f}", share]
+        for name, run in (("The stock loop", theirs), ("covnet, with `last_stage.yaml`", ours))
+        for share in [f"{run['seconds'] / theirs['seconds']:.2f}"]
     ]
     return markdown_table(["VGG16 + Hu", "epochs", "validation accuracy", "minutes", "share"], rows)
 
@@ -163,9 +166,52 @@ def loader_table(*_: object) -> str:
     return markdown_table(["recipe", "slices/s from one loader process"], rows)
 
 
+def _blocked_seconds(backbone: str, folder: Path) -> list[float]:
+    """Return how long both checkpoints block: written at once, and written in the background."""
+    from pytorch_lightning import Callback, Trainer
+
+    from covnet import memory
+    from covnet.config.settings import Settings
+    from covnet.runs.stages import make_task
+    from covnet.training.checkpointing import InBackground, SafeCheckpointIO
+
+    memory.keep_freed(memory.ALL)  # `train.py` does this too.
+    small = {"data": {"people": 15, "depth": 1, "batch_size": 2}, "model.backbone.name": backbone}
+    settings = Settings(["vgg16_hu.yaml", "data/phantoms.yaml", small])
+    files, rounds = SafeCheckpointIO(), []
+
+    class Saving(Callback):
+        def on_train_end(self, trainer: Trainer, *_: object) -> None:
+            for _ in range(5):
+                started = now()
+                trainer.save_checkpoint(folder / "best.ckpt", weights_only=True)
+                trainer.save_checkpoint(folder / "last.ckpt", weights_only=False)
+                between = now()
+                for name, contents in zip(("best.ckpt", "last.ckpt"), InBackground, strict=True):
+                    trainer.save_checkpoint(folder / name, False, contents)
+                rounds.append((between - started, now() - between))
+                files.wait()
+
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    trainer = Trainer(max_steps=1, callbacks=[Saving()], plugins=[files], **quiet)
+    trainer.fit(make_task(settings), settings.data)
+    return [median(times) for times in zip(*rounds, strict=True)]
+
+
+def checkpoints_table(folder: Path, _: object) -> str:
+    """Return the table of the time for which checkpoints block training."""
+    rows = []
+    for name in ("resnet50", "vgg16"):
+        (at_once, background), _ = in_fresh_process(_blocked_seconds, name, folder)
+        cells = (f"{value:.2f}" for value in (at_once, background, background / at_once))
+        rows.append([f"`{name}` + Hu", *cells])
+    return markdown_table(["model", "written at once, s", "in the background, s", "share"], rows)
+
+
 def main() -> None:
     """Measure and store the tables."""
     tables = {"speed": speed_table, "time": time_table, "loader": loader_table}
+    tables["checkpoints"] = checkpoints_table
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     args, overrides = parser.parse_known_args()

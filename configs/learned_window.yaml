@@ -8,7 +8,7 @@ model:
     hu: {}
     hog: {scaling: block}
     lbp: {}
-  augmentation: {brightness: 0, contrast: 0}  # these would blur the greys that the window looks for
+  augmentation: {brightness: 0, contrast: 0}  # these would blur the grey levels that the window looks for
   optimizer:
     pretrained_lr: 1.0e-4
     window_lr: 2.0e-3

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -174,6 +175,8 @@ class TimmBackbone(PretrainedCNN):
         )
         super().__init__(model, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
         self.last_map = _last_map_in_timm(spec)
+        if self.last_map.replaces_max_pool and stages:
+            _pool_before_relu(model)
 
     def forward(self, slices: Tensor) -> Output:
         """Return the model's output, with any maps as (B, C, h, w)."""
@@ -181,6 +184,17 @@ class TimmBackbone(PretrainedCNN):
         if isinstance(output, Tensor) or getattr(self.model, "output_fmt", None) != "NHWC":
             return output
         return [maps.permute(0, 3, 1, 2) for maps in output]
+
+
+def _pool_before_relu(vgg: Any) -> None:
+    """Swap each ReLU with the max pool after it. The result is the same, for a quarter of the work.
+
+    A ReLU whose output is one of the wanted stages stays where it is.
+    """
+    for (name, layer), (next_name, following) in pairwise(list(vgg.items())):
+        is_pair = isinstance(layer, nn.ReLU) and isinstance(following, nn.MaxPool2d)
+        if is_pair and not {name, next_name} & set(vgg.return_layers):
+            vgg[name], vgg[next_name] = following, nn.ReLU(inplace=True)
 
 
 def _timm_options(spec: BranchSpec, size: int) -> dict[str, Any]:

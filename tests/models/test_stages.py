@@ -82,3 +82,15 @@ def test_the_control_cannot_see_the_lesions(tmp_path):
     for branch in model.network.branches.values():
         view, _ = branch.view(SLICES, model.network.masks(SLICES))
         assert (view[lesions].max(), view.max() > 0.5) == (0, True)
+
+
+@pytest.mark.parametrize("name", ["vgg11", "vgg11_bn"])
+def test_vgg_has_the_features_and_gradients_of_timms_own_order_of_layers(name):
+    branch = Branch("net", BranchSpec(name, pretrained=False), 64).eval()
+    reference = timm.create_model(name, features_only=True, out_indices=[-2]).eval()
+    reference.load_state_dict(branch.extractor.model.state_dict())
+    slices = torch.rand(2, 1, 64, 64, requires_grad=True)
+    (maps,) = reference((slices - branch.extractor.mean) / branch.extractor.std)
+    pair = branch(slices), torch.nn.functional.avg_pool2d(maps, 2).flatten(1)
+    torch.testing.assert_close(*pair)
+    torch.testing.assert_close(*(torch.autograd.grad(one.sum(), slices) for one in pair))
