@@ -76,7 +76,9 @@ def predict(model: Path, phantom: Path) -> list[list[str]]:
         spent.clear()
         answers = covnet.predict(model, study, accelerator="cpu", **options).slices["predicted"]
         per_slice = spent["all"] / len(answers)
-        rows.append([name, answers.count(), f"{1e3 * per_slice:.1f}", f"{per_slice / one_pass:.2f}"])
+        rows.append(
+            [name, answers.count(), f"{1e3 * per_slice:.1f}", f"{per_slice / one_pass:.2f}"]
+        )
     return rows
 
 

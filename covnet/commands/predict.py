@@ -21,6 +21,7 @@ from covnet.inference.inputs import for_each_scan, read_chest
 from covnet.inference.predictor import Predictor, needs_of
 from covnet.inference.runtime import Runtime
 from covnet.inference.table import probability_columns, with_attention
+from covnet.storage.ownership import run_of
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import write_csv
 
@@ -187,7 +188,7 @@ def _tables(
 
 
 def _track_record(run: Path) -> str:
-    folder = RunFolder.around(run.expanduser())
+    folder = run_of(run.expanduser())
     exported = RunFolder.checkpoint_of(run) if folder is None else run
     if exported.name == RunFolder(run).exported.name and exported.with_name("README.md").exists():
         return f"The model's test results are in its card, {exported.with_name('README.md')}."

@@ -71,16 +71,6 @@ class Decision:
         if self.aggregation not in get_args(Aggregation) or not 0 < self.threshold < 1:
             raise ValueError(f"not a decision rule: {self}")
 
-    @property
-    def slice_factors(self) -> tuple[float, ...] | None:
-        """The factors of the slices' calibration."""
-        return self.slices.factors
-
-    @property
-    def scan_factors(self) -> tuple[float, ...] | None:
-        """The factors of the scans' calibration."""
-        return self.scans.factors
-
     def stored(self) -> dict[str, Any]:
         """Return the rule as checkpoints and `metrics.json` hold it."""
         stored: dict[str, Any] = {

@@ -9,9 +9,6 @@ from covnet.inference.calibration import Calibration
 
 DECIMALS = 6
 
-Factors = tuple[float, ...] | None
-"""What each class's probability is multiplied by, if anything, before they are normalised."""
-
 
 def probability_columns(classes: Sequence[str]) -> list[str]:
     """Return the names of the columns that hold the classes' probabilities."""
@@ -26,18 +23,6 @@ def class_numbers(names: pd.Series, classes: Sequence[str]) -> np.ndarray:
 def ranked_classes(classes: Sequence[str]) -> Sequence[str]:
     """Return the classes that are set against the rest: the positive one, or each of more."""
     return classes[-1:] if len(classes) == 2 else classes
-
-
-def reweighted(probabilities: np.ndarray, factors: Factors, power: int = 1) -> np.ndarray:
-    """Move (..., classes) probabilities to another prevalence by Bayes' rule, or back with -1.
-
-    >>> reweighted(np.array([0.5, 0.5]), (9, 1))
-    array([0.9, 0.1])
-    """
-    if factors is None:
-        return probabilities
-    moved = probabilities * np.array(factors, float) ** power
-    return np.asarray(moved / moved.sum(-1, keepdims=True))
 
 
 def slice_table(

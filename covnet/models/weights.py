@@ -1,17 +1,15 @@
 """Weights from a user's file or from an earlier run. They are all loaded, or refused."""
 
-import pickle
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 from covnet.segmentation import builtin_masker
-from covnet.storage.checkpoint import HEADER, PREFIX, read_checkpoint
+from covnet.segmentation.inference.weights_file import BUILTIN_VERSION, builtin_weights
+from covnet.storage.checkpoint import HEADER, PREFIX, plain_contents, read_checkpoint
 from covnet.storage.frozen import tensors_hash, tensors_under
 from covnet.storage.run_folder import RunFolder
 
@@ -22,20 +20,15 @@ def weights_hash(module: nn.Module) -> str:
 
 
 def is_builtin(unet: nn.Module) -> bool:
-    """Say whether a U-Net has the weights that ship with covnet."""
-    return weights_hash(unet) == weights_hash(builtin_masker().unet)
+    """Say whether a U-Net has any version of the weights that ship with covnet."""
+    versions = (builtin_masker(builtin_weights(n)).unet for n in range(1, BUILTIN_VERSION + 1))
+    return weights_hash(unet) in map(weights_hash, versions)
 
 
 def is_covnets(weights: str) -> bool:
     """Say whether `weights` names a covnet run or checkpoint, and not a plain state dict."""
     path = Path(weights).expanduser()
-    if not zipfile.is_zipfile(path):
-        return path.is_dir()
-    try:
-        contents = torch.load(path, map_location="meta", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, OSError):  # `read_state` reports the cause.
-        return False
-    return isinstance(contents, dict) and HEADER in contents
+    return path.is_dir() or HEADER in plain_contents(path)
 
 
 def read_state(weights: str) -> dict[str, Tensor]:

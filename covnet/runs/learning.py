@@ -21,6 +21,7 @@ from covnet.inference.runtime import Runtime
 from covnet.runs.progress import FITTED_ONCE
 from covnet.runs.stages import Stage
 from covnet.storage.checkpoint import read_checkpoint, read_history, write_checkpoint
+from covnet.storage.ownership import training_key
 from covnet.training import Classifier
 from covnet.training.callbacks import callbacks_for
 from covnet.training.checkpointing import KeepBest, SafeCheckpointIO
@@ -60,7 +61,7 @@ def _fit_once(
     runtime.place(model)
     prepared = prepare(model, data, runtime, task.balance, task.specificity)
     scores = fit_head(prepared, task.needs, task.seed, folder.path)
-    task.history = [{"epoch": 0, **scores}]
+    task.history, task.training_set = [{"epoch": 0, **scores}], training_key(data.cohort.table)
     checkpoint = {
         "state_dict": task.state_dict(),
         "hyper_parameters": dict(task.hparams),

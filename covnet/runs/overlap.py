@@ -19,6 +19,7 @@ from covnet.data.patients.roster import Roster
 from covnet.models.weights import is_covnets
 from covnet.runs.sources import Sources
 from covnet.storage.cache import digest
+from covnet.storage.ownership import run_of
 from covnet.storage.run_folder import RunFolder, read_stored
 from covnet.storage.tables import read_csv, write_csv
 
@@ -77,7 +78,7 @@ class Exposure:
         """
         if not (path := Path(weights).expanduser()).exists():
             return cls(is_complete=False)
-        return cls.of_run(RunFolder.around(path), needs) if is_covnets(weights) else cls()
+        return cls.of_run(run_of(path), needs) if is_covnets(weights) else cls()
 
     @classmethod
     def of_run(cls, run: RunFolder | None, needs: Needs) -> Self:

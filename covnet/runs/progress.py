@@ -9,6 +9,7 @@ from covnet.config.merging import Config, read_config
 from covnet.errors import CovnetError
 from covnet.runs.sources import Sources
 from covnet.storage.checkpoint import read_checkpoint
+from covnet.storage.ownership import was_trained_in
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
 
@@ -19,6 +20,9 @@ _LIMITS = ("max_epochs", "max_steps", "max_time")
 
 def checkpoint_to_continue(run: RunFolder, config: Config) -> Path | None:
     """Return the checkpoint that a run goes on from, or None if it must start at its beginning."""
+    for file in (run.best, run.last):
+        if not was_trained_in(file, run):
+            raise CovnetError(f"{file} is the checkpoint of another run. Restore this run's own.")
     best = read_checkpoint(run.best) if run.best.exists() else {}
     if best.get(FITTED_ONCE):
         return run.best

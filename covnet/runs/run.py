@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from covnet.runs.banner import announce
 from covnet.runs.learning import Learner, learner_for
 from covnet.runs.overlap import Exposure
 from covnet.runs.progress import discard_stale_results, is_finished
-from covnet.runs.sources import Sources, check_unchanged, starting_weights, trained_runs
+from covnet.runs.sources import Sources, check_unchanged, starting_weights
 from covnet.runs.stages import CNN, UNET, Stage, plan_stages
 from covnet.runs.tasks import earlier_cohort, split_once
 from covnet.storage.run_folder import ROSTER, RunFolder
@@ -39,7 +40,7 @@ _EARLIER_STAGES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Work:
     """A stage that has passed its checks, with all that it needs."""
 
@@ -69,16 +70,14 @@ def run(settings: Settings, folder: RunFolder, *, new: bool = False) -> None:
             log.info("%s has already finished.", folder.path)
             return
         due = [work for work in plan if not _is_finished(work)]
-        for work in reversed(due):  # A stage's folder lies inside that of the run.
-            ranks.on_first_patiently(lambda: _begin(work))  # noqa: B023
+        for work in reversed(due):  # The run's own folder comes first, as it holds the others.
+            ranks.on_first_patiently(partial(_begin, work))
         trained: list[Model] = []
         for work in plan:
             for earlier in trained:
                 work.stage.take_weights(earlier)
-            is_due = any(work is other for other in due)
-            trained.append(
-                _complete(work, runtime) if is_due else read_model(work.stage.folder.best)
-            )
+            best = work.stage.folder.best
+            trained.append(_complete(work, runtime) if work in due else read_model(best))
 
 
 def _checked(stages: Sequence[Stage], runtime: Runtime) -> list[_Work]:
@@ -87,33 +86,28 @@ def _checked(stages: Sequence[Stage], runtime: Runtime) -> list[_Work]:
     learners = [learner_for(stage, runtime) for stage in stages]
     cohort = split_once(final, runtime, has_its_weights=not earlier)
     cohorts = [*(earlier_cohort(stage, final, cohort, runtime) for stage in earlier), cohort]
-    plan: list[_Work] = []
-    inherited: list[Exposure] = []
+    plan, exposure = list[_Work](), Exposure()
     for stage, learn, cohort in zip(stages, learners, cohorts, strict=True):
-        sources, exposure = Sources.of(stage.settings, stage.task, cohort), None
-        bound = (
-            trained_runs(stage.folder)
-            if stage is final
-            else [stage.folder] * bool(stage.checkpoint)
+        sources, stored = Sources.of(stage.settings, stage.task, cohort), Sources.read(stage.folder)
+        ranks.on_first(partial(check_unchanged, sources, stage.folder))
+        if stage is final and stage.checkpoint and stored:
+            # Its record of whom it has seen stands, also if those weights have been deleted since.
+            plan.append(_Work(stage, learn, cohort, replace(stored, columns=sources.columns), None))
+            break
+        names = starting_weights(stage.settings)
+        exposure = Exposure.joined(
+            [exposure, *(Exposure.of_weights(n, stage.task.needs) for n in names)]
         )
-        ranks.on_first(lambda: check_unchanged(sources, bound))  # noqa: B023
-        if stage.checkpoint is not None and (stored := Sources.read(stage.folder)):
-            # Weights that have been deleted since still count.
-            learnt_from = stored.learnt_from | sources.learnt_from
-            sources = replace(stored, learnt_from=learnt_from, columns=sources.columns)
-        if not stage.checkpoint or not stage.folder.sources.exists() or stage is not final:
-            weights = starting_weights(stage.settings)
-            inherited += [Exposure.of_weights(name, stage.task.needs) for name in weights]
-            exposure = Exposure.joined(inherited)
-            is_verified = exposure.check_test_set(
-                cohort,
-                by_patient=stage.settings.data.protocol == "patient",
-                is_fold=final.folder.is_fold and not stage.has_own_data,
-            )
-            sources = replace(sources, is_verified=is_verified)
+        is_verified = exposure.check_test_set(
+            cohort,
+            by_patient=stage.settings.data.protocol == "patient",
+            is_fold=final.folder.is_fold and not stage.has_own_data,
+        )
+        plan.append(
+            _Work(stage, learn, cohort, replace(sources, is_verified=is_verified), exposure)
+        )
         if stage.has_own_data:
-            inherited.append(Exposure.of_cohort(cohort))
-        plan.append(_Work(stage, learn, cohort, sources, exposure))
+            exposure = Exposure.joined([exposure, Exposure.of_cohort(cohort)])
     return plan
 
 

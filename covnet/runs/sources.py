@@ -9,7 +9,8 @@ The record holds digests of whole columns, from which no single value can be rea
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
@@ -17,6 +18,8 @@ from typing import Self
 import torch
 
 from covnet.columns import category, heading_key, matching_columns, number
+from covnet.config.merging import leaves, read_config
+from covnet.config.recipes import find_config
 from covnet.config.settings import Settings
 from covnet.data.assembly import relative_path
 from covnet.data.cohort import Cohort
@@ -35,6 +38,7 @@ from covnet.training import Classifier
 from covnet.training.classifier import is_recipe
 from covnet.training.task import Task
 
+_FREE_TO_MOVE = (".root", "data.labels", ".table", ".weights", ".segmenter", ".num_workers")
 _IDS = "the patients' ids"
 
 
@@ -47,6 +51,7 @@ class Sources:
             that a message can show.
         probes: The outputs of the user's own parts for a fixed input.
         columns: A digest of each column of the data. The results show them all.
+        settings: Those of the model and the data, by dotted key, apart from the places of files.
         inherited: The keys of the training sets of the weights that the run started from. None
             stands for one that is not known.
         is_verified: Whether the test patients are known to be new to those weights.
@@ -55,6 +60,7 @@ class Sources:
     learnt_from: dict[str, str] = field(default_factory=dict)
     probes: Probes = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
     inherited: list[str | None] = field(default_factory=list)
     is_verified: bool = True
 
@@ -88,7 +94,12 @@ class Sources:
         for weights in starting_weights(settings):
             if files := _files_of(Path(weights).expanduser()):
                 learnt_from[f"the weights in {weights}"] = digest(list(map(_file_hash, files)))
-        return cls(learnt_from, _probes(task), columns)
+        if is_recipe(recipe := settings.model.get("segmenter")):
+            with suppress(CovnetError):  # Once its U-Net is trained, a run can do without it.
+                learnt_from[f"the recipe {recipe}"] = digest(read_config(find_config(str(recipe))))
+        fixed = {key: settings.config[key] for key in ("seed_everything", "task", "model", "data")}
+        values = {key: value for key, value in leaves(fixed) if not key.endswith(_FREE_TO_MOVE)}
+        return cls(learnt_from, _probes(task), columns, values)
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:
@@ -114,19 +125,30 @@ class Sources:
         ]
 
 
-def check_unchanged(now: Sources, runs: Iterable[RunFolder]) -> None:
-    """Refuse to go on with runs, or to add another to them, if they learnt from something else."""
-    for run in runs:
-        if (before := Sources.read(run)) and (changes := now.changes_since(before)):
-            raise CovnetError(
-                f"The data or the model has changed since {run.path} was trained. Restore what "
-                f"is listed here, or start again in another folder.{listing(changes)}"
-            )
+def check_unchanged(now: Sources, run: RunFolder) -> None:
+    """Refuse to go on with a run if it, or one that it is pooled with, had other sources."""
+    for other in _trained_runs(run):
+        if (before := Sources.read(other)) is None:
+            continue
+        changes = now.changes_since(before)
+        if other.path.resolve() == run.path.resolve():
+            keys = before.settings | now.settings
+            edited = (key for key in keys if now.settings.get(key) != before.settings.get(key))
+            changes += [f"the setting {key}" for key in edited]
+        _refuse(changes, other)
 
 
-def trained_runs(run: RunFolder) -> list[RunFolder]:
+def _refuse(changes: list[str], run: RunFolder) -> None:
+    if changes:
+        raise CovnetError(
+            f"The data or the model has changed since {run.path} was trained. Restore what is "
+            f"listed here, or start again in another folder.{listing(changes)}"
+        )
+
+
+def _trained_runs(run: RunFolder) -> list[RunFolder]:
     """Return the runs that have learnt anything, among a run and those that it is pooled with."""
-    whole = run.whole.path
+    whole = run.path if run.is_stage else run.whole.path
     records = [*whole.glob("sources.json"), *whole.glob("fold-*/sources.json")]
     records += whole.glob("repeat-*/*/fold-*/sources.json")
     folders = (record.parent for record in sorted(records))
@@ -158,7 +180,7 @@ def check_patient_ids(run: RunFolder, data: SliceData) -> None:
     items = _by_path(data.found.items, data.location)
     paths = set(read_csv(run.split, only=["path"])["path"])
     if paths <= items.keys() and sources.learnt_from[_IDS] != _ids({p: items[p] for p in paths}):
-        check_unchanged(Sources({_IDS: ""}), [run])
+        _refuse([_IDS], run)
 
 
 def starting_weights(settings: Settings) -> list[str]:

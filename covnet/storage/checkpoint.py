@@ -76,9 +76,18 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
+def plain_contents(path: Path) -> dict[str, Any]:
+    """Return what a torch file holds, without the values of its tensors; nothing if it is none."""
+    try:
+        contents = torch.load(path, map_location="meta", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, OSError, ValueError):  # Loading it says why.
+        return {}
+    return contents if isinstance(contents, dict) else {}
+
+
 def read_history(path: Path) -> list[dict[str, float]]:
-    """Return the records of a checkpoint's epochs, without looking for its frozen weights."""
-    return list(_read(path).get("history", ()))
+    """Return the records of a checkpoint's epochs."""
+    return list(plain_contents(path).get("history", ()))
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from covnet.inference.loop import Rows, by_row
 from covnet.inference.predictor import Model, needs_of
 from covnet.inference.runtime import Runtime
 from covnet.storage.checkpoint import HEADER, PREFIX, is_storable, read_checkpoint
+from covnet.storage.ownership import TRAINING_SET, run_of, training_key
 from covnet.storage.run_folder import RunFolder, read_stored
 from covnet.training.averaging import KeepFixedTensors, has_averaged
 from covnet.training.compatibility import AVERAGERS, check_callbacks
@@ -52,6 +53,7 @@ class Task(LightningModule):
     Attributes:
         seed: Decides the batches' order, augmentation and dropout. It starts as torch's own.
         history: A record of losses and metrics for each finished epoch.
+        training_set: A digest of the slices that it was last trained on.
         has_improved: Whether the latest validation was the best so far.
     """
 
@@ -90,6 +92,7 @@ class Task(LightningModule):
         self._augment = (augment,)
         self.seed = torch.initial_seed() % 2**32
         self.history: list[Record] = []
+        self.training_set: str | None = None
         self.has_improved = False
         self._has_fit_started = self._is_averaged = False
         self._batch_results: list[Rows] = []
@@ -115,7 +118,7 @@ class Task(LightningModule):
         checkpoint = read_checkpoint(path)
         if type(model := model_in(checkpoint, path)) is not cls.kind:
             raise CovnetError(f"{checkpoint_path} is not the model of a {cls.__name__}.")
-        if "hyper_parameters" not in checkpoint and (run := RunFolder.around(path)):
+        if "hyper_parameters" not in checkpoint and (run := run_of(path)):
             checkpoint |= training_settings(read_stored(run.config, yaml.safe_load))
         stored = {
             name: cls.setting_classes[name](**value)
@@ -124,6 +127,7 @@ class Task(LightningModule):
             for name, value in checkpoint.get("hyper_parameters", {}).items()
         }
         task = cls.around(model, **stored | settings)
+        task.training_set = checkpoint.get(TRAINING_SET)
         task.pretrained_parts = checkpoint.get("pretrained_parts", [])
         return task.to(map_location or "cpu")
 
@@ -282,10 +286,11 @@ class Task(LightningModule):
         return self.trainer.state.fn == "fit" and not self._has_fit_started
 
     def on_train_start(self) -> None:
-        """Look up the global batch size once, and set the first learning rate."""
+        """Note the training set and the global batch size, and set the first learning rate."""
         if self._is_tuning:
             self.prepare_training()
         self._step_size = self.data.step_size
+        self.training_set = training_key(self.data.cohort.table)
         self._update_rates()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
@@ -413,6 +418,7 @@ class Task(LightningModule):
         """Add what rebuilds the model, and the history."""
         checkpoint[HEADER] = header_of(self.model)
         checkpoint["pretrained_parts"] = self.pretrained_parts
+        checkpoint[TRAINING_SET] = self.training_set
         is_in_epoch = bool(self._epoch_record)
         checkpoint["history"] = self._history_with_this_epoch() if is_in_epoch else self.history
 

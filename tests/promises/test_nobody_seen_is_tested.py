@@ -129,6 +129,16 @@ def test_weights_of_unknown_patients_make_every_result_unverified(origin, world,
     assert [result["protocol"] for result in results] == ["unverified"] * 3
 
 
+@pytest.mark.parametrize("name", ["best.ckpt", "pretrained.ckpt"])
+def test_a_checkpoint_in_another_runs_folder_does_not_get_its_patients(name, world, tmp_path):
+    folder, data = world
+    other = start(covnet.train, {}, data["b"], tmp_path / "other")
+    shutil.copy(folder / "lone.ckpt", other / name)
+    assert covnet.evaluate(other / name, data["a"])["protocol"] == "unverified"
+    run = start(covnet.train, backbone(other / name), data["a"], tmp_path / "run")
+    assert metrics_of(run)["protocol"] == "unverified"
+
+
 def test_a_run_of_format_3_inherits_from_the_run_that_it_names(world, tmp_path):
     folder, data = world
     child = start(covnet.train, backbone(folder / "cnn"), data["b"], tmp_path)

@@ -11,6 +11,7 @@ from torch import nn
 
 import covnet
 from covnet import CovnetError, registry
+from covnet.config.merging import read_config, write_config
 from tests.cohorts import write_cohort
 from tests.runs import QUICKEST, contents, own_data
 
@@ -167,6 +168,16 @@ def test_every_kind_of_part_is_watched(kind, study):
     register(2)
     with pytest.raises(CovnetError, match=f"the {kind} 'mine'"):
         covnet.resume(run, {"trainer.max_epochs": 3})
+
+
+@pytest.mark.parametrize("file", ["run/config.yaml", "ablation/ablation.yaml"])
+def test_settings_that_were_edited_by_hand_are_noticed(file, study):
+    config = read_config(study / file)
+    edited = config["variants"]["both"] if "variants" in config else config
+    edited["model.head.l2"] = 0.5
+    write_config(study / file, config)
+    with pytest.raises(CovnetError, match=r"the setting model\.head\.l2"):
+        covnet.resume((study / file).parent)
 
 
 def test_saving_the_table_again_changes_nothing(study):

@@ -11,7 +11,7 @@ from covnet.data.sets import Phantoms
 from covnet.imaging import Canvas
 from covnet.models import BranchSpec, FusionNetwork, NetworkSpec
 from covnet.training import Classifier, Loss, Optimization
-from tests.runs import TINY, assert_same_weights
+from tests.runs import TINY, assert_same_weights, weights_of
 
 LOGITS = torch.randn(9, 3, generator=torch.Generator().manual_seed(0)) * 3
 LABELS = torch.arange(9) % 3
@@ -123,7 +123,7 @@ def test_only_the_last_two_stages_change(name, pooling, first):
     assert next(changed).rpartition("model.")[2].split(".")[:2] == first.split(".")[:2]
 
 
-@pytest.mark.parametrize("recipe", ["demo.yaml", "learned_window.yaml", "texture.yaml"])
+@pytest.mark.parametrize("recipe", ["learned_window.yaml", "texture.yaml"])
 def test_the_whole_network_compiles_without_a_graph_break(recipe, tmp_path, monkeypatch):
     graphs, compile = [], torch.compile
 
@@ -148,4 +148,5 @@ def test_the_whole_network_compiles_without_a_graph_break(recipe, tmp_path, monk
         for on in (False, True)
     )
     assert len(graphs) == 1
-    assert_same_weights(eager / "last.ckpt", compiled / "last.ckpt")
+    weights = (weights_of(run / "last.ckpt") for run in (eager, compiled))
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)

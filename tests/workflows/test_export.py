@@ -216,7 +216,7 @@ def test_the_graph_gives_risks_and_has_no_float64_matmul(tmp_path):
     root = write_cohort(tmp_path / "in", rows)
     settings = {"model.head.kind": "logistic", "data.canvas.size": 64, "run_dir": tmp_path / "run"}
     run = covnet.train(QUICKEST, own_data(root), overrides=settings)
-    assert covnet.load(run).decision.slice_factors is not None
+    assert covnet.load(run).decision.slices.factors is not None
     graph = covnet.export(run, tmp_path / "out") / "model.onnx"
     slices = covnet.read_scan(root / "0.png").slices.numpy()
     (found,) = onnxruntime.InferenceSession(graph).run(None, {"slices": slices})

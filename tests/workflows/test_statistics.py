@@ -66,7 +66,7 @@ def test_every_interface_gives_the_same_risks(rare, tmp_path):
     slices = covnet.read_scan(rare / "0.png").slices
     for source in (run, run / "fold-0"):
         (risk,) = covnet.predict(source, rare / "0.png").slices["p_covid"]
-        assert covnet.load(source).decision.slice_factors[1] < 0.3
+        assert covnet.load(source).decision.slices.factors[1] < 0.3
         assert covnet.load(source)(slices).softmax(1)[0, 1].item() == pytest.approx(risk, abs=1e-4)
     folder = covnet.export(source, tmp_path / "export")
     session = onnxruntime.InferenceSession(folder / "model.onnx")
