@@ -146,14 +146,18 @@ def power(rng: np.random.Generator, trials: int) -> str:
     for ill, ratio, *shifts in GAINS:
         outcomes = []
         for _ in range(trials):
-            models = ablated(rng, ill * (ratio + 1), shifts, 1, 0, by_fold=True, ratio=ratio)
-            (row,) = compare_tables(models, BINARY, ["auc"], same_folds=True).to_dict("records")
-            by_delong = delong_p(*(table for (table,) in models.values())) < 0.05
-            outcomes.append([row["baseline_value"], row["value"], row["p"] < 0.05, by_delong])
-        before, after, ours, delongs = np.mean(outcomes, 0)
-        rates = [f"{100 * ours:.0f}", f"{100 * delongs:.0f}", f"{ours / delongs:.2f}"]
+            folds = ablated(rng, ill * (ratio + 1), shifts, 1, 0, by_fold=True, ratio=ratio)
+            whole = {name: [table.drop(columns="fold")] for name, (table,) in folds.items()}
+            one_set, five_folds = (
+                compare_tables(models, BINARY, ["auc"], same_folds=True).iloc[0]
+                for models in (whole, folds)
+            )
+            p_values = delong_p(*(table for (table,) in whole.values())), one_set.p, five_folds.p
+            outcomes.append([one_set.baseline_value, one_set.value, *np.less(p_values, 0.05)])
+        before, after, *found = np.mean(outcomes, 0)
+        rates = (f"{100 * share:.0f}" for share in found)
         rows.append([f"{ill} of {ill * (ratio + 1)}", f"{before:.2f} to {after:.2f}", *rates])
-    return markdown_table(["ill", "AUC", "found, %", "by DeLong, %", "ratio"], rows)
+    return markdown_table(["ill", "AUC", "DeLong, %", "one test set, %", "five folds, %"], rows)
 
 
 TABLES = {

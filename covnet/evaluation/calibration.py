@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from scipy import optimize, special
 
-from covnet.evaluation.intervals import Estimate, mean_of, t_limits
+from covnet.evaluation.intervals import Estimate, mean_of, satterthwaite, t_limits
 from covnet.evaluation.predictions import Predictions
 from covnet.evaluation.proportions import bounded_score
 from covnet.inference.table import DECIMALS
@@ -117,4 +117,5 @@ def _wald(
     # This is how far one Newton step moves the coefficients when a patient is left out.
     influence = (np.linalg.pinv(information.sum(0) - information) @ scores[..., None])[:, -1, 0]
     error = float(np.sqrt(np.square(influence).sum() * predictions.inflation))
-    return Estimate(value, partial(t_limits, value, error, patients - 1), influence)
+    degrees = min(patients - 1, satterthwaite(influence))
+    return Estimate(value, partial(t_limits, value, error, degrees), influence)

@@ -50,8 +50,10 @@ def in_auc(model: Trainings, baseline: Trainings) -> Difference:
     if cautious.limits is None:
         return Difference(cautious, cautious)
     error = float(np.sqrt(np.square(cautious.influence).sum() * inflation))
-    patients = min(count for placed in model[0].placements for count in placed.patients)
-    degrees = patients - 1 if patients < _MIN_PATIENTS_FOR_NORMAL else np.inf
+    degrees = min(placed.degrees for placed in model[0].placements)
+    has_one_row_each = len(model[0].table) == len(cautious.influence)
+    if has_one_row_each and degrees + 1 >= _MIN_PATIENTS_FOR_NORMAL:
+        degrees = np.inf
     if error < 1e-12:  # no patient tells how much the difference varies, so DeLong has no test
         return Difference(cautious, cautious)
     limits = partial(t_limits, cautious.value, error, degrees)

@@ -148,13 +148,22 @@ def satterthwaite(influence: np.ndarray) -> float:
     return float(min(2 * len(squares) * squares.mean() ** 2 / squares.var(), most))
 
 
+def kish_size(rows: np.ndarray) -> float:
+    """Return how many patients of equal weight are worth as much as patients with these rows.
+
+    >>> kish_size(np.array([1, 1, 0])), kish_size(np.array([1, 3]))
+    (2.0, 1.6)
+    """
+    return float(rows.sum() ** 2 / np.square(rows).sum())
+
+
 def effective_size(
     influence: np.ndarray, rows: np.ndarray, row_variance: float, degrees: float
 ) -> float:
     """Return how many independent rows would be as informative (Korn and Graubard 1998).
 
     That is the number of rows over the design effect, reduced if that effect is itself uncertain.
-    It is at least the size that holds if all rows of a patient are alike (Kish 1965). So with one
+    It is at least the size that holds if all rows of a patient are alike. So with one
     row for each patient, it is the number of patients.
 
     Args:
@@ -164,7 +173,7 @@ def effective_size(
         degrees: The degrees of freedom of the variance of the mean.
     """
     count = float(rows.sum())
-    if_rows_are_alike = count**2 / float(np.square(rows).sum())
+    if_rows_are_alike = kish_size(rows)
     if np.count_nonzero(rows) < 2 or row_variance < 1e-12:
         return if_rows_are_alike
     design_effect = np.square(influence).sum() * count / row_variance

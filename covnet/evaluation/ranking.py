@@ -16,6 +16,7 @@ from covnet.evaluation.intervals import (
     critical_value,
     effective_size,
     influence_of,
+    kish_size,
     satterthwaite,
     t_limits,
 )
@@ -73,12 +74,14 @@ class Placements(NamedTuple):
         area: The AUC, which is the mean placement.
         influence: (2, patients) each patient's influence, by their positive and negative rows.
         patients: The number of patients with positive rows, and with negative ones.
+        degrees: The degrees of freedom of the variance, from the class with fewer patients.
         sizes: The effective number of positive rows, and of negative ones.
     """
 
     area: float
     influence: np.ndarray
     patients: tuple[int, ...]
+    degrees: float
     sizes: tuple[float, ...]
 
 
@@ -94,7 +97,7 @@ def placements(ranking: Ranking) -> Placements | None:
     if not pairs.any():
         return None
     area = float(won.sum() / pairs.sum())
-    residuals, influences, patients, sizes = won - area * pairs, [], [], []
+    residuals, influences, patients, degrees, sizes = won - area * pairs, [], [], [], []
     for side in (ranking.positive, ~ranking.positive):
         patient_residuals, patient_pairs, patient_rows = (
             np.bincount(ranking.patient, values * side) for values in (residuals, pairs, pairs > 0)
@@ -104,9 +107,10 @@ def placements(ranking: Ranking) -> Placements | None:
         row_variance = (
             np.square(residuals[side]).sum() * patient_rows.sum() / pairs[side].sum() ** 2
         )
-        degrees = satterthwaite(influence[patient_rows > 0])
-        sizes.append(effective_size(influence, patient_rows, row_variance, degrees))
-    return Placements(area, np.stack(influences), tuple(patients), tuple(sizes))
+        degrees.append(max(kish_size(patient_rows) - 1, 1))
+        of_design_effect = satterthwaite(influence[patient_rows > 0])
+        sizes.append(effective_size(influence, patient_rows, row_variance, of_design_effect))
+    return Placements(area, np.stack(influences), tuple(patients), min(degrees), tuple(sizes))
 
 
 def auc(placed: Placements, inflation: float = 1.0) -> Estimate:
@@ -117,7 +121,7 @@ def auc(placed: Placements, inflation: float = 1.0) -> Estimate:
     """
     if min(placed.patients) < 2:
         return Estimate(placed.area)
-    influence, degrees = placed.influence.sum(0), min(placed.patients) - 1
+    influence, degrees = placed.influence.sum(0), placed.degrees
     variance = float(np.square(influence).sum()) * inflation
     positives, negatives = (size / inflation for size in placed.sizes)
 

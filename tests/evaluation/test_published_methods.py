@@ -8,9 +8,9 @@ import pytest
 from numpy.polynomial import Polynomial
 from scipy import stats
 
-from covnet.evaluation.classification import classification_metrics
 from covnet.evaluation.comparison import compare_tables, holm
 from covnet.evaluation.intervals import Estimate, effective_size, weighted_sum
+from covnet.evaluation.metrics import METRICS
 from covnet.evaluation.predictions import Predictions
 from covnet.evaluation.proportions import clopper_pearson, tango
 from covnet.evaluation.ranking import newcombe
@@ -74,12 +74,12 @@ def test_mover_gives_newcombes_interval_for_two_independent_proportions():
 
 def test_the_calibration_slope_and_intercept_equal_those_of_statsmodels():
     """`GEE(..., family=Binomial()).fit(cov_type="bias_reduced")`, with patients as groups."""
-    metrics = classification_metrics(simulated(np.random.default_rng(0), 40), BINARY)
+    predictions = Predictions(simulated(np.random.default_rng(0), 40), BINARY)
     expected = {"slope": (2.378556, 0.284692), "intercept": (-0.190825, 0.334333)}
-    for name, (value, error) in expected.items():
-        metric = metrics[f"calibration_{name}"]
-        high = value + stats.t.ppf(0.975, 19) * error
-        assert (metric["value"], metric["high"]) == pytest.approx((value, high), abs=1e-4)
+    for name, value_and_error in expected.items():
+        estimate = METRICS[f"calibration_{name}"].estimate(predictions)
+        error = np.linalg.norm(estimate.influence)
+        assert (estimate.value, error) == pytest.approx(value_and_error, abs=1e-4)
 
 
 def test_holms_correction_equals_that_of_p_adjust():
