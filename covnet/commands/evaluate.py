@@ -36,6 +36,7 @@ from covnet.runs.overlap import overlap_with
 from covnet.runs.sources import Sources, check_patient_ids
 from covnet.runs.tasks import check_segmenter
 from covnet.runs.variants import Plan
+from covnet.storage.ownership import run_of
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv, write_csv
 from covnet.training.launch import start
@@ -107,7 +108,7 @@ def _of_model(
     run: str | Path, request: _Request, encoders: Sequence[Clinical] = ()
 ) -> tuple[Results, list[Exclusion]]:
     """Score one model, and return the scans of other data to which it gives no answer too."""
-    folder, refused = RunFolder.around(Path(run).expanduser()), list[Exclusion]()
+    folder, refused = run_of(Path(run).expanduser()), list[Exclusion]()
     if request.is_other:
         results, refused = _on_other_data(load(run), folder, request, encoders)
     elif folder is None:

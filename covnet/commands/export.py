@@ -18,6 +18,7 @@ from covnet.inference.predictor import Predictor
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.weights import is_builtin
 from covnet.storage.atomic import atomic_path, write_text
+from covnet.storage.ownership import run_of
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import read_csv
 
@@ -65,7 +66,7 @@ def _onnx_refusal(model: Predictor) -> str:
 
 def _card(model: Predictor, path: Path, *, onnx: bool) -> str:
     metrics, appendix, split, settings = None, Appendix(), None, {}
-    if (run := RunFolder.around(path)) is not None:
+    if (run := run_of(path)) is not None:
         settings = stored_config(run.config, only=("model",))["model"]
         tables = pd.concat([read_csv(fold.split) for fold in run.folds or [run]])
         split = tables[tables["part"].isin(PARTS)].drop_duplicates(["path", "slice"])
