@@ -20,6 +20,7 @@ from covnet.inference.inputs import for_each_scan, read_chest
 from covnet.inference.loop import scan_batches
 from covnet.inference.predictor import Predictor, needs_of
 from covnet.inference.runtime import Runtime
+from covnet.models.backbones import PretrainedCNN
 from covnet.models.branch import Branch
 from covnet.storage.tables import write_csv
 from covnet.training import Classifier
@@ -136,7 +137,8 @@ def _untrained(configs: Sequence[Source], overrides: Overrides) -> Predictor:
     with torch.random.fork_rng(devices=[]):
         model = Classifier(["a", "b"], **options, intake=settings.data.intake).model
     for key, branch in model.network.branches.items():
-        from_scratch = branch.name in ("small_cnn", "norm_vgg16") or not branch.spec.pretrained
+        has_download = branch.is_own or isinstance(branch.extractor, PretrainedCNN)
+        from_scratch = not (has_download and branch.spec.pretrained)
         if branch.has_weights and from_scratch and not branch.spec.weights:
             raise CovnetError(
                 f"The branch {key!r} has random weights until it is trained. Give a run, or drop "

@@ -40,6 +40,7 @@ class Augmentation:
     chance: float = 1.0
 
     def __post_init__(self) -> None:
+        # Every setting but the two angles lies between 0 and 1.
         shares = [v for k, v in asdict(self).items() if k not in ("rotation", "shear")]
         backwards = any(np.diff([0, *np.ravel(self.rotation)]) < 0)
         if not all(0 <= s <= 1 for s in shares) or self.zoom == 1 or self.shear < 0 or backwards:
@@ -51,6 +52,7 @@ class Augmentation:
         """Return the module that changes (B, 1, H, W) slices, and moves their masks with them."""
         import kornia.augmentation as K  # Checking settings should not wait for it.
 
+        # The moves apply to the slice and its masks, and the tones to the slice alone.
         moves: list[nn.Module] = []
         if self.flip:
             moves.append(K.RandomHorizontalFlip(p=self.flip))

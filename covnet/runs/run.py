@@ -91,7 +91,8 @@ def _checked(stages: Sequence[Stage], runtime: Runtime) -> list[_Work]:
         sources, stored = Sources.of(stage.settings, stage.task, cohort), Sources.read(stage.folder)
         ranks.on_first(partial(check_unchanged, sources, stage.folder))
         if stage is final and stage.checkpoint and stored:
-            # Its record of whom it has seen stands, also if those weights have been deleted since.
+            # Keep the stored record of the patients whom the starting weights have seen, as those
+            # weights may have been deleted since.
             plan.append(_Work(stage, learn, cohort, replace(stored, columns=sources.columns), None))
             break
         names = starting_weights(stage.settings)
@@ -124,8 +125,8 @@ def _begin(work: _Work) -> None:
     if stage.checkpoint is None:
         write_csv(folder.split, work.cohort.table[SPLIT_COLUMNS])
     roster = folder.path / ROSTER if stage.has_own_data else folder.roster
-    sharers = folder.parent.fold_folders.values() if folder.is_fold else [folder]
-    is_in_use = any(sharer.best.exists() for sharer in sharers)
+    runs_with_this_roster = folder.parent.fold_folders.values() if folder.is_fold else [folder]
+    is_in_use = any(other.best.exists() for other in runs_with_this_roster)
     if not (roster.exists() and (is_in_use or (folder.is_stage and not stage.has_own_data))):
         Roster.of(work.cohort).write(roster)
     if work.exposure is not None:

@@ -70,7 +70,7 @@ class Stage:
 
 
 def plan_stages(settings: Settings, folder: RunFolder) -> list[Stage]:
-    """Return the stages that a run has yet to complete, and last its own.
+    """Return any earlier stages and then the run's own; only that, if it has a checkpoint.
 
     Each model is built here, once, so that a bad setting is refused before any training. A later
     stage's model has the layers of the earlier ones, and gets their weights when they are trained.
@@ -116,7 +116,7 @@ def make_task(settings: Settings, **arguments: Any) -> Task:
 
 
 def _with_patterns_filled(spec: BranchSpec, items: Sequence[Item]) -> BranchSpec:
-    """Put the headings that they stand for in the place of a branch's patterns."""
+    """Replace each pattern with a `*` among a branch's columns by the headings that match it."""
     if not any("*" in name for name in spec.columns):
         return spec
     headings = dict.fromkeys(heading for item in items for heading in item.columns)
@@ -182,7 +182,7 @@ def _unet_stage(settings: Settings, folder: RunFolder) -> Stage:
 
 
 def _shortened(config: Config, settings: Settings) -> Config:
-    """Under `fast_dev_run`, take one step and still write the checkpoint that comes next."""
+    """Under `fast_dev_run`, take one step and still write the checkpoint for the next stage."""
     if not settings.trainer["fast_dev_run"]:
         return config
     trainer = {"fast_dev_run": False, "max_steps": 1, "limit_val_batches": 1}

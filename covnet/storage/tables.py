@@ -10,8 +10,8 @@ from covnet.errors import CovnetError
 from covnet.storage.atomic import atomic_path
 
 _TEXT_COLUMNS = ("path", "scan", "patient", "label", "predicted", "part", "fingerprint")
-# A leading apostrophe disarms a formula. Text that already has one gets another, so that reading
-# can always take one off.
+# A spreadsheet takes a formula for text if an apostrophe precedes it. Writing adds one even to a
+# formula that has some already, so that reading can always remove exactly one.
 _FORMULA = r"'*\s*[=+\-@\t\r]"
 _NEGATIVE_NUMBER = r"-[0-9]+(?:\.[0-9]+)?"
 

@@ -118,7 +118,7 @@ class TimeEstimate(Callback):
         if (count := len(self._steps)) not in _ESTIMATE_AFTER:
             return
         step, forward = (median_low(times[count // 2 :]) for times in (self._steps, self._forwards))
-        passes = sum(trainer.num_val_batches) + cast("Task", pl_module).rescaled_batches
+        passes = sum(trainer.num_val_batches) + cast("Task", pl_module).scaler_batch_count
         epoch = step * trainer.num_training_batches + forward * passes
         if self._said is None or abs(self._said - epoch) > _LARGE_ERROR * epoch:
             left = (trainer.max_epochs or 0) - trainer.current_epoch

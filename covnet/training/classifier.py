@@ -122,7 +122,7 @@ class Classifier(Task):
         self._compiled: Callable[..., Output] | None = None
 
     @classmethod
-    def around(cls, model: Predictor, **settings: Any) -> Self:
+    def from_model(cls, model: Predictor, **settings: Any) -> Self:
         """Return a task that goes on with a trained model."""
         return cls(settings.pop("classes", model.classes), start=model, **settings)
 
@@ -214,8 +214,8 @@ class Classifier(Task):
                 branch.scaler.fit(self.features.stream(key, sample))
 
     @property
-    def rescaled_batches(self) -> float:
-        """The batches of the training set that pass through the model before each validation."""
+    def scaler_batch_count(self) -> float:
+        """The number of batches on which the scaling is measured before each validation."""
         return len(self._rescaled_rows) / self.data.step_size
 
     @property

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from covnet.evaluation.metrics import METRICS
+
 Record = dict[str, float]
 """An epoch's number, its losses, its validation metrics and its learning rate."""
 
@@ -15,7 +17,9 @@ def badness(record: Record, monitor: str) -> tuple[float, float]:
     """Return a key by which better records sort first. The validation loss breaks ties."""
     if monitor not in record:
         return math.inf, math.inf
-    return record[monitor] * (1 if monitor == "val/loss" else -1), record["val/loss"]
+    metric = METRICS.get(monitor.removeprefix("val/"))
+    is_higher_better = metric.higher_is_better if metric else monitor != "val/loss"
+    return record[monitor] * (-1 if is_higher_better else 1), record["val/loss"]
 
 
 def best_record(history: Sequence[Record], monitor: str) -> Record:

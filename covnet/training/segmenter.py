@@ -60,7 +60,7 @@ class Segmenter(Task):
         )
 
     @classmethod
-    def around(cls, model: Masker, **settings: Any) -> Self:
+    def from_model(cls, model: Masker, **settings: Any) -> Self:
         """Return a task that goes on with a trained model."""
         return cls(start=model, **settings)
 

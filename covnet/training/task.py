@@ -60,7 +60,7 @@ class Task(LightningModule):
     kind: ClassVar[type[Model]]
     """The class of its model."""
     metrics: ClassVar[tuple[str, ...]]
-    """What `score` gives. Higher is better."""
+    """What `score` gives."""
     setting_classes: ClassVar[Mapping[str, type]]
     """The dataclass of each argument that `hparams` holds as a dict."""
 
@@ -126,13 +126,13 @@ class Task(LightningModule):
             else value
             for name, value in checkpoint.get("hyper_parameters", {}).items()
         }
-        task = cls.around(model, **stored | settings)
+        task = cls.from_model(model, **stored | settings)
         task.training_set = checkpoint.get(TRAINING_SET)
         task.pretrained_parts = checkpoint.get("pretrained_parts", [])
         return task.to(map_location or "cpu")
 
     @classmethod
-    def around(cls, model: Any, **settings: Any) -> Self:
+    def from_model(cls, model: Any, **settings: Any) -> Self:
         """Return a task that goes on with a trained model."""
         raise NotImplementedError
 
@@ -164,8 +164,8 @@ class Task(LightningModule):
         self.hparams["optimizer"] = asdict(self.optimization)
 
     @property
-    def rescaled_batches(self) -> float:
-        """The batches of the training set that pass through the model before each validation."""
+    def scaler_batch_count(self) -> float:
+        """The number of batches on which the scaling is measured before each validation."""
         return 0
 
     @property
@@ -225,7 +225,7 @@ class Task(LightningModule):
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         prunes = any(isinstance(callback, ModelPruning) for callback in callbacks)
         self.model.to(memory_format=torch.contiguous_format if prunes else torch.channels_last)
-        if stage == "fit":  # A checkpoint that is resumed puts its own history here afterwards.
+        if stage == "fit":  # On a resume, `on_load_checkpoint` replaces this history later.
             self.history = self.history[: self.trainer.current_epoch]
             self._has_fit_started = self._is_averaged = False
             self._start_epoch()
@@ -264,7 +264,7 @@ class Task(LightningModule):
         return self.optimization.rate_factor(epoch, share, trainer.max_epochs or 0, self.history)
 
     def _update_rates(self) -> None:
-        """Tell the schedule of news between Lightning's steps: a validation, or a resume."""
+        """Compute the learning rates again, after a validation or a resume."""
         for config in self.trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, Schedule):
                 config.scheduler.step()

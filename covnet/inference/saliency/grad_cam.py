@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from covnet.imaging import resize
 from covnet.models.branch import Branch
 
-_MIN_SIDE = 7  # a coarser map would point at a quarter of the slice
-_PASSING = (nn.Dropout, nn.Identity, nn.Softmax)  # these also carry attention matrices
+_MIN_SIDE = 7  # In a coarser map, one cell covers a large part of the slice.
+# The output of these layers may be an attention matrix, which would be mistaken for a map.
+_PASSING = (nn.Dropout, nn.Identity, nn.Softmax)
 
 
 def _as_map(output: Tensor) -> Tensor | None:
@@ -88,9 +89,10 @@ def grad_cam(
         masks: Its masks, by their role.
         direction: (D,), the gradient of a score by the branch's features.
     """
-    from pytorch_grad_cam import GradCAM  # takes a second, which only saliency should cost
+    from pytorch_grad_cam import GradCAM  # This import takes a second.
 
-    view = view.detach().requires_grad_()  # or a frozen backbone would record no graph
+    # Without this gradient, a frozen backbone would record no graph.
+    view = view.detach().requires_grad_()
     watched = list(branch.taps)
     margin = 0
     if not watched:
@@ -102,7 +104,8 @@ def grad_cam(
             stride = 2 ** int(math.log2(branch.size / side))
             margin = round(view.size(2) * (1 - side * stride / branch.size) / 2)
     method = GradCAM(_WithMasks(branch, masks), watched, reshape_transform=_as_map)
-    try:  # as a context manager it would swallow IndexError
+    # `with GradCAM(...)` is avoided, because its `__exit__` hides an IndexError.
+    try:
         heat = torch.from_numpy(method(view, [lambda features: features @ direction]))[None]
     finally:
         method.activations_and_grads.release()

@@ -62,7 +62,8 @@ class FittedHead(nn.Module):
     which class scores highest, so the head decides as its estimator does.
 
     To add a fitted head, extend this class, set `title`, `tensors` and `settings`, write `fit` and
-    `scores`, and add it to the table in `models/heads.py`.
+    `scores`, and add it to the table in `models/heads.py`. `fit` fills the tensors with `_store`.
+    If they hold the features of training slices, set `keeps_examples`.
     """
 
     inverse_temperature: Tensor
@@ -77,6 +78,7 @@ class FittedHead(nn.Module):
     keeps_examples = False
     """Whether its tensors hold the features of training slices, which are patient data."""
     max_examples = math.inf
+    """The largest training set that it can be fitted to. A larger one is refused."""
 
     def __init__(self, features: int, classes: int, spec: HeadSpec) -> None:
         super().__init__()
