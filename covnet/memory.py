@@ -17,7 +17,7 @@ SMALL_BLOCKS = {_TRIM_THRESHOLD: 2**29, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16
 
 def keep_freed(options: Mapping[int, int]) -> None:
     """Keep freed memory for reuse. glibc would return it, and then wait for fresh pages."""
-    with suppress(AttributeError, TypeError):  # a C library other than glibc, or Windows
+    with suppress(AttributeError, TypeError):  # Only glibc has `mallopt`.
         for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
 

@@ -71,7 +71,7 @@ def create_timm(
 
 def timm_layout(name: str, **timm_options: Any) -> Any:
     """Create a timm model without memory for its weights, to look at its layers."""
-    check_timm_name(name)  # timm is imported here, since it cannot be on the meta device
+    check_timm_name(name)  # This imports timm, which would fail on the meta device.
     with torch.device("meta"):
         return create_timm(name, pretrained=False, **timm_options)
 

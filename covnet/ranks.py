@@ -105,7 +105,7 @@ def on_first_patiently(job: Callable[[], T]) -> T:
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
 
     def on_this_device() -> T:
-        with torch.cuda.device(device):  # a new thread would start on the first GPU
+        with torch.cuda.device(device):  # A new thread would otherwise use the first GPU.
             return job()
 
     with ThreadPoolExecutor(1) as pool:

@@ -86,7 +86,7 @@ def import_modules(names: Iterable[str]) -> None:
             import_module(module)
         except ModuleNotFoundError as error:
             if not f"{module}.".startswith(f"{error.name}."):
-                raise  # the module is there, and its traceback shows what it lacks
+                raise  # The module exists, and the traceback shows which of its imports fails.
             raise CovnetError(
                 f"--import finds no module {name}, neither installed nor in {folder}."
             ) from error

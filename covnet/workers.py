@@ -24,7 +24,7 @@ U = TypeVar("U")
 MORE_MEMORY = "Use a machine or a job with more memory, or export a smaller scan."
 
 _MAX_WORKERS = 32
-_BYTES_PER_WORKER = 2 * 10**9  # a large volume, while it is converted
+_BYTES_PER_WORKER = 2 * 10**9  # A large volume takes this much while it is converted.
 # A worker runs ahead until its pipe is full: by one scan, or by hundreds of small results.
 _PIPE_BYTES = 2**20
 # The process that feeds the device comes first.
@@ -73,7 +73,7 @@ def mapped(
             return
         try:
             (result,) = _in_turns(job, inputs[done : done + 1], 1)
-            size = max(size // 2, 1)  # together they needed too much
+            size = max(size // 2, 1)  # The processes together needed too much memory.
         except _DiedError as death:
             result = lost(inputs[done], str(death))
         done += 1
@@ -101,7 +101,7 @@ class _Worker(Generic[U]):
         import fcntl  # Windows lacks it
 
         reading, writing = os.pipe()
-        with suppress(OSError):  # the user's pipes have reached their limit
+        with suppress(OSError):  # The system limits the total size of a user's pipes.
             fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         self._pipe = os.fdopen(reading, "rb")
         self._process = multiprocessing.get_context("fork").Process(
@@ -146,7 +146,8 @@ def _work(job: Callable[[T], U], inputs: Sequence[T], descriptor: int, parent: i
                 pickle.dump((job(one), None), pipe, protocol=5)
                 pipe.flush()
         except Exception as error:
-            if is_out_of_memory(error):  # half a result may be in the pipe
+            # The pipe may hold half of a result, so nothing more can be sent.
+            if is_out_of_memory(error):
                 signal.raise_signal(signal.SIGKILL)
             error.add_note(traceback.format_exc())
             pickle.dump((None, error), pipe)
@@ -157,7 +158,8 @@ def _begin(parent: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     os.nice(_NICENESS)
-    with suppress(OSError):  # out of memory, the kernel should spare the process with the answers
+    # If memory runs out, the kernel should kill a worker, and not the main process.
+    with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000", encoding="ascii")
     memory.keep_freed(memory.SMALL_BLOCKS)
 

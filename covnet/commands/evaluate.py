@@ -136,7 +136,7 @@ def _of_ablation(folder: RunFolder, request: _Request, target: RunFolder | None)
     if not all(run.results.metrics.exists() for run in every_run):
         raise CovnetError(f"{folder.path} has not finished. Continue with --resume {folder.path}.")
     request = replace(request, changes=[*request.changes, {"report.errors": 0}], report=True)
-    # All variants must leave out the same patients, so each knows the columns of the others.
+    # Each variant gets the clinical encoders of all variants, so that all exclude the same scans.
     models = (load(repeats[0].path) for repeats in runs.values() if request.is_other)
     encoders = [e for model in models if isinstance(model, Predictor) for e in model.encoders]
     scored, refused = dict[RunFolder, Results](), list[Exclusion]()

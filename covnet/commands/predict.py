@@ -168,7 +168,7 @@ def _tables(
         return pd.DataFrame(columns=_SLICE_COLUMNS + answers), pd.DataFrame(columns=scan_columns)
     slices = pd.concat([table for table, _ in results], ignore_index=True)
     scores = slices.pop("score").to_numpy()
-    if "attention" in slices:  # a folder's images share their scan's attention
+    if "attention" in slices:  # The attention is normalised over all images of a scan.
         slices = with_attention(slices, scores)
     evidence: dict[str, list[Evidence]] = {}
     for table, one_input in results:

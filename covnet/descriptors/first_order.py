@@ -50,7 +50,7 @@ _PERCENTILES = (0.1, 0.25, 0.5, 0.75, 0.9)
 # The range from 0 to 1 is cut into this many steps, and the pixels in a step count as their mean.
 # That is quicker than sorting the pixels.
 _STEPS = 4096
-_FLAT = 1e-20  # a variance below this is rounding
+_FLAT = 1e-20  # A variance below this comes from rounding alone.
 
 
 def first_order(x: Tensor, levels: int = 32, *, mask: Tensor | None = None) -> Tensor:

@@ -1,8 +1,8 @@
 """The table of classification metrics, which validation, reports and comparisons all read.
 
 To add a metric, write a function from `Predictions` to an `Estimate`, and give it a row in
-`METRICS`. With two classes, the last is the positive one. With more, each metric but accuracy and
-the Brier score is the mean over the classes, each against the rest.
+`METRICS`. With two classes, the last is the positive one. With more, the AUC, sensitivity,
+specificity, PPV, NPV and F1 are means over the classes, each against the rest.
 """
 
 from collections.abc import Callable, Sequence

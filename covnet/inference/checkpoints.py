@@ -93,7 +93,8 @@ def read_model(path: Path) -> Model:
 def model_in(checkpoint: Checkpoint, path: Path) -> Model:
     """Rebuild the model in a checkpoint that was read from a path."""
     try:
-        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
+        # Building a model draws random numbers, which must not change the caller's.
+        with torch.random.fork_rng(devices=[]):
             model = _filled(checkpoint[HEADER], checkpoint["state_dict"], PREFIX)
     except CovnetError as error:
         raise CovnetError(f"Cannot load {path}. {error}") from error

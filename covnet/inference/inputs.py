@@ -21,7 +21,7 @@ from covnet.imaging import ReadOptions, Scan, Source
 from covnet.models.clinical import Clinical
 
 T = TypeVar("T")
-_READ_AHEAD = 4  # whole scans in memory
+_READ_AHEAD = 4  # At most this many scans wait in memory.
 _TABLES = (".csv", ".tsv", ".xlsx", ".xlsm")
 
 

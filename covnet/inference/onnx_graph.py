@@ -21,7 +21,7 @@ from covnet.models import FusionNetwork
 
 _TOLERANCE, _FEATURE_TOLERANCE = 1e-3, 0.05
 _OPSET = 18
-_MAX_BATCH = 2**16  # torch 2.7 needs a bound
+_MAX_BATCH = 2**16  # torch 2.7 needs an upper bound for the batch size.
 _PROBE_SIDE = 224
 _NO_PACKAGES = (
     'The ONNX packages are not installed. In covnet\'s folder, run: pip install ".[onnx]"'
@@ -145,7 +145,8 @@ def _checked(module: _Graph, probes: Tensor, names: list[str], tolerance: float)
                 dynamic_shapes=shapes,
                 opset_version=_OPSET,
                 dynamo=True,
-                optimize=False,  # it takes minutes for texture, and onnxruntime does the same
+                # Optimising takes minutes for texture, and onnxruntime does it anyway.
+                optimize=False,
                 verbose=False,
             )
             assert program is not None

@@ -103,7 +103,7 @@ class Predictor(nn.Module):
     ) -> Output:
         """Return what every network's `classify` gives, with the networks along a second axis."""
         masks = masks or self.network.masks(slices)
-        if self.networks[1:]:  # one pass serves all folds
+        if self.networks[1:]:  # The folds share one pass through their common branches.
             missing = [key for key in self.common_branches if key not in known]
             known = {**known, **self.network.extract(slices, missing, masks)}
         outputs = (

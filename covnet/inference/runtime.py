@@ -37,7 +37,8 @@ def native_precision(device_type: str) -> str:
 def has_gpu() -> bool:
     """Say whether this process was given an NVIDIA GPU, even one that torch cannot use."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return visible.strip() not in ("", "-1", "NoDevFiles")  # the last is SLURM's word for none
+        # SLURM writes NoDevFiles for no GPU.
+        return visible.strip() not in ("", "-1", "NoDevFiles")
     # torch counts through NVML, which works with an old driver, but a build for CPUs counts none.
     return torch.cuda.device_count() > 0 or any(_DEVICE_FILES.glob("nvidia[0-9]*"))
 

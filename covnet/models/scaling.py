@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 _MOMENTUM = 0.1
-_CONSTANT = 1e-12  # a variance below this is rounding
-_MAX_SCALED = 8  # a feature that barely varied in training must not explode on a new slice
+_CONSTANT = 1e-12  # A variance below this comes from rounding alone.
+_MAX_SCALED = 8  # A feature that barely varied in training could otherwise be huge on a new slice.
 
 
 class Scaler(nn.Module):

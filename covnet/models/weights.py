@@ -69,7 +69,7 @@ def unet_state(weights: str) -> dict[str, Tensor]:
 def load_all(module: nn.Module, state: Mapping[str, Tensor], weights: str, name: str) -> None:
     """Fill every tensor of a module, or refuse. Tensors of layers that it lacks are passed over."""
 
-    def spelt(key: str) -> str:  # timm renames layers when it cuts a model short
+    def spelt(key: str) -> str:  # timm renames layers when it drops a model's last stages.
         return key.replace("_", ".").replace("model.model.", "model.")
 
     offered = {spelt(key): tensor for key, tensor in state.items()}

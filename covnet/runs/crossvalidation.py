@@ -32,7 +32,7 @@ from covnet.training.tracking import RunLogger, log_results, tracked
 
 log = logging.getLogger(__name__)
 
-WAIT_SECONDS = 600  # for another task of an array job
+WAIT_SECONDS = 600  # This is how long a task of an array job waits for another.
 
 
 def crossval(*configs: Source, overrides: Overrides = ()) -> Path:
@@ -175,7 +175,7 @@ def _misfit(folds: list[RunFolder], results: list[Results], part: str) -> str | 
         split = require_columns(read_csv(fold.split))
         due = set(split.loc[split["part"] == part, SLICE].itertuples(index=False))
         scored = set(result.slices[SLICE].itertuples(index=False))
-        unscored = result.about.get("unscored", 0)  # under trainer.limit_test_batches
+        unscored = result.about.get("unscored", 0)  # trainer.limit_test_batches leaves some.
         if not (scored <= due and len(result.slices) == len(scored) == len(due) - unscored):
             return f"the results of {fold.path.name} are not those of its {part} set"
         cohorts.append(split)

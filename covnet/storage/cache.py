@@ -22,7 +22,7 @@ _SUFFIX = ".entry"
 _GENERATED = "phantoms"
 _GB = 10**9
 _DEFAULT_CAP_GB = 20
-_SPARE_BYTES = 100 * 10**6  # left free, so that filling the cache cannot fill the disk
+_SPARE_BYTES = 100 * 10**6  # This much stays free, so that the cache cannot fill the disk.
 
 
 def digest(*parts: object) -> str:
@@ -149,7 +149,7 @@ class Cache:
             for folder in (self.root / kind).glob("??/"):
                 for entry in os.scandir(folder):
                     if entry.name.endswith(_SUFFIX):
-                        with suppress(FileNotFoundError):  # another job has just dropped it
+                        with suppress(FileNotFoundError):  # Another job has just deleted the entry.
                             yield entry.path, entry.stat()
 
     def usage(self) -> dict[str, tuple[int, int]]:

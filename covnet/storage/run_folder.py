@@ -272,7 +272,7 @@ class RunFolder:
         finally:
             if lock.is_locked and new and {p.name for p in self.path.iterdir()} <= {_LOCK}:
                 (self.path / _LOCK).unlink(missing_ok=True)
-                with suppress(OSError):  # a parent holds another job's folder by now
+                with suppress(OSError):  # A parent folder may now hold another job's run.
                     for path in new:
                         path.rmdir()
             lock.release()

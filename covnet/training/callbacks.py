@@ -87,7 +87,9 @@ class EpochLine(Callback):
             if name.startswith("val/") and "best" not in name
         )
         if not trainer.sanity_checking:
-            log.info("Epoch %d: %s", trainer.current_epoch + 1, values)
+            is_averaged = cast("Task", pl_module).is_averaged
+            title = "Averaged weights" if is_averaged else f"Epoch {trainer.current_epoch + 1}"
+            log.info("%s: %s", title, values)
 
 
 class TimeEstimate(Callback):

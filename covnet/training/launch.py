@@ -89,7 +89,8 @@ def _resolve(options: Options) -> tuple[Options, Runtime]:
     runtime = Runtime.choose(accelerator, options.get("precision"))
     on_gpu = runtime.device.type == "cuda"
     options = options | {"accelerator": runtime.device.type, "precision": runtime.precision}
-    if options.get("devices", "auto") == "auto":  # never take all of a shared node's GPUs unasked
+    # A node may be shared, so one device is the default.
+    if options.get("devices", "auto") == "auto":
         options["devices"] = launched[1] if launched else 1
     if launched and options.get("num_nodes", 1) == 1:
         options["num_nodes"] = launched[0]
@@ -199,7 +200,7 @@ def requeuing() -> Iterator[None]:
         return
 
     def requeue(*_: object) -> None:
-        if ranks.rank() > 0 or os.getpid() != process:  # a loader's workers get the signal too
+        if ranks.rank() > 0 or os.getpid() != process:  # A loader's workers get the signal too.
             return
         log.info("Requeuing job %s. It will continue from its last whole epoch.", job)
         try:

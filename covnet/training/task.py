@@ -54,6 +54,7 @@ class Task(LightningModule):
         seed: Decides the batches' order, augmentation and dropout. It starts as torch's own.
         history: A record of losses and metrics for each finished epoch.
         training_set: A digest of the slices that it was last trained on.
+        is_averaged: Whether training has ended with the weights replaced by their average.
         has_improved: Whether the latest validation was the best so far.
     """
 
@@ -94,7 +95,7 @@ class Task(LightningModule):
         self.history: list[Record] = []
         self.training_set: str | None = None
         self.has_improved = False
-        self._has_fit_started = self._is_averaged = False
+        self._has_fit_started = self.is_averaged = False
         self._batch_results: list[Rows] = []
         self._start_epoch()
 
@@ -227,7 +228,7 @@ class Task(LightningModule):
         self.model.to(memory_format=torch.contiguous_format if prunes else torch.channels_last)
         if stage == "fit":  # On a resume, `on_load_checkpoint` replaces this history later.
             self.history = self.history[: self.trainer.current_epoch]
-            self._has_fit_started = self._is_averaged = False
+            self._has_fit_started = self.is_averaged = False
             self._start_epoch()
 
     def configure_optimizers(self) -> Any:
@@ -349,7 +350,7 @@ class Task(LightningModule):
         self._report(scores := self._scored("val"))
         if self.trainer.state.fn != "fit":
             return
-        if self._is_averaged:
+        if self.is_averaged:
             self.history[-1] = self.history[-1] | scores
             self.has_improved = True
             return
@@ -399,9 +400,9 @@ class Task(LightningModule):
     def validate_average(self) -> None:
         """Validate such weights once, which also measures their scaling and calibrates them."""
         trainer = self.trainer
-        if self._is_averaged or not (has_averaged(trainer) and self.history):
+        if self.is_averaged or not (has_averaged(trainer) and self.history):
             return
-        self._is_averaged = True
+        self.is_averaged = True
         self.history[-1] = self.history[-1] | {AVERAGED: 1}
         if trainer.enable_validation:
             trainer.validating = True

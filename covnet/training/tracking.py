@@ -44,7 +44,7 @@ _STEP = "trainer/global_step"
 _CURVE_POINTS = 100
 _PRIVATE: dict[str, Any] = {
     "console": "off",
-    "x_disable_meta": True,  # the command line, the user and the working folder
+    "x_disable_meta": True,  # This hides the command line, the user and the folder.
     "x_save_requirements": False,
     "disable_git": True,
     "disable_code": True,
@@ -140,7 +140,7 @@ class RunLogger(Logger):
         self.experiment, self.journal = run, journal
         run.define_metric(_STEP, summary="none")
         run.define_metric("*", step_metric=_STEP, summary="none")
-        run.define_metric("val/best_loss", step_metric=_STEP)  # a sweep ranks by it
+        run.define_metric("val/best_loss", step_metric=_STEP)  # A sweep ranks by it.
 
     @property
     def version(self) -> str:
@@ -175,7 +175,7 @@ def tracked(
     if mode == "disabled" or ranks.rank() > 0:
         yield None
         return
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # crash reports quote paths
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Crash reports would quote paths.
     import wandb
 
     place: dict[str, Any] = _place(tracking.name or "run", folder)
@@ -230,10 +230,11 @@ def _logged_in() -> bool:
     """Let W&B look for a key. Without one, opening a run would prompt for it forever."""
     import wandb
 
-    if wandb.run is not None:  # beside a run of the user's own, `login` always says no
+    if wandb.run is not None:  # While a user's own run is open, `login` always returns False.
         return not wandb.run.offline
     settings = wandb.setup().settings
-    was_silent, settings.silent = settings.silent, True  # its greeting would wait for the server
+    # Printing the user's name would wait for the server.
+    was_silent, settings.silent = settings.silent, True
     try:
         return wandb.login(prompt=False, verify=False)
     finally:

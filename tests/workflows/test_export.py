@@ -118,7 +118,7 @@ def test_a_frozen_backbone_is_stored_once(study, tmp_path):
     moved = shutil.copytree(study / "run", tmp_path / "moved")
     slices = torch.rand(2, 1, 48, 48)
     assert torch.equal(
-        covnet.load(moved / "fold-1/last.ckpt")(slices), covnet.load(study / "run/fold-1")(slices)
+        covnet.load(moved / "fold-1/best.ckpt")(slices), covnet.load(study / "run/fold-1")(slices)
     )
     with pytest.raises(CovnetError, match="Copy the whole folder"):
         covnet.load(shutil.copy(moved / "fold-0/best.ckpt", tmp_path))

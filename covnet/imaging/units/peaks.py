@@ -101,8 +101,8 @@ def _without_padding(values: Values) -> Values:
         run = np.stack([line.take(places + way * step, mode="clip") for step in _RUN])
         flat |= np.abs(run - sample).max(0) <= _JITTER * span
     sample = sample[~flat]
-    # The rim of the padding is still in the sample, at the lowest value. Noise that was clipped has
-    # that value too, but it is kept, and it is recognised by the many values just above it.
+    # The lowest value belongs to the padding's edge or to clipped noise. It is kept only if many
+    # values lie just above it, which is the sign of noise.
     lowest = sample <= low + _JITTER * span
     near, further = np.histogram(sample[~lowest], low + span * np.array([0, 0.025, 0.05]))[0]
     if near < max(0.4 * lowest.sum(), 0.7 * further):

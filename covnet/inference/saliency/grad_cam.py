@@ -17,7 +17,7 @@ _PASSING = (nn.Dropout, nn.Identity, nn.Softmax)
 
 def _as_map(output: Tensor) -> Tensor | None:
     """Return a layer's output as (B, C, side, side), if it has a layout in space."""
-    if output.ndim == 3:  # a transformer's tokens, after any class and register tokens
+    if output.ndim == 3:  # These are a transformer's tokens, of which the patches come last.
         side = math.isqrt(output.size(1))
         return output[:, -side * side :].reshape(len(output), side, side, -1).permute(0, 3, 1, 2)
     if output.ndim == 4 and output.size(2) == output.size(3):
@@ -100,7 +100,7 @@ def grad_cam(
             return None
         side = min((side for side in layers if side >= _MIN_SIDE), default=max(layers))
         watched = [layers[side]]
-        if _is_unpadded(branch.extractor):  # the map then covers only the middle of the view
+        if _is_unpadded(branch.extractor):  # The map then covers only the middle of the view.
             stride = 2 ** int(math.log2(branch.size / side))
             margin = round(view.size(2) * (1 - side * stride / branch.size) / 2)
     method = GradCAM(_WithMasks(branch, masks), watched, reshape_transform=_as_map)

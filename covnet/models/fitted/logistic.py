@@ -8,11 +8,11 @@ from torch import Tensor
 
 from covnet.models.fitted.head import FeatureFile, FittedHead
 
-_PENALTIES = 10.0 ** np.arange(-1, -5.1, -0.5)  # from the strongest to the weakest
+_PENALTIES = 10.0 ** np.arange(-1, -5.1, -0.5)  # The strongest penalty comes first.
 _FOLDS, _WITHOUT_FOLDS = 5, 3e-3
-_SHRINKING = (0.3, 0.03)  # of a branch's scale
+_SHRINKING = (0.3, 0.03)  # These factors on a branch's features are tried.
 _STEPS, _STEPS_FOR_CHOICE = 300, 50
-_MAX_CHOICE_VALUES = 10**7  # the penalty is chosen on at most this many feature values
+_MAX_CHOICE_VALUES = 10**7  # The penalty is chosen on at most this many feature values.
 _MAX_BATCH_VALUES = 5 * 10**7
 
 Batches = Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]]

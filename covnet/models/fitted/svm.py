@@ -24,7 +24,7 @@ class KernelSVM(FittedHead):
     title = "an RBF support vector machine"
     settings = ("c", "gamma")
     keeps_examples = True
-    max_examples = 30_000  # its float64 matrix then takes 7 GB
+    max_examples = 30_000  # The kernel matrix then takes 7 GB.
     tensors = ("vectors", "duals", "intercepts", "gamma")
     vectors: Tensor
     duals: Tensor
