@@ -8,31 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from covnet.segmentation import MaskAugmentation, UNet, segmentation_loss
-from scripts.hard_cases import HardCases
 from scripts.sampling import Sampler
 
 CLOSE_UP_SIDE = 192
 SCOUT_SIDE = 112
 
-Batches = tuple[tuple[int, MaskAugmentation], ...]
-"""The batches that are drawn in turn: how many samples each has, and how they are augmented."""
-
-_SCOUT: dict[str, Any] = {"close_up": 0.25, "turn": 0.4, "zoom": (0.7, 1.3), "dome": 0}
-_CLOSE_UP: dict[str, Any] = {"close_up": 0.9, "turn": 0.4, "zoom": (0.8, 1.15), "dome": 0}
-PLAIN_BATCHES: Batches = (
-    (12, MaskAugmentation(size=SCOUT_SIDE, **_SCOUT)),
-    (8, MaskAugmentation(size=CLOSE_UP_SIDE, **_CLOSE_UP)),
-    (8, MaskAugmentation(size=160, **_CLOSE_UP)),
-    (8, MaskAugmentation(size=CLOSE_UP_SIDE, **_CLOSE_UP)),
-)
-# The first pass decides what is lung and what is fluid, so it gets more of these batches.
-HARD_BATCHES: Batches = (
-    (14, HardCases(size=SCOUT_SIDE, noise=0.08, **_SCOUT)),
-    (8, HardCases(size=CLOSE_UP_SIDE, noise=0.11, **_CLOSE_UP)),
-    (14, HardCases(size=SCOUT_SIDE, noise=0.08, **_SCOUT)),
-    (8, HardCases(size=160, noise=0.11, **_CLOSE_UP)),
-    (8, MaskAugmentation(size=CLOSE_UP_SIDE, **_CLOSE_UP)),
-)
+# The batches that are drawn in turn: how many samples each has, and how they are augmented.
+_BATCHES = [
+    (12, MaskAugmentation(size=SCOUT_SIDE, close_up=0.25, turn=0.4, zoom=(0.7, 1.3), dome=0)),
+    *[
+        (8, MaskAugmentation(size=side, close_up=0.9, turn=0.4, zoom=(0.8, 1.15), dome=0))
+        for side in (CLOSE_UP_SIDE, 160, CLOSE_UP_SIDE)
+    ],
+]
 
 
 @dataclass(frozen=True)
@@ -49,7 +37,6 @@ class Stage:
         fixed_statistics_from: The step from which batch norm uses its running statistics. Whole
             slices and close-ups have different batch statistics, and inference has only one set.
         base_weight: How many times a slice through the bases of the lungs counts.
-        batches: What it trains on.
     """
 
     name: str
@@ -60,7 +47,6 @@ class Stage:
     cool_down: int
     fixed_statistics_from: int
     base_weight: int = 1
-    batches: Batches = PLAIN_BATCHES
 
     def rate_factor(self, step: int) -> float:
         """Return the learning rate of a step, as a share of the greatest."""
@@ -87,7 +73,7 @@ def train(unet: UNet, sampler: Sampler, stage: Stage) -> Iterator[float]:
     for step in range(stage.steps):
         for norm in norms:
             norm.train(step < stage.fixed_statistics_from)
-        slices, masks = sampler.batch(*stage.batches[step % len(stage.batches)])
+        slices, masks = sampler.batch(*_BATCHES[step % len(_BATCHES)])
         with torch.autocast("cpu", torch.bfloat16):
             logits = unet(slices)
         loss = _loss(logits, masks)

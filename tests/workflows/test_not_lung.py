@@ -14,10 +14,18 @@ from covnet.data.phantom import draw_patient
 from covnet.imaging import find_scans, lung_window, read_mask, read_scan
 from covnet.inference.inputs import read_chest
 from covnet.inference.predictor import needs_of
-from covnet.segmentation import Caution, builtin_masker, densities, examine, involvement, unsuitable
-from covnet.segmentation.inference.air import drop_domes
+from covnet.segmentation import (
+    Caution,
+    Unsuitable,
+    builtin_masker,
+    densities,
+    examine,
+    involvement,
+    unsuitable,
+)
 from covnet.segmentation.inference.field import Field
 from covnet.segmentation.measuring.density import noise_level
+from covnet.segmentation.measuring.doubtful_areas import air_beside_lungs
 from tests.imaging.chests import whole_chest
 from tests.runs import contents
 from tests.scans import write_dicom, write_nifti
@@ -66,12 +74,20 @@ def test_a_wide_field_gives_what_a_close_one_does(measured):
     assert wide.lesion_ml == pytest.approx(close.lesion_ml, rel=0.15)
 
 
-@pytest.mark.parametrize("density", [None, 0.85])
-def test_the_field_of_cut_out_lungs_holds_both(density):
-    slices = torch.from_numpy(PATIENT.slices if density is None else PATIENT.lungs * density * 255)
+def test_cut_out_lungs_are_refused_as_such_and_the_field_of_dense_ones_holds_both():
+    cut_out = torch.from_numpy(PATIENT.slices * PATIENT.lungs)[:, None] / 255
+    assert {unsuitable(image) for image in cut_out[::3].split(1)} == {Unsuitable.CUT_OUT}
     lungs = torch.from_numpy(widened(PATIENT.lungs * 1, 2) > 0)
-    cut_out = torch.zeros(lungs.shape).masked_scatter(lungs, slices[PATIENT.lungs].float() / 255)
-    assert Field.of(cut_out[:, None]).crop(lungs).sum() == lungs.sum()
+    assert Field.of(0.85 * lungs[:, None]).crop(lungs).sum() == lungs.sum()
+
+
+def test_air_counts_as_left_out_only_within_the_body_and_beside_the_lungs():
+    slices = torch.full((3, 1, 64, 64), 0.15)
+    slices[..., 4:60, 4:60] = 0.85
+    slices[:, :, 10:30, 10:30] = slices[:, :, 45:55, 45:55] = 0.15
+    lungs = torch.zeros(3, 64, 64, dtype=torch.bool)
+    lungs[1:, 10:30, 10:30] = True
+    assert air_beside_lungs(slices, lungs) == 0.5
 
 
 def test_a_new_classifier_crops_a_wide_field_and_a_stored_one_does_not(trained, tmp_path):
@@ -81,6 +97,7 @@ def test_a_new_classifier_crops_a_wide_field_and_a_stored_one_does_not(trained, 
         return read_chest(item, needs_of(covnet.load(run)), None).scan.slices
 
     checkpoint = torch.load(trained / "best.ckpt")
+    checkpoint["covnet"]["format"] = 3
     del checkpoint["covnet"]["usual_field"]
     torch.save(checkpoint, tmp_path / "stored.ckpt")
     close, whole = seen_by(trained), seen_by(tmp_path / "stored.ckpt")
@@ -168,6 +185,8 @@ def test_a_short_volume_gets_a_caution_and_no_grade(measured, trained, tmp_path)
         (np.s_[:6], Caution.PART_OF_LUNGS),
         (np.s_[6:], Caution.PART_OF_LUNGS),
         (np.s_[:, 40:88, 38:90], Caution.FIELD_CUTS_LUNGS),
+        (np.s_[:, :, :92], Caution.FIELD_CUTS_LUNGS),
+        (np.s_[:, :, :62], Caution.ONE_LUNG),
     ],
 )
 def test_a_part_of_the_lungs_gets_a_caution_and_no_grade(part, caution, measured):
@@ -209,15 +228,6 @@ def test_an_orientation_that_the_anatomy_contradicts_is_refused(tmp_path):
     assert "anatomy contradicts" in failure
 
 
-def test_haze_between_clear_lung_and_the_liver_is_no_lesion():
-    lungs = torch.ones(4, 8, 8, dtype=torch.bool)
-    lungs[2:, :, :4] = False
-    lesions = torch.zeros_like(lungs)
-    lesions[1, 2:5, [1, 2, 5, 6]] = True
-    drop_domes(lungs, lesions, lungs)
-    assert lesions[1].any(0).nonzero()[:, 0].tolist() == [5, 6]
-
-
 def test_densities_are_those_of_the_written_masks(measured, tmp_path):
     row, scan = measured(HU), read_scan(tmp_path / "0.nii")
     lungs, lesions = (
@@ -257,3 +267,12 @@ def test_real_heads_abdomens_and_fluid(real_data, measured):
     for density in (10, 45):
         row = measured(np.where(behind, density, chest))
         assert (row.grade, "may be fluid" in row.caution) == ("", True)
+
+
+def test_a_real_chests_bullae_count_or_get_a_caution(real_data, measured):
+    hu = read_scan(real_data / "dicom").hu[::2, :, ::2, ::2]
+    lungs, chest = builtin_masker().segment(lung_window(hu))[0].numpy(), hu[:, 0].numpy()
+    assert Caution.AIR_LEFT_OUT not in measured(chest).caution
+    chest[:6][lungs[:6]] = -990
+    row, laa950 = measured(chest), (chest[lungs] < -950).mean()
+    assert Caution.AIR_LEFT_OUT in row.caution or row.laa950 == pytest.approx(laa950, abs=0.04)

@@ -15,7 +15,7 @@ from covnet.imaging import Canvas
 from covnet.segmentation.classical.open_lungs import has_lungs, is_open, lung_area
 from covnet.segmentation.inference.field import Field
 from covnet.segmentation.inference.masker import Masker
-from covnet.segmentation.inference.polarity import is_inverted
+from covnet.segmentation.inference.polarity import is_cut_out, is_inverted
 from covnet.segmentation.inference.views import VIEWS, describe
 from covnet.segmentation.inference.weights_file import BUILTIN_WEIGHTS, read_weights
 from covnet.segmentation.probes import spread
@@ -48,7 +48,11 @@ class Unsuitable(StrEnum):
     """
 
     BLANK = "It is blank."
-    INVERTED = "It does not look like a chest CT with dark air: its grey levels may be inverted."
+    INVERTED = (
+        "It does not look like a whole chest CT with dark air: its grey levels may be inverted, "
+        "or it may be cropped to one lung."
+    )
+    CUT_OUT = "It does not look like a whole chest CT: it seems cut out, to show only the lungs."
     REFORMAT = "It looks like a coronal or sagittal view, not an axial one."
     OTHER_WINDOW = "It does not look like a lung window."
     NOT_CHEST = "It does not look like a chest CT."
@@ -69,7 +73,7 @@ class _FirstPass(NamedTuple):
 
     Attributes:
         aerated_areas: ``(N,)``, the share of the slice that is lung, as far as it holds air.
-        marked_areas: ``(N,)``, the share that is lung or an opacity, with or without air.
+        marked_areas: ``(N,)``, the share that is lung, with or without air.
         views: ``(N, 4)``, the probabilities of `VIEWS`.
     """
 
@@ -132,15 +136,15 @@ def unsuitable(
     if not probes.numel() or probes.max() - probes.min() < _BLANK_RANGE:
         return Unsuitable.BLANK
     if is_inverted(probes) and _first_pass(1 - probes, weights)[0].max() >= _MIN_IN_IMAGE:
-        return Unsuitable.INVERTED
+        return Unsuitable.CUT_OUT if is_cut_out(probes) else Unsuitable.INVERTED
     first_pass = _first_pass((field or Field.of(slices)).show(probes), weights)
-    view, areas, is_volume = (
-        first_pass.view,
-        first_pass.aerated_areas,
-        len(slices) >= _VOLUME_SLICES,
-    )
+    view, areas = first_pass.view, first_pass.aerated_areas
+    is_volume = len(slices) >= _VOLUME_SLICES
     if view[0] < _least_probability(first_pass, max(slices.shape[2:])):
-        return _WRONG_VIEWS[VIEWS[1 + int(view[1:].argmax())]]
+        reason = _WRONG_VIEWS[VIEWS[1 + int(view[1:].argmax())]]
+        # A mediastinal window is mostly dark too, so that reason stands.
+        is_window = reason == Unsuitable.OTHER_WINDOW
+        return Unsuitable.CUT_OUT if not is_window and is_cut_out(probes) else reason
     if areas.max() < (_MIN_IN_VOLUME if is_volume else _MIN_IN_IMAGE):
         return Unsuitable.NO_LUNGS
     return Unsuitable.LUNGS_AT_END if is_volume and _are_at_end(areas, length) else None
@@ -152,7 +156,8 @@ def _are_at_end(areas: Tensor, length: float | None) -> bool:
     share = float(has_lung.float().mean())
     is_short = share * length < _MIN_LUNG_MM if length else share < _MIN_LUNG_SHARE
     ends_wide = bool(areas[[0, -1]].max() >= _NEARLY_LARGEST * areas.max())
-    return ends_wide and is_short and not has_lung.all()
+    # A scan that is mostly lung is a part of a chest. It gets an answer, with a caution.
+    return ends_wide and is_short and share < 0.5
 
 
 def _least_probability(first_pass: _FirstPass, side: int) -> float:

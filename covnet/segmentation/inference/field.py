@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from covnet.imaging import resize
-from covnet.segmentation.inference.air import tissue_level
+from covnet.segmentation.inference.air import interior, tissue_level, widen
 from covnet.segmentation.inference.framing import Box
 from covnet.segmentation.probes import spread
 
@@ -19,8 +19,7 @@ _PROBED_SLICES = 8
 # The field is wide if the body's share of the image's side lies between these two.
 _MIN_BODY, _MAX_BODY = 0.1, 0.55
 _MARGIN = 1.08
-# A second solid area of this share of the largest is part of the patient too. An image in which
-# less than this share of the solid area is soft tissue was cut out to its lungs.
+# A second solid area of this share of the largest is part of the patient too.
 _SUBSTANTIAL_SHARE = 1 / 3
 _FLAT_RANGE = 2 / 255  # Padding varies by no more than this.
 _MIN_PADDING = 0.02  # The least share of the image that lies beyond a round field.
@@ -70,7 +69,9 @@ class Field:
                 inner_rim = 1 - 2 / (width * circle.across)
                 outside = torch.from_numpy(circle.radius(height, width) > inner_rim)
                 break
-        return cls(_patient_box(is_solid, is_tissue, height, width), outside, tissue)
+        # An opening removes the scanner's table, which is thin.
+        is_solid = widen(interior(torch.from_numpy(is_solid))).numpy()
+        return cls(_patient_box(is_solid, height, width), outside, tissue)
 
     def show(self, slices: Tensor) -> Tensor:
         """Return slices ``(..., H, W)`` as if they had the usual field."""
@@ -83,18 +84,13 @@ class Field:
         return values[..., self.box[0], self.box[1]]
 
 
-def _patient_box(is_solid: np.ndarray, is_tissue: np.ndarray, height: int, width: int) -> Box:
+def _patient_box(is_solid: np.ndarray, height: int, width: int) -> Box:
     """Return a square around the patient if that is small, or else the whole image."""
-    # An opening removes the scanner's table, which is thin.
-    kernel = np.ones((3, 3), np.uint8)
-    opened = np.stack(
-        [cv2.morphologyEx(p, cv2.MORPH_OPEN, kernel) for p in is_solid.view(np.uint8)]
-    )
-    outlines, _ = cv2.findContours(opened.max(0), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    projection = is_solid.max(0).view(np.uint8)
+    outlines, _ = cv2.findContours(projection, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     if outlines:
-        # A body is one area. Lungs that were cut out of it are two or more, and all of them count.
-        is_cut_out = is_tissue[opened > 0].mean() < _SUBSTANTIAL_SHARE
-        least_area = 0 if is_cut_out else _SUBSTANTIAL_SHARE * max(map(cv2.contourArea, outlines))
+        # A body is one area, but lungs that were cut out of it are two.
+        least_area = _SUBSTANTIAL_SHARE * max(map(cv2.contourArea, outlines))
         patient = [outline for outline in outlines if cv2.contourArea(outline) >= least_area]
         left, top, across, down = cv2.boundingRect(np.concatenate(patient))
         is_inside = min(left, top) > 0 and max(left + across, top + down) < _SIDE

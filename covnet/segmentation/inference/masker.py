@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from covnet.errors import CovnetError
 from covnet.imaging import LUNG_WINDOW, Canvas, resize
 from covnet.segmentation.inference import one_box
-from covnet.segmentation.inference.air import aerated, drop_domes, interior, widen
+from covnet.segmentation.inference.air import aerated, interior, widen
 from covnet.segmentation.inference.field import Field
 from covnet.segmentation.inference.framing import crop, lung_frames, paste
 from covnet.segmentation.inference.parts import parts_in_chest
@@ -29,7 +29,7 @@ class Marks(NamedTuple):
     Attributes:
         lungs: The lungs, with their lesions.
         lesions: The lesions, which lie within the lungs.
-        left_out: The opacities in the chest that were not counted as lung, such as fluid.
+        left_out: The opacities in the chest that were not counted as lung.
     """
 
     lungs: Tensor
@@ -123,7 +123,6 @@ class Masker(nn.Module):
         _keep_chest(in_field, small_lungs, small_opacities, air)
         if field.outside is not None:
             masks &= ~field.outside
-        drop_domes(in_field.lungs, in_field.lesions, air)
         return marks
 
     def _mark_slices(self, scan: Tensor, field: Field, side: int, marks: Marks) -> Tensor:

@@ -2,43 +2,60 @@
 
 import cv2
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 _SIDE = 128
-_MAX_HOLE = 0.04  # of an area: a vessel in a lung is smaller, and a lung in a body is larger
-_LITTLE_AREA = 0.02
-_ALONE = 0.75
-_CLEAR_ACROSS = 0.95
-_INVERTED = -0.3
+# A vessel is a smaller share of its lung than this, and a lung is a larger share of its body.
+_MAX_HOLE = 0.04
+_LITTLE_AREA = 0.02  # Areas far below this share of the image give no sign.
+_ALONE = 0.75  # An area with this share of all solid areas is a body, and not one of two lungs.
+_CLEAR_ACROSS = 0.95  # A midline across the image counts only if it is this clear.
+_INVERTED = -0.3  # The sum of the two signs is below this in an inverted image.
+_ONE_LUNG_ASPECT = 0.75  # An image that is narrower than this, over its height, may be one lung.
+_BLACK = 4 / 255  # JPEG leaves ripples of this size.
 
 
 def is_inverted(slices: Tensor) -> bool:
     """Say whether axial slices ``(N, 1, H, W)`` in [0, 1] clearly show their lungs bright.
 
     Two signs count alike: the lungs are the innermost large areas of a slice, and they lie to
-    both sides of the mediastinum.
+    both sides of the mediastinum. The second does not hold for a crop to one lung.
     """
     small = F.interpolate(slices.float(), (_SIDE, _SIDE), mode="area")[:, 0]
     images = (small * 255).round().byte().cpu().numpy()
-    return bool(np.median([_innermost(one) + _mediastinum(one) for one in images]) < _INVERTED)
+    has_two_lungs = slices.size(3) >= _ONE_LUNG_ASPECT * slices.size(2)
+    signs = [_innermost(image) + has_two_lungs * _mediastinum(image) for image in images]
+    return bool(np.median(signs) < _INVERTED)
+
+
+def is_cut_out(slices: Tensor) -> bool:
+    """Say whether slices ``(N, 1, H, W)`` look like lungs on a black background.
+
+    Such lungs are brighter than what lies around them, as inverted ones are. But they are dark
+    with a few bright vessels, so their mean lies above their median, and not below it.
+    """
+    border = torch.cat([slices[..., [0, -1], :].flatten(), slices[..., [0, -1]].flatten()])
+    content = slices[slices > _BLACK]
+    return bool(border.median() <= _BLACK and len(content) and content.mean() > content.median())
 
 
 def _mediastinum(image: np.ndarray) -> float:
-    """The sign of the midline. A chest on its side has a clearer bright one that runs across."""
+    """Return `_middle`, or that of the transposed image if the chest clearly lies on its side."""
     down, across = _middle(image), _middle(image.T)
     return across if across > max(abs(down), _CLEAR_ACROSS) else down
 
 
 def _innermost(image: np.ndarray) -> float:
-    """From 1 if the innermost areas are dark, to -1 if they are bright."""
+    """Return from 1 if the innermost areas are dark, to -1 if they are bright."""
     bright = cv2.medianBlur(cv2.threshold(image, 0, 1, cv2.THRESH_OTSU)[1], 3)
     in_dark, in_bright = _solid_share(1 - bright), _solid_share(bright)
     return (in_dark - in_bright) / (in_dark + in_bright + _LITTLE_AREA)
 
 
 def _solid_share(mask: np.ndarray) -> float:
-    """The share of the areas that lie where lungs may, and have no large hole."""
+    """Return the image's share of areas that have no large hole and do not touch its edge."""
     outlines, links = cv2.findContours(mask, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
     if not outlines:
         return 0.0
@@ -47,7 +64,7 @@ def _solid_share(mask: np.ndarray) -> float:
     np.maximum.at(holes, parents[parents >= 0], areas[parents >= 0])
     inside = np.array([line.min() > 0 and line.max() < _SIDE - 1 for line in outlines])
     solid = areas * ((parents < 0) & inside & (holes < _MAX_HOLE * areas))
-    # Lungs are two, or lie beside the midline. At their tips, the body itself has no large hole.
+    # Near the lungs' tips, the body has no large hole either. Unlike a lung, it fills the midline.
     if solid.max() > _ALONE * solid.sum() and _fills_midline(outlines[solid.argmax()]):
         solid[solid.argmax()] = 0
     return float(solid.sum() / mask.size)
@@ -60,7 +77,7 @@ def _fills_midline(outline: np.ndarray) -> bool:
 
 
 def _middle(image: np.ndarray) -> float:
-    """From 1 if the midline is brighter than its sides, to -1 if it is darker."""
+    """Return from 1 if the midline is brighter than its sides, to -1 if it is darker."""
     bands = image[_SIDE * 9 // 32 : _SIDE * 3 // 4].reshape(-1, 16, _SIDE // 16)
     sides = bands[:, [4, 5, 10, 11]].mean()
     return float(np.clip((bands[:, 7:9].mean() - sides) / (bands.std() + 1), -1, 1))

@@ -19,13 +19,13 @@ _AERATED_SHARE = 0.25  # With less air than this share, a lung counts for less t
 def describe(unet: UNet, slices: Tensor) -> tuple[Tensor, Tensor]:
     """Return two areas ``(N, 2)`` of whole slices, and features ``(N, F)`` that tell their view.
 
-    The second area is all that the U-Net marks in the chest, fluid included. The first is the same
-    as far as it holds air. The features are those of the U-Net's encoder, the layout of the lungs,
-    and histograms of grey levels.
+    The second area is all that the U-Net takes for lung. The first is the same as far as it holds
+    air. The features are those of the U-Net's encoder, the layout of the lungs, and histograms of
+    grey levels.
     """
     stages = unet.encode(slices)
-    maps = unet.decode(stages)[..., : slices.size(2), : slices.size(3)].sigmoid()
-    lungs, marked = maps[:, :1], (maps > 0.5).any(1, keepdim=True)
+    lungs = unet.decode(stages)[:, :1, : slices.size(2), : slices.size(3)].sigmoid()
+    marked = lungs > 0.5
     centres = torch.linspace(0, 1, _BINS, device=slices.device)[:, None, None]
     bins = (1 - (_BINS - 1) * (slices - centres).abs()).clamp(min=0)
     lung_histogram = (bins * lungs).sum((2, 3)) / (lungs.sum((2, 3)) + 1)

@@ -14,8 +14,8 @@ from covnet.segmentation.cautions import WITHOUT_GRADE, Caution
 from covnet.segmentation.classical.open_lungs import is_open
 from covnet.segmentation.inference.field import Field
 from covnet.segmentation.inference.masker import Marks, Masker
-from covnet.segmentation.measuring.airless import airless_lesions
 from covnet.segmentation.measuring.density import densities, noise_level
+from covnet.segmentation.measuring.doubtful_areas import air_beside_lungs, airless_lesions
 from covnet.segmentation.measuring.grading import (
     Involvement,
     column_sums,
@@ -24,7 +24,8 @@ from covnet.segmentation.measuring.grading import (
     slice_weights,
 )
 
-_MIN_FLUID_SHARE = 0.01  # Of the lungs. Less is not worth a caution, unless it decides the grade.
+# The shares of the lungs from which what was left out gets a caution. The airways hold less air.
+_MIN_OPACITY_SHARE, _MIN_AIR_SHARE = 0.01, 0.05
 # A crop that only touches the lungs runs along less than this share of their height or width.
 _MIN_CUT_SHARE = 0.5
 # Noise above the first level biases the densities. Above the second, the U-Net misses lesions.
@@ -38,7 +39,7 @@ class Findings:
     Attributes:
         lungs: Bool ``(N, H, W)`` on the CPU, lesions included.
         lesions: Likewise.
-        left_out: Likewise, the opacities in the chest that are in neither mask, such as fluid.
+        left_out: Likewise, the opacities in the chest that are in neither mask.
         involvement: The shares and volumes. The grade is empty if a caution puts it in doubt, and
             the share of a missing lung is NaN.
         densities: Those of :func:`densities`, or none if the scan has no Hounsfield units.
@@ -111,8 +112,10 @@ def measure(
         cautions.append(Caution.ONE_LUNG)
     if _is_cut_by_border(marks.lungs):
         cautions.append(Caution.FIELD_CUTS_LUNGS)
-    if left_out.sum() > _MIN_FLUID_SHARE * lungs.sum():
-        cautions.append(Caution.FLUID_LEFT_OUT)
+    if left_out.sum() > _MIN_OPACITY_SHARE * lungs.sum():
+        cautions.append(Caution.OPACITY_LEFT_OUT)
+    if air_beside_lungs(slices, marks.lungs) > _MIN_AIR_SHARE:
+        cautions.append(Caution.AIR_LEFT_OUT)
 
     # Fluid and airless lung can look alike. The grade must hold whether all of both is lung, or
     # none of it is.
