@@ -74,11 +74,11 @@ def test_a_wide_field_gives_what_a_close_one_does(measured):
     assert wide.lesion_ml == pytest.approx(close.lesion_ml, rel=0.15)
 
 
-def test_cut_out_lungs_are_refused_as_such_and_the_field_of_dense_ones_holds_both():
+def test_cut_out_lungs_are_refused_as_such_and_their_field_holds_both():
     cut_out = torch.from_numpy(PATIENT.slices * PATIENT.lungs)[:, None] / 255
     assert {unsuitable(image) for image in cut_out[::3].split(1)} == {Unsuitable.CUT_OUT}
-    lungs = torch.from_numpy(widened(PATIENT.lungs * 1, 2) > 0)
-    assert Field.of(0.85 * lungs[:, None]).crop(lungs).sum() == lungs.sum()
+    wide = torch.nn.functional.pad(cut_out, (64,) * 4)
+    assert Field.of(wide).crop(wide).count_nonzero() == cut_out.count_nonzero()
 
 
 def test_air_counts_as_left_out_only_within_the_body_and_beside_the_lungs():

@@ -14,7 +14,8 @@ from covnet.segmentation.classical.morphology import SIDE, Mask, lungs_among, su
 GreyImage = NDArray[np.uint8]
 
 _THRESHOLD = 150
-_BLANK_RANGE = 4  # A margin is within this many grey levels of black or white.
+BLANK_LEVELS = 4
+"""A blank area lies within this many grey levels of black or white, since JPEG leaves ripples."""
 # A middle cluster beyond this share of the way from the darkest to the brightest is soft tissue.
 _SOFT_TISSUE = 0.62
 _AMPLE_LUNG = 0.04  # A share of the image.
@@ -114,7 +115,7 @@ def working_image(image: GreyImage) -> tuple[GreyImage, tuple[slice, slice]]:
 
 def _rows_with_content(image: GreyImage) -> slice:
     """Return the rows that are left once margins of pure black or white are trimmed."""
-    rows = np.flatnonzero((image.max(1) > _BLANK_RANGE) & (image.min(1) < 255 - _BLANK_RANGE))
+    rows = np.flatnonzero((image.max(1) > BLANK_LEVELS) & (image.min(1) < 255 - BLANK_LEVELS))
     return slice(rows[0], rows[-1] + 1) if len(rows) else slice(None)
 
 

@@ -36,9 +36,7 @@ _MUCH_LUNG, _MIN_WITH_MUCH_LUNG = 0.45, 0.8
 # The view of a small image is hard to tell, so it is refused only in a clear case.
 _SMALL_SIDE, _MIN_IF_SMALL = 128, 0.02
 _BLANK_RANGE = 0.05
-# An abdomen ends near its largest lung area, and has less lung than this length. Where the spacing
-# is unknown, it has lung in less than this share of its slices.
-_NEARLY_LARGEST, _MIN_LUNG_MM, _MIN_LUNG_SHARE = 0.9, 80, 1 / 3
+_MIN_LUNG_MM = 80  # A scan of the abdomen or the neck holds a shorter piece of the lungs.
 
 
 class Unsuitable(StrEnum):
@@ -151,13 +149,11 @@ def unsuitable(
 
 
 def _are_at_end(areas: Tensor, length: float | None) -> bool:
-    """Say whether the scan ends where its lungs are largest, and holds only a short piece."""
-    has_lung = areas > areas.max() / 4
-    share = float(has_lung.float().mean())
-    is_short = share * length < _MIN_LUNG_MM if length else share < _MIN_LUNG_SHARE
-    ends_wide = bool(areas[[0, -1]].max() >= _NEARLY_LARGEST * areas.max())
+    """Say whether the scan ends within open lungs, and holds only a short piece of them."""
+    share_with_lung = float((areas > areas.max() / 4).float().mean())
+    is_short = not length or share_with_lung * length < _MIN_LUNG_MM
     # A scan that is mostly lung is a part of a chest. It gets an answer, with a caution.
-    return ends_wide and is_short and share < 0.5
+    return bool(is_open(areas)[[0, -1]].any()) and is_short and share_with_lung < 0.5
 
 
 def _least_probability(first_pass: _FirstPass, side: int) -> float:

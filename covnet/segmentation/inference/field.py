@@ -19,8 +19,7 @@ _PROBED_SLICES = 8
 # The field is wide if the body's share of the image's side lies between these two.
 _MIN_BODY, _MAX_BODY = 0.1, 0.55
 _MARGIN = 1.08
-# A second solid area of this share of the largest is part of the patient too.
-_SUBSTANTIAL_SHARE = 1 / 3
+_MIN_BODY_GREY = 0.5  # Solid areas that are mostly darker are lungs without their body.
 _FLAT_RANGE = 2 / 255  # Padding varies by no more than this.
 _MIN_PADDING = 0.02  # The least share of the image that lies beyond a round field.
 _MIN_ROUND = 0.7  # The least share of an outline that follows a circle.
@@ -71,7 +70,7 @@ class Field:
                 break
         # An opening removes the scanner's table, which is thin.
         is_solid = widen(interior(torch.from_numpy(is_solid))).numpy()
-        return cls(_patient_box(is_solid, height, width), outside, tissue)
+        return cls(_patient_box(small[:, 0].numpy(), is_solid, height, width), outside, tissue)
 
     def show(self, slices: Tensor) -> Tensor:
         """Return slices ``(..., H, W)`` as if they had the usual field."""
@@ -84,14 +83,14 @@ class Field:
         return values[..., self.box[0], self.box[1]]
 
 
-def _patient_box(is_solid: np.ndarray, height: int, width: int) -> Box:
+def _patient_box(small: np.ndarray, is_solid: np.ndarray, height: int, width: int) -> Box:
     """Return a square around the patient if that is small, or else the whole image."""
     projection = is_solid.max(0).view(np.uint8)
     outlines, _ = cv2.findContours(projection, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     if outlines:
-        # A body is one area, but lungs that were cut out of it are two.
-        least_area = _SUBSTANTIAL_SHARE * max(map(cv2.contourArea, outlines))
-        patient = [outline for outline in outlines if cv2.contourArea(outline) >= least_area]
+        # A body is the largest area. Lungs that were cut out of it are several, and all count.
+        is_body = np.median(small[is_solid]) >= _MIN_BODY_GREY
+        patient = [max(outlines, key=cv2.contourArea)] if is_body else outlines
         left, top, across, down = cv2.boundingRect(np.concatenate(patient))
         is_inside = min(left, top) > 0 and max(left + across, top + down) < _SIDE
         if is_inside and _MIN_BODY < max(across, down) / _SIDE < _MAX_BODY:

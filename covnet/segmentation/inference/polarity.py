@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from covnet.segmentation.classical.masks import BLANK_LEVELS
+
 _SIDE = 128
 # A vessel is a smaller share of its lung than this, and a lung is a larger share of its body.
 _MAX_HOLE = 0.04
@@ -14,7 +16,6 @@ _ALONE = 0.75  # An area with this share of all solid areas is a body, and not o
 _CLEAR_ACROSS = 0.95  # A midline across the image counts only if it is this clear.
 _INVERTED = -0.3  # The sum of the two signs is below this in an inverted image.
 _ONE_LUNG_ASPECT = 0.75  # An image that is narrower than this, over its height, may be one lung.
-_BLACK = 4 / 255  # JPEG leaves ripples of this size.
 
 
 def is_inverted(slices: Tensor) -> bool:
@@ -37,8 +38,9 @@ def is_cut_out(slices: Tensor) -> bool:
     with a few bright vessels, so their mean lies above their median, and not below it.
     """
     border = torch.cat([slices[..., [0, -1], :].flatten(), slices[..., [0, -1]].flatten()])
-    content = slices[slices > _BLACK]
-    return bool(border.median() <= _BLACK and len(content) and content.mean() > content.median())
+    black = BLANK_LEVELS / 255
+    content = slices[slices > black]
+    return bool(border.median() <= black and len(content) and content.mean() > content.median())
 
 
 def _mediastinum(image: np.ndarray) -> float:

@@ -24,8 +24,8 @@ from covnet.segmentation.measuring.grading import (
     slice_weights,
 )
 
-# The shares of the lungs from which what was left out gets a caution. The airways hold less air.
-_MIN_OPACITY_SHARE, _MIN_AIR_SHARE = 0.01, 0.05
+# What was left out gets a caution from this share of the lungs. The airways hold less air.
+_MIN_LEFT_OUT_SHARE = 0.05
 # A crop that only touches the lungs runs along less than this share of their height or width.
 _MIN_CUT_SHARE = 0.5
 # Noise above the first level biases the densities. Above the second, the U-Net misses lesions.
@@ -112,9 +112,9 @@ def measure(
         cautions.append(Caution.ONE_LUNG)
     if _is_cut_by_border(marks.lungs):
         cautions.append(Caution.FIELD_CUTS_LUNGS)
-    if left_out.sum() > _MIN_OPACITY_SHARE * lungs.sum():
+    if left_out.sum() > _MIN_LEFT_OUT_SHARE * lungs.sum():
         cautions.append(Caution.OPACITY_LEFT_OUT)
-    if air_beside_lungs(slices, marks.lungs) > _MIN_AIR_SHARE:
+    if air_beside_lungs(slices, marks.lungs) > _MIN_LEFT_OUT_SHARE:
         cautions.append(Caution.AIR_LEFT_OUT)
 
     # Fluid and airless lung can look alike. The grade must hold whether all of both is lung, or
