@@ -17,9 +17,10 @@ import yaml
 
 from benchmarks.measure import CPU, hardware
 from benchmarks.results_page import METRICS, Measured, Table, commands, page
-from covnet import cli, memory
+from covnet import cli
 from covnet.evaluation.ablation import Ablation
 from covnet.evaluation.results import Results
+from covnet.process import memory
 from covnet.storage.atomic import write_text
 from covnet.storage.cache import digest
 from covnet.storage.run_folder import RunFolder

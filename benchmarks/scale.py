@@ -23,11 +23,11 @@ import covnet
 from benchmarks.fresh import clock, in_fresh_process, scratch
 from benchmarks.measure import markdown_table, seconds
 from benchmarks.stored import keep
-from covnet import workers
 from covnet.commands import predict as command
 from covnet.data.module import SliceData
 from covnet.data.sets import Folder
 from covnet.data.store.slices import SliceStore
+from covnet.process import workers
 from tests.runs import phantom_hu
 from tests.scans import write_dicom
 

@@ -170,8 +170,8 @@ def _blocked_seconds(backbone: str, folder: Path) -> list[float]:
     """Return how long both checkpoints block: written at once, and written in the background."""
     from pytorch_lightning import Callback, Trainer
 
-    from covnet import memory
     from covnet.config.settings import Settings
+    from covnet.process import memory
     from covnet.runs.stages import make_task
     from covnet.training.checkpointing import InBackground, SafeCheckpointIO
 

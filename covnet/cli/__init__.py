@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from covnet import memory
 from covnet.cli.arguments import make_parser
 from covnet.config.recipes import BUNDLED, catalogue
 from covnet.errors import CovnetError, EchoedError
+from covnet.process import memory
 from covnet.registry import import_modules
 
 

@@ -14,8 +14,8 @@ import pandas as pd
 import yaml
 
 import covnet
-from covnet import ranks
 from covnet.errors import CovnetError, listing
+from covnet.process import ranks
 from covnet.storage.cache import Cache
 from covnet.storage.run_folder import RunFolder
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from covnet import ranks
 from covnet.commands.origin import origin_of
 from covnet.config.merging import Config, Overrides, Source, layers, leaves, stack
 from covnet.config.settings import Settings
@@ -31,10 +30,11 @@ from covnet.evaluation.scoring import limited, score
 from covnet.inference.checkpoints import load
 from covnet.inference.predictor import Model, Predictor, needs_of
 from covnet.models.clinical import Clinical
+from covnet.process import ranks
+from covnet.runs.cohorts import check_segmenter
 from covnet.runs.first_pass import prepare
 from covnet.runs.overlap import overlap_with
 from covnet.runs.sources import Sources, check_patient_ids
-from covnet.runs.tasks import check_segmenter
 from covnet.runs.variants import Plan
 from covnet.storage.ownership import run_of
 from covnet.storage.run_folder import RunFolder

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from covnet import ranks
 from covnet.data.changes import changed_files, describe, require_columns
 from covnet.data.cohort import Cohort
 from covnet.data.exclusions import Exclusion, Reason
@@ -25,6 +24,7 @@ from covnet.data.tables.classes import match_classes, spelling
 from covnet.errors import CovnetError
 from covnet.imaging import ReadOptions
 from covnet.imaging.identifiers import identifier
+from covnet.process import ranks
 
 # If this share of the scans is not in a lung window, the dataset is taken to use another window.
 _MIN_ODD_SHARE = 0.1

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler, TensorDataset
 
-from covnet import ranks
 from covnet.data.cohort import Cohort
 from covnet.data.given_masks import KINDS
 from covnet.data.needs import Augment, Needs
 from covnet.data.store.masks import MaskCache
+from covnet.process import ranks
 
 
 class Batch(NamedTuple):

@@ -22,6 +22,7 @@ from covnet.imaging import (
     read_thinned,
 )
 from covnet.imaging.thinning import positions_in, thinned
+from covnet.process.workers import MORE_MEMORY
 from covnet.segmentation import (
     BUILTIN_VERSION,
     Caution,
@@ -33,7 +34,6 @@ from covnet.segmentation import (
 )
 from covnet.segmentation.inference.field import Field
 from covnet.segmentation.inference.weights_file import builtin_weights
-from covnet.workers import MORE_MEMORY
 
 T = TypeVar("T")
 OpenLungs = Literal["builtin", "lung_area", "hog_svm", "all"]

@@ -15,7 +15,6 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
-from covnet import ranks
 from covnet.data.assembly import assemble, outline, relative_path
 from covnet.data.batches import Batch, Batcher, OrderedBatches, Steps, TrainingBatches
 from covnet.data.changes import require_columns
@@ -31,6 +30,7 @@ from covnet.data.splits import PublishedSplit, Splitter, group_values
 from covnet.data.tables.classes import order_classes, order_grades
 from covnet.errors import CovnetError
 from covnet.imaging import SLICE_STEP, Canvas, ReadOptions
+from covnet.process import ranks
 
 # One core augments about 100 slices a second for a U-Net, and 1,000 for a classifier.
 _MAX_WORKERS = {"train": 16, "other": 4}

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from covnet import ranks
 from covnet.data.cohort import Cohort
 from covnet.data.needs import Needs
+from covnet.process import ranks
 from covnet.segmentation import OpenLungSVM
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from covnet import ranks
 from covnet.inference.predictor import Predictor
 from covnet.inference.saliency.shares import shapley_values
 from covnet.inference.table import ranked_classes
@@ -18,6 +17,7 @@ from covnet.models import FusionNetwork
 from covnet.models.branch import Branch
 from covnet.models.clinical import Clinical
 from covnet.models.scaling import Scaler
+from covnet.process import ranks
 
 _EXPLAINED_SLICES = 500
 Blocks = dict[str, Tensor]

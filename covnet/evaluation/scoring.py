@@ -6,7 +6,6 @@ from typing import Any
 
 import pandas as pd
 
-from covnet import ranks
 from covnet.columns import find_column
 from covnet.data.cohort import ROW_COLUMNS, Cohort
 from covnet.data.given_masks import KINDS, read_masks
@@ -23,6 +22,7 @@ from covnet.evaluation.small_cells import divide
 from covnet.inference import loop
 from covnet.inference.predictor import Model
 from covnet.inference.runtime import Runtime
+from covnet.process import ranks
 from covnet.segmentation import Masker
 
 _LIBRARIES = ("covnet", "torch", "pytorch-lightning", "timm", "kornia", "scikit-learn", "numpy")

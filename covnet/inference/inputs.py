@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
-from covnet import ranks, workers
 from covnet.columns import find_column
 from covnet.data.given_masks import attach_masks, without_masks
 from covnet.data.intake import Reading, attempt, take, workers_for
@@ -19,6 +18,7 @@ from covnet.data.tables.checks import refused_values
 from covnet.errors import CovnetError
 from covnet.imaging import ReadOptions, Scan, Source
 from covnet.models.clinical import Clinical
+from covnet.process import ranks, workers
 
 T = TypeVar("T")
 _READ_AHEAD = 4  # At most this many scans wait in memory.

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covnet import ranks
 from covnet.data.batches import Batch, OrderedBatches
 from covnet.data.cohort import Cohort
 from covnet.errors import CovnetError
 from covnet.inference.features import FeatureCache
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
+from covnet.process import ranks
 
 _SCAN_BATCH = {"cpu": 4, "cuda": 32}
 

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import torch
 
-from covnet import ranks
 from covnet.data.batches import Batch
 from covnet.errors import CovnetError
-from covnet.tf32 import without_tf32
+from covnet.process import ranks
+from covnet.process.tf32 import without_tf32
 
 T = TypeVar("T")
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}

@@ -158,7 +158,7 @@ class Branch(nn.Module):
         blank, spec = torch.zeros(1, 1, self.size, self.size), self.spec
         if spec.columns:
             return int(self.extractor.features)  # type: ignore[arg-type]
-        masks = {"lungs": blank, "suspicion": blank}
+        masks = {"lungs": blank, "lesion_score": blank}
         with torch.no_grad():
             output = self.run(blank, masks)
         pools_in_mask = spec.pooling in ("lungs", "lesions") and not self.takes_mask
@@ -178,7 +178,7 @@ class Branch(nn.Module):
     def probe(self) -> list[float]:
         """Return what the code of a registered extractor gives for two fixed images."""
         images, mask = probe_images(self.size)
-        masks = {"lungs": mask, "suspicion": images, "region": mask}
+        masks = {"lungs": mask, "lesion_score": images, "region": mask}
         return probe(
             lambda: registry.find("extractor", self.name)(**self.spec.options),
             lambda extractor: self.pool(self._apply_extractor(extractor, images, masks), masks),
@@ -211,7 +211,7 @@ class Branch(nn.Module):
         elif self.takes_mask:
             mask = masks["region"] if "region" in masks else torch.ones_like(slices)
             if self.spec.pooling == "lesions":
-                mask = mask * lesion_logits(masks["suspicion"]).sigmoid().sqrt()
+                mask = mask * lesion_logits(masks["lesion_score"]).sigmoid().sqrt()
             output = extractor(resize(slices, size), mask=resize(mask, size))
         else:
             output = extractor(resize(slices, size))
@@ -227,7 +227,7 @@ class Branch(nn.Module):
             return self.last_map.vector(output[self.places[0]], self.spec.pooling)
         stages = [tap(output[place]) for tap, place in zip(self.taps, self.places, strict=True)]
         if self.spec.pooling == "lesions":
-            return pool_lesions(stages, masks["suspicion"])
+            return pool_lesions(stages, masks["lesion_score"])
         if self.spec.pooling == "lungs":
             return pool_lungs(stages, masks["lungs"])
         if self.spec.lung_pooling == "as_seen":

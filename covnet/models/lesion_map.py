@@ -15,12 +15,12 @@ _FLOOR = 1e-4
 
 
 class LesionMap(nn.Module):
-    """Maps (B, 1, S, S) lungs and suspicion to the amount, peak, side and depth of the lesions.
+    """Maps (B, 1, S, S) lungs and lesion_score to the amount, peak, side and depth of the lesions.
 
     No feature changes when a slice is mirrored from left to right.
     """
 
-    input_masks = ("lungs", "suspicion")
+    input_masks = ("lungs", "lesion_score")
     """The masks that it takes in place of the slice, in the order of `forward`."""
 
     names = (
@@ -30,10 +30,10 @@ class LesionMap(nn.Module):
     )
     """The features: the log-odds of the n-th most suspicious cell, then log shares of lung."""
 
-    def forward(self, lungs: Tensor, suspicion: Tensor) -> Tensor:
+    def forward(self, lungs: Tensor, lesion_score: Tensor) -> Tensor:
         """Return (B, 13) features."""
         with torch.autocast(lungs.device.type, enabled=False):
-            lesions = resize(lesion_logits(suspicion).sigmoid(), (_SIDE, _SIDE))
+            lesions = resize(lesion_logits(lesion_score).sigmoid(), (_SIDE, _SIDE))
             lungs = resize(lungs, (_SIDE, _SIDE))
             cells = functional.avg_pool2d(lesions, _CELL).flatten(1).topk(max(_RANKS)).values
             peaks = torch.stack([cells[:, rank - 1] for rank in _RANKS], 1).logit(1e-6)

@@ -13,21 +13,21 @@ from covnet.segmentation import CLASSICAL_MASKS, Masker, lung_field
 _MAX_LOGIT = 10.0
 
 
-def as_suspicion(probability: Tensor) -> Tensor:
+def as_lesion_score(probability: Tensor) -> Tensor:
     """Map lesion probabilities to log-odds on a scale of 0 to 1, so that 8 bits keep small ones."""
     return (probability.logit(1e-6) / (2 * _MAX_LOGIT) + 0.5).clamp(0, 1)
 
 
-def lesion_logits(suspicion: Tensor) -> Tensor:
-    """Return the log-odds that `as_suspicion` has put on a scale of 0 to 1."""
-    return (suspicion - 0.5) * (2 * _MAX_LOGIT)
+def lesion_logits(lesion_score: Tensor) -> Tensor:
+    """Return the log-odds that `as_lesion_score` has put on a scale of 0 to 1."""
+    return (lesion_score - 0.5) * (2 * _MAX_LOGIT)
 
 
 class MaskFinder:
     """Finds the named masks in slices that are on the canvas.
 
     A name is a source (`threshold`, `fuzzy`, `unet` or `given`) and a kind: `lungs`, `lesions`,
-    `field` (the lungs' convex hull with a margin) or `suspicion` (see `as_suspicion`).
+    `field` (the lungs' convex hull with a margin) or `lesion_score` (see `as_lesion_score`).
 
     Args:
         names: The masks to find.
@@ -79,8 +79,8 @@ class MaskFinder:
                     by_source[source] = self._find(source, slices.detach().float(), given)
                 if kind == "field":
                     mask = lung_field(by_source[source]["lungs"] > 0.5).float()
-                elif kind == "suspicion":
-                    mask = (as_suspicion(by_source[source]["lesions"]) * 255).round() / 255
+                elif kind == "lesion_score":
+                    mask = (as_lesion_score(by_source[source]["lesions"]) * 255).round() / 255
                 else:
                     mask = (by_source[source][kind] > 0.5).float()
                 masks[name] = mask.to(slices.device)
@@ -93,7 +93,7 @@ class MaskFinder:
         if source != "unet":
             return {"lungs": CLASSICAL_MASKS[source](slices).float()}
         assert self.masker is not None
-        if self.masker.scout is None and "unet/suspicion" not in self.names:
+        if self.masker.scout is None and "unet/lesion_score" not in self.names:
             # This U-Net needs the clean-up of `segment`. That treats its input as one scan, so
             # each slice goes alone.
             maps = torch.stack([torch.cat(self.masker.segment(image)) for image in slices.split(1)])

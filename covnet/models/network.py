@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from covnet import registry
 from covnet.errors import CovnetError
-from covnet.gradients import reaching_all
 from covnet.models import backbones
 from covnet.models.branch import Branch
 from covnet.models.clinical import Clinical, Columns
@@ -21,6 +20,7 @@ from covnet.models.masks import MaskFinder
 from covnet.models.probes import Probes, pattern, probe
 from covnet.models.specs import NetworkSpec
 from covnet.models.window import LearnedWindow
+from covnet.process.gradients import reaching_all
 from covnet.segmentation import Masker, UNet, builtin_masker
 
 

@@ -48,13 +48,13 @@ def pool_lungs(stages: Sequence[Tensor], lungs: Tensor) -> Tensor:
     return torch.cat(pooled, 1)
 
 
-def pool_lesions(stages: Sequence[Tensor], suspicion: Tensor) -> Tensor:
+def pool_lesions(stages: Sequence[Tensor], lesion_score: Tensor) -> Tensor:
     """Join the means of (B, C, h, w) maps, weighted by the root of each cell's lesion share.
 
     In a healthy slice, this describes what looks most like a lesion. The root lets the lung
     around a lesion count a little, which transfers better than the share or its square.
     """
-    lesions, pooled = lesion_logits(suspicion).sigmoid(), []
+    lesions, pooled = lesion_logits(lesion_score).sigmoid(), []
     for maps in (stage.float() for stage in stages):
         weights = resize(lesions, (maps.size(2), maps.size(3))).sqrt()
         pooled.append((maps * (weights / weights.sum((2, 3), keepdim=True))).sum((2, 3)))

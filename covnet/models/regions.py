@@ -26,7 +26,7 @@ def view(
         return cropped[0], dict(zip(by_role, cropped[1:], strict=True))
     if spec.region == "outside_lungs":
         # This is a control, so it gets no true mask of lungs or lesions: those show the disease.
-        blank = {"region": 1 - region, "lungs": region, "suspicion": torch.zeros_like(region)}
+        blank = {"region": 1 - region, "lungs": region, "lesion_score": torch.zeros_like(region)}
         return slices * blank["region"], blank
     return slices * region if blacken else slices, by_role
 

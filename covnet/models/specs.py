@@ -102,7 +102,7 @@ class BranchSpec:
         if self.lung_pooling is True or self.pooling == "lungs":
             masks["lungs"] = f"{self.mask}/lungs"
         if self.pooling == "lesions":
-            masks["suspicion"] = f"{lesions}/suspicion"
+            masks["lesion_score"] = f"{lesions}/lesion_score"
         extractor = registry.parts("extractor").get(str(self.name))
         return masks | {role: f"{lesions}/{role}" for role in getattr(extractor, "input_masks", ())}
 

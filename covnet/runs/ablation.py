@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from covnet import ranks
 from covnet.config.merging import Config, Overrides, Source, write_config
 from covnet.config.settings import Settings
 from covnet.config.stored import has_settings
@@ -18,6 +17,7 @@ from covnet.evaluation.ablation import Ablation
 from covnet.evaluation.comparison import check_metrics
 from covnet.evaluation.report.ablation import write_ablation
 from covnet.evaluation.results import Results
+from covnet.process import ranks
 from covnet.runs.banner import saying_once
 from covnet.runs.crossvalidation import WAIT_SECONDS, lay_out, log_best_loss, run_folds, with_fold
 from covnet.runs.sources import check_agreement

@@ -9,7 +9,6 @@ from statistics import fmean
 
 import pandas as pd
 
-from covnet import ranks
 from covnet.config.merging import Config, Overrides, Source, read_config, write_config
 from covnet.config.settings import Settings
 from covnet.config.stored import has_settings
@@ -18,6 +17,7 @@ from covnet.data.items import Listing
 from covnet.data.siblings import NoSuchFoldError
 from covnet.errors import CovnetError
 from covnet.evaluation.results import Results
+from covnet.process import ranks
 from covnet.runs.banner import saying_once
 from covnet.runs.progress import is_outdated
 from covnet.runs.run import run

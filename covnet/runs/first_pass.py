@@ -8,7 +8,6 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
-from covnet import ranks, workers
 from covnet.data.assembly import unlabelled_cohort
 from covnet.data.intake import effort
 from covnet.data.items import Item, refuse
@@ -18,6 +17,7 @@ from covnet.data.store.slices import Decoded, SliceStore
 from covnet.inference.features import FeatureCache
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
+from covnet.process import ranks, workers
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from pytorch_lightning import Trainer, callbacks
 from pytorch_lightning.loggers import CSVLogger, Logger
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
-from covnet import ranks
 from covnet.data.module import SliceData
 from covnet.errors import CovnetError
 from covnet.inference.checkpoints import read_model
 from covnet.inference.predictor import Model
 from covnet.inference.runtime import Runtime
+from covnet.process import ranks
 from covnet.runs.progress import FITTED_ONCE
 from covnet.runs.stages import Stage
 from covnet.storage.checkpoint import read_checkpoint, read_history, write_checkpoint

@@ -9,7 +9,6 @@ from typing import Self
 import pandas as pd
 import yaml
 
-from covnet import ranks
 from covnet.compat.rosters import rebuilt_roster
 from covnet.compat.settings import weights_named
 from covnet.data.cohort import Cohort
@@ -17,6 +16,7 @@ from covnet.data.needs import Needs
 from covnet.data.patients.overlap import Overlap, returning_patients
 from covnet.data.patients.roster import Roster
 from covnet.models.weights import is_covnets
+from covnet.process import ranks
 from covnet.runs.sources import Sources
 from covnet.storage.cache import digest
 from covnet.storage.ownership import run_of

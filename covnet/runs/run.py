@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from covnet import ranks
 from covnet.config.merging import write_config
 from covnet.config.settings import Settings
 from covnet.data.cohort import SPLIT_COLUMNS, Cohort
@@ -19,13 +18,14 @@ from covnet.evaluation.scoring import limited, score
 from covnet.inference.checkpoints import read_model
 from covnet.inference.predictor import Model
 from covnet.inference.runtime import Runtime
+from covnet.process import ranks
 from covnet.runs.banner import announce
+from covnet.runs.cohorts import earlier_cohort, split_once
 from covnet.runs.learning import Learner, learner_for
 from covnet.runs.overlap import Exposure
 from covnet.runs.progress import discard_stale_results, is_finished
 from covnet.runs.sources import Sources, check_unchanged, starting_weights
 from covnet.runs.stages import CNN, UNET, Stage, plan_stages
-from covnet.runs.tasks import earlier_cohort, split_once
 from covnet.storage.run_folder import ROSTER, RunFolder
 from covnet.storage.tables import write_csv
 from covnet.training.description import describe_training

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import torch
 
-from covnet import ranks
 from covnet.columns import find_column, matching_columns, number
 from covnet.config.merging import Config, stack
 from covnet.config.recipes import find_config
@@ -21,6 +20,7 @@ from covnet.inference.predictor import Model, Predictor
 from covnet.models import BranchSpec, HeadSpec
 from covnet.models.heads import fitted_head
 from covnet.models.specs import FROM_EARLIER_STAGE
+from covnet.process import ranks
 from covnet.runs.progress import checkpoint_to_continue
 from covnet.segmentation import Masker
 from covnet.storage.run_folder import RunFolder

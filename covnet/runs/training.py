@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from covnet import ranks
 from covnet.config.merging import Overrides, Source
 from covnet.config.settings import Settings
 from covnet.config.stored import has_settings
+from covnet.process import ranks
 from covnet.runs.run import run
 from covnet.storage.cache import digest
 from covnet.storage.run_folder import RunFolder

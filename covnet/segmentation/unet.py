@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from covnet.errors import CovnetError
-from covnet.gradients import reaching_all
 from covnet.pretrained import create_timm, timm_layout
+from covnet.process.gradients import reaching_all
 
 
 @dataclass(frozen=True)

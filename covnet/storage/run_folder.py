@@ -15,8 +15,8 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from covnet import ranks
 from covnet.errors import CovnetError
+from covnet.process import ranks
 from covnet.storage.atomic import PARTIAL
 from covnet.storage.coverage import SLICE, coverage_fault
 from covnet.storage.tables import read_csv

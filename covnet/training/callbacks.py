@@ -14,8 +14,8 @@ from pytorch_lightning.callbacks import TQDMProgressBar
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
 from covnet.models.backbones import PretrainedCNN
-from covnet.ranks import duration
-from covnet.tf32 import without_tf32
+from covnet.process.ranks import duration
+from covnet.process.tf32 import without_tf32
 from covnet.training.task import Task
 
 log = logging.getLogger(__name__)

@@ -10,19 +10,19 @@ import torch
 from pytorch_lightning.callbacks import GradientAccumulationScheduler
 from torch import Tensor, nn
 
-from covnet import ranks
 from covnet.data.augmentation import Augmentation
 from covnet.data.batches import Batch
 from covnet.data.intake import Intake
 from covnet.errors import CovnetError
 from covnet.evaluation.metrics import VALIDATION_METRICS
-from covnet.gradients import reaching_all
 from covnet.inference.checkpoints import load, restore_rules
 from covnet.inference.predictor import Predictor
 from covnet.models import BranchSpec, FusionNetwork, HeadSpec, NetworkSpec, WindowSpec
 from covnet.models.backbones import PretrainedCNN
 from covnet.models.network import Output
 from covnet.models.scaling import Scaler
+from covnet.process import ranks
+from covnet.process.gradients import reaching_all
 from covnet.segmentation import Masker
 from covnet.storage.checkpoint import HEADER
 from covnet.training.balance import Balance

@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from covnet import ranks
 from covnet.data.batches import Batcher, derived_seed
 from covnet.data.cohort import Cohort
 from covnet.data.needs import Needs
@@ -17,6 +16,7 @@ from covnet.errors import CovnetError
 from covnet.imaging.identifiers import identifier
 from covnet.inference.predictor import Predictor
 from covnet.models.fitted import FeatureFile, FittedHead
+from covnet.process import ranks
 from covnet.training.history import Record
 from covnet.training.preparation import Prepared, head_labels, slice_metrics
 

@@ -18,9 +18,9 @@ from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import DDPStrategy
 
-from covnet import ranks
 from covnet.errors import CovnetError
 from covnet.inference.runtime import Runtime, has_gpu
+from covnet.process import ranks
 from covnet.training.plugins import SyncBatchNorm
 
 log = logging.getLogger(__name__)

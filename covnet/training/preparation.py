@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covnet import ranks
 from covnet.data.cohort import Cohort
 from covnet.data.labelling import labelled_scans
 from covnet.data.module import SliceData
@@ -21,6 +20,7 @@ from covnet.inference.table import class_numbers, slice_table, with_attention
 from covnet.models.fitted import FittedHead
 from covnet.models.scaling import Scaler
 from covnet.models.selection import EntropySelection
+from covnet.process import ranks
 from covnet.training.balance import Balance
 from covnet.training.deciding import DecisionFitter
 

@@ -14,7 +14,6 @@ from pytorch_lightning import Callback, LightningModule
 from pytorch_lightning.callbacks import ModelPruning
 from torch import Tensor, nn
 
-from covnet import ranks
 from covnet.compat.checkpoints import upgrade
 from covnet.compat.settings import training_settings
 from covnet.data.batches import Batch, derived_seed
@@ -25,6 +24,7 @@ from covnet.inference.checkpoints import header_of, model_in
 from covnet.inference.loop import Rows, by_row
 from covnet.inference.predictor import Model, needs_of
 from covnet.inference.runtime import Runtime
+from covnet.process import ranks
 from covnet.storage.checkpoint import HEADER, PREFIX, is_storable, read_checkpoint
 from covnet.storage.ownership import TRAINING_SET, run_of, training_key
 from covnet.storage.run_folder import RunFolder, read_stored

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from PIL import Image
 from pytorch_lightning.loggers import Logger
 
-from covnet import ranks
 from covnet.evaluation.ablation import Ablation
 from covnet.evaluation.metrics import confusions
 from covnet.evaluation.report.curves import charts
 from covnet.evaluation.results import Results
 from covnet.evaluation.summary import headline, levels
+from covnet.process import ranks
 from covnet.storage.atomic import write_text
 from covnet.storage.cache import digest
 from covnet.storage.checkpoint import read_checkpoint

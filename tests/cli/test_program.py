@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from covnet import cli, memory
+from covnet import cli
+from covnet.process import memory
 
 PRINT = ["--config=demo.yaml", "--print_config"]
 

@@ -2,9 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from covnet import CovnetError, ranks
+from covnet import CovnetError
 from covnet.data.batches import OrderedBatches, TrainingBatches
 from covnet.data.splits import PublishedSplit, check_parts, fold_by_patient, split_by_slice
+from covnet.process import ranks
 
 
 def manifest(patients, seed=0, classes=2):

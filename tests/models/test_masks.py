@@ -12,7 +12,7 @@ from covnet.data.phantom import draw_patient
 from covnet.imaging import Canvas, resize
 from covnet.models import BranchSpec, FusionNetwork, NetworkSpec, WindowSpec
 from covnet.models.lesion_map import LesionMap
-from covnet.models.masks import MaskFinder, as_suspicion
+from covnet.models.masks import MaskFinder, as_lesion_score
 from covnet.models.pooling import pool_lesions
 from covnet.models.regions import crop_to_box
 from covnet.segmentation import fuzzy_lungs, lung_box
@@ -49,19 +49,19 @@ def test_the_box_is_cropped_as_by_indexing():
 
 def test_lesion_pooling_is_the_mean_over_the_lesions():
     maps = torch.randn(4, 5, 96, 96, generator=torch.manual_seed(0))
-    weights = np.where(LESIONS, 1, np.exp(-5)).repeat(5, 1)  # the root of the least suspicion
+    weights = np.where(LESIONS, 1, np.exp(-5)).repeat(5, 1)  # the root of the least lesion_score
     expected = torch.tensor(np.average(maps, (2, 3), weights)).float()
     torch.testing.assert_close(
-        pool_lesions([maps], as_suspicion(LESIONS)), expected, atol=1e-4, rtol=0
+        pool_lesions([maps], as_lesion_score(LESIONS)), expected, atol=1e-4, rtol=0
     )
 
 
 def test_the_lesion_map_measures_the_share_and_ignores_mirroring():
-    features = LesionMap()(LUNGS, as_suspicion(LESIONS))
+    features = LesionMap()(LUNGS, as_lesion_score(LESIONS))
     share = LESIONS.sum((1, 2, 3)) / LUNGS.sum((1, 2, 3))
     amount = features[:, LesionMap.names.index("amount")].exp()
     torch.testing.assert_close(amount, share, rtol=0.03, atol=0)
-    mirrored = LesionMap()(LUNGS.flip(3), as_suspicion(LESIONS).flip(3))
+    mirrored = LesionMap()(LUNGS.flip(3), as_lesion_score(LESIONS).flip(3))
     torch.testing.assert_close(mirrored, features, atol=1e-3, rtol=1e-3)
 
 

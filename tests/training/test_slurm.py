@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import covnet
-from covnet import CovnetError, ranks
+from covnet import CovnetError
 from covnet.inference.runtime import Runtime
+from covnet.process import ranks
 from covnet.training import Classifier
 from covnet.training.launch import make_trainer
 from tests.runs import TINY, metrics_of

@@ -39,7 +39,7 @@ def test_ranks_wait_for_a_fit_that_outlasts_their_time_out(tmp_path):
     script = """
 import datetime, sys, time
 import torch.distributed as dist
-from covnet import ranks
+from covnet.process import ranks
 
 store = dist.FileStore(sys.argv[1], 2)
 store.set(sys.argv[2], "here")

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import covnet
-from covnet import CovnetError, workers
+from covnet import CovnetError
 from covnet.cli import main
 from covnet.data import intake
+from covnet.process import workers
 from covnet.runs import first_pass
 from tests.runs import QUICKEST, own_data, phantom_hu, write_images
 from tests.scans import write_nifti

@@ -11,7 +11,7 @@ import torch
 from scipy import ndimage
 
 import covnet
-from covnet import CovnetError, ranks
+from covnet import CovnetError
 from covnet.config.merging import read_config
 from covnet.data import intake
 from covnet.data.sets import Folder
@@ -21,6 +21,7 @@ from covnet.imaging.dicom import series
 from covnet.imaging.thinning import spaced
 from covnet.models import FusionNetwork
 from covnet.models.fitted.svm import KernelSVM
+from covnet.process import ranks
 from covnet.runs import first_pass
 from tests.runs import ROOT, TINY, contents, own_data, phantom_hu
 from tests.scans import chest_hu, write_dicom, write_nifti

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from covnet import ranks
 from covnet.data.cohort import Cohort
+from covnet.process import ranks
 
 
 class RowCache:

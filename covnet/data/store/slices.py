@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covnet import ranks, workers
 from covnet.data.given_masks import KINDS
 from covnet.data.intake import A_MASK, Intake, Reading, attempt, is_long, naming, take, workers_for
 from covnet.data.items import Item, fault, refuse
@@ -19,6 +18,7 @@ from covnet.data.needs import Needs
 from covnet.data.patients.likeness import COPY_SIDE, signature
 from covnet.errors import CovnetError
 from covnet.imaging import MaskError, ReadOptions, Scan, read_scan, resize
+from covnet.process import ranks, workers
 from covnet.segmentation import lung_box
 from covnet.storage.cache import Cache, code_hash, digest
 

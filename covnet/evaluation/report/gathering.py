@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from covnet import ranks
 from covnet.columns import find_column
 from covnet.data.cohort import Cohort
 from covnet.data.given_masks import KINDS
@@ -18,6 +17,7 @@ from covnet.evaluation.results import Results
 from covnet.evaluation.saliency import as_jpeg, draw
 from covnet.inference.predictor import Model, Predictor
 from covnet.inference.table import probability_columns
+from covnet.process import ranks
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from covnet import ranks, workers
 from covnet.imaging.dicom.choice import Series, best_series
 from covnet.imaging.dicom.headers import Header, Parsed, read_headers
 from covnet.imaging.dicom.joining import groups, join_lone_slices
@@ -16,6 +15,7 @@ from covnet.imaging.dicom.repeats import without_repeats
 from covnet.imaging.dicom.stack import stack_slices
 from covnet.imaging.refusal import UnreadableError
 from covnet.imaging.source import Found, Source
+from covnet.process import ranks, workers
 
 _FILES_PER_BATCH = 500
 

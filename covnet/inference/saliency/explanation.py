@@ -104,8 +104,10 @@ def _trace(
     if score.requires_grad:
         directions = torch.autograd.grad(score, list(leaves.values()), materialize_grads=True)
         for (key, branch), direction in zip(network.branches.items(), directions, strict=True):
-            if "suspicion" in branch.spec.masks:  # Such a branch sees only the lesions.
-                maps[key] = _blurred(lesion_logits(masks[branch.spec.masks["suspicion"]]).sigmoid())
+            if "lesion_score" in branch.spec.masks:  # Such a branch sees only the lesions.
+                maps[key] = _blurred(
+                    lesion_logits(masks[branch.spec.masks["lesion_score"]]).sigmoid()
+                )
                 continue
             if not features[key].requires_grad:
                 continue

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from covnet.errors import CovnetError
 from covnet.imaging import LUNG_WINDOW, Canvas, resize
+from covnet.process.tf32 import without_tf32
 from covnet.segmentation.inference import one_box
 from covnet.segmentation.inference.air import aerated, interior, widen
 from covnet.segmentation.inference.field import Field
@@ -15,7 +16,6 @@ from covnet.segmentation.inference.framing import crop, lung_frames, paste
 from covnet.segmentation.inference.parts import parts_in_chest
 from covnet.segmentation.inference.passes import MIRRORS, evaluating, mean_of_views
 from covnet.segmentation.unet import UNet
-from covnet.tf32 import without_tf32
 
 _BATCH = 8
 # Halving a slice puts many pixels exactly between two grey levels. Without this offset, rounding

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from covnet.imaging import Canvas
+from covnet.process.tf32 import without_tf32
 from covnet.segmentation.classical.masks import fuzzy_lungs, outside_air
 from covnet.segmentation.inference.framing import Box, lung_box
 from covnet.segmentation.inference.parts import small_parts
 from covnet.segmentation.inference.passes import MIRRORS, evaluating, mean_of_views
 from covnet.segmentation.probes import spread
 from covnet.segmentation.unet import UNet
-from covnet.tf32 import without_tf32
 
 _BATCH = 4
 _PROBED_SLICES = 12

@@ -15,8 +15,8 @@ from typing import Generic, TypeVar, cast
 
 import torch
 
-from covnet import memory, ranks
 from covnet.errors import CovnetError, is_out_of_memory
+from covnet.process import memory, ranks
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -1,6 +1,5 @@
 """A run's cohort, which is split once, and each stage's view of it."""
 
-from covnet import ranks
 from covnet.config.settings import Settings
 from covnet.data.cohort import Cohort
 from covnet.data.intake import is_long
@@ -10,6 +9,7 @@ from covnet.data.tables.checks import check_subgroups
 from covnet.inference.predictor import Model, Predictor
 from covnet.inference.runtime import Runtime
 from covnet.models.weights import is_builtin
+from covnet.process import ranks
 from covnet.runs.first_pass import prepare
 from covnet.runs.progress import sibling_splits
 from covnet.runs.stages import Stage

@@ -1,0 +1,1 @@
+"""How a process runs: among other ranks, with its workers, its memory and its arithmetic."""
