@@ -54,7 +54,10 @@ SMALLER = {
     },
     "texture.yaml": {"model.branches.texture.options.size": 56},
     "demo.yaml": {"data": {"people": 16, "depth": 2, "canvas.size": 80}},
-    "unet_resnet18.yaml": {"model.unet.pretrained": False, "data": TINY["data"]},
+    "unet_resnet18.yaml": {
+        "model": {"unet.pretrained": False, "optimizer.pretrained_lr": 1e-5},
+        "data": TINY["data"],
+    },
 }
 HIDDEN_BY_PYTHON = (DeprecationWarning, PendingDeprecationWarning, ResourceWarning)
 
@@ -85,6 +88,7 @@ def workspace(tmp_path, monkeypatch):
         for n, at in enumerate(patients)
     ]
     (tmp_path / "my_scans/cohort.csv").write_text("\n".join(["path,label,hospital,age,sex", *rows]))
+    write_class_folders(tmp_path / "other", patients=5, size=56)
     write_nifti(tmp_path / "scan.nii.gz", phantom_hu(0))
     write_dicom(tmp_path / "export/case_1", phantom_hu(1))
     for name, changes in SMALLER.items():

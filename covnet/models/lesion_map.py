@@ -15,7 +15,7 @@ _FLOOR = 1e-4
 
 
 class LesionMap(nn.Module):
-    """Maps (B, 1, S, S) lungs and lesion_score to the amount, peak, side and depth of the lesions.
+    """Maps (B, 1, S, S) lungs and lesion scores to the lesions' amount, peak, side and depth.
 
     No feature changes when a slice is mirrored from left to right.
     """
@@ -28,7 +28,7 @@ class LesionMap(nn.Module):
         *("amount", "amount_worse_side", "amount_better_side", "amount_rim", "amount_core"),
         *("amount_front", "amount_back"),
     )
-    """The features: the log-odds of the n-th most suspicious cell, then log shares of lung."""
+    """The features: the log-odds of the n-th highest cell, and then log shares of lung."""
 
     def forward(self, lungs: Tensor, lesion_score: Tensor) -> Tensor:
         """Return (B, 13) features."""
