@@ -32,9 +32,10 @@ from covnet.inference.predictor import Model, Predictor, needs_of
 from covnet.models.clinical import Clinical
 from covnet.process import ranks
 from covnet.runs.cohorts import check_segmenter
+from covnet.runs.digests import check_patient_ids
 from covnet.runs.first_pass import prepare
 from covnet.runs.overlap import overlap_with
-from covnet.runs.sources import Sources, check_patient_ids
+from covnet.runs.sources import Sources
 from covnet.runs.variants import Plan
 from covnet.storage.ownership import run_of
 from covnet.storage.run_folder import RunFolder

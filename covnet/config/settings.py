@@ -28,7 +28,7 @@ from covnet.training.launch import Options, listed
 from covnet.training.task import Task
 from covnet.training.tracking import Tracking
 
-_TASKS: dict[str, type[Task]] = {"classification": Classifier, "segmentation": Segmenter}
+_TASKS: dict[str, Any] = {"classification": Classifier, "segmentation": Segmenter}
 FROM_ELSEWHERE = {"classes", "intake", "masker", "start"}
 """The arguments of a task that are no settings."""
 _TRAINER = {
@@ -111,7 +111,7 @@ class Settings:
         stacked = stack([{"recipe": recipe}, *layers(configs, overrides)])
         if (task := str(stacked.get("task", "classification"))) not in _TASKS:
             raise CovnetError(f"There is no task {task!r}. Choose {' or '.join(_TASKS)}.")
-        self.task: Any = _TASKS[task]
+        self.task = _TASKS[task]
         self._dataset: Any = registry.find("dataset", stacked["data"]["name"])
         self.parser = make_parser(self.task, self._dataset)
         parsed = self._parse(stacked)

@@ -21,10 +21,11 @@ from covnet.inference.runtime import Runtime
 from covnet.process import ranks
 from covnet.runs.banner import announce
 from covnet.runs.cohorts import earlier_cohort, split_once
+from covnet.runs.digests import current_sources, starting_weights
 from covnet.runs.learning import Learner, learner_for
 from covnet.runs.overlap import Exposure
 from covnet.runs.progress import discard_stale_results, is_finished
-from covnet.runs.sources import Sources, check_unchanged, starting_weights
+from covnet.runs.sources import Sources, check_unchanged
 from covnet.runs.stages import CNN, UNET, Stage, plan_stages
 from covnet.storage.run_folder import ROSTER, RunFolder
 from covnet.storage.tables import write_csv
@@ -88,7 +89,10 @@ def _checked(stages: Sequence[Stage], runtime: Runtime) -> list[_Work]:
     cohorts = [*(earlier_cohort(stage, final, cohort, runtime) for stage in earlier), cohort]
     plan, exposure = list[_Work](), Exposure()
     for stage, learn, cohort in zip(stages, learners, cohorts, strict=True):
-        sources, stored = Sources.of(stage.settings, stage.task, cohort), Sources.read(stage.folder)
+        sources, stored = (
+            current_sources(stage.settings, stage.task, cohort),
+            Sources.read(stage.folder),
+        )
         ranks.on_first(partial(check_unchanged, sources, stage.folder))
         if stage is final and stage.checkpoint and stored:
             # Keep the stored record of the patients whom the starting weights have seen, as those
