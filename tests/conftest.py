@@ -63,4 +63,5 @@ def trained(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained_unet(tmp_path_factory):
     """A U-Net that has learnt to find the phantoms' lungs."""
-    return covnet.train(TINY_UNET, overrides={"run_dir": tmp_path_factory.mktemp("unet")})
+    settings = {"run_dir": tmp_path_factory.mktemp("unet"), "trainer.max_epochs": 24}
+    return covnet.train(TINY_UNET, overrides=settings)

@@ -36,7 +36,7 @@ ELSEWHERE = ("results/papers", "guide/extending")
 CHANGES = {
     "--trainer.devices=4": "--trainer.devices=1",
     "--trainer.max_epochs=200": "--trainer.max_epochs=3",
-    "--seeds=3": "--seeds=1",
+    "--seeds=5": "--seeds=1",
 }
 QUICK = {
     "trainer": {"max_epochs": 1, "limit_train_batches": 1},
@@ -88,7 +88,7 @@ def workspace(tmp_path, monkeypatch):
         for n, at in enumerate(patients)
     ]
     (tmp_path / "my_scans/cohort.csv").write_text("\n".join(["path,label,hospital,age,sex", *rows]))
-    write_class_folders(tmp_path / "other", patients=5, size=56)
+    write_class_folders(tmp_path / "other_scans", ("normal", "paraseptal"), patients=5, size=56)
     write_nifti(tmp_path / "scan.nii.gz", phantom_hu(0))
     write_dicom(tmp_path / "export/case_1", phantom_hu(1))
     for name, changes in SMALLER.items():

@@ -23,7 +23,7 @@ def estimates(steps, monkeypatch, caplog):
             clock.now += step / 3
             estimate.on_before_backward()
             clock.now += 2 * step / 3
-            estimate.on_train_batch_end(trainer, SimpleNamespace(rescaled_batches=8))
+            estimate.on_train_batch_end(trainer, SimpleNamespace(scaler_batch_count=8))
     return [int(found) for found in re.findall(r"about (\d+) s", caplog.text)]
 
 

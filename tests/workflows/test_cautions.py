@@ -50,7 +50,7 @@ def test_folds_that_disagree_are_cautioned(shifts, caution, folds, tmp_path):
     run = shutil.copytree(folds, tmp_path / "run")
     for path, shift in zip(sorted(run.glob("fold-*/best.ckpt")), shifts, strict=True):
         model = covnet.load(path)
-        model.network.head.sharpness.fill_(1)
+        model.network.head.inverse_temperature.fill_(1)
         model.network.head.intercepts[1] += 10 * shift
         covnet.save(model, path)
     assert answer(run, CHEST, tmp_path).scans["caution"].item().removeprefix("the ") == caution

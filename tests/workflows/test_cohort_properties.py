@@ -43,8 +43,9 @@ def test_everyone_is_tested_once_labelled_by_the_rule_and_counted_alike(seed, tm
     names, by_site, ordered = NAMES[: 2 + seed % 3], seed % 2, seed >= 8
     rows = drawn(np.random.default_rng(seed), names)
     given = pd.DataFrame(rows)
-    settings = {"group": "site" if by_site else None, "order": names if ordered else None}
-    run = crossval(write_cohort(tmp_path / "scans", rows), tmp_path / "run", folds=3, **settings)
+    settings = {"group": "site"} if by_site else {"folds": 3}
+    settings["order"] = names if ordered else None
+    run = crossval(write_cohort(tmp_path / "scans", rows), tmp_path / "run", **settings)
     metrics = metrics_of(run)
     classes, rule = metrics["classes"], {"highest": ordered or len(names) == 2}
     visits = {

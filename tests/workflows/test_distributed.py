@@ -59,10 +59,10 @@ dist.destroy_process_group()
 @pytest.mark.parametrize("head", ["svm", "attention"])
 def test_two_processes_fit_the_head_that_one_does(head, tmp_path):
     model = {"backbone.frozen": True, "backbone.keep": 30, "head.kind": head}
-    config = TINY | {f"model.{key}": value for key, value in model.items()}
-    arguments = ["--config", as_file(config, tmp_path), "--run_dir", tmp_path / "two"]
+    settings = [f"--model.{key}={value}" for key, value in model.items()]
+    arguments = ["--config", as_file(TINY, tmp_path), *settings, "--run_dir", tmp_path / "two"]
     run(*COVNET, "train", *arguments, "--trainer.devices=2")
-    one = covnet.train(config, overrides={"run_dir": tmp_path / "one"})
+    one = covnet.train(TINY, overrides=[*settings, f"--run_dir={tmp_path / 'one'}"])
     tables = [pd.read_csv(folder / "predictions.csv") for folder in (one, tmp_path / "two")]
     pd.testing.assert_frame_equal(*tables, atol=1e-3)
 

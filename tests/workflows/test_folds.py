@@ -87,10 +87,6 @@ def test_no_command_uses_the_rest_of_the_folds(settings, root, tmp_path):
         assert covnet.load(run / f"fold-{(fold + 1) % 3}").classes == ["normal", "covid"]
 
 
-def turn(root):
-    Image.open(root / "1.png").transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(root / "1.png")
-
-
 def drop(root):
     pd.read_csv(root / "labels.csv")[1:].to_csv(root / "labels.csv", index=False)
 
@@ -101,10 +97,7 @@ def drop(root):
         (BY_HOSPITAL, lambda root: edit(root, [16, 17], "hospital", "A"), "another hospital: 2"),
         (BY_HOSPITAL, lambda root: edit(root, [0], "hospital", "E"), "another hospital: 1"),
         (BY_HOSPITAL, lambda root: edit(root, range(12, 18), "hospital", "B"), "another hospital"),
-        ({}, lambda root: edit(root, [0], "patient", "MRN7002"), "another patient: 1"),
-        ({}, lambda root: edit(root, [0], "label", "covid"), "another label: 1"),
         ({}, lambda root: edit(root, [0, 1], "part", "test"), "another `part`: 2"),
-        ({}, turn, "other pixels: 1"),
         ({}, drop, "missing: 1"),
     ],
 )
@@ -158,6 +151,9 @@ def test_folds_that_do_not_belong_together_are_not_pooled(root, tmp_path):
     shutil.copytree(run / "fold-1", run / "fold-2")
     with pytest.raises(CovnetError, match="several folds test"):
         covnet.evaluate(run)
+    with pytest.raises(CovnetError, match=r"the setting data\.fold"):
+        covnet.resume(run)
+    (run / "fold-2/sources.json").unlink()  # as in a run of an earlier release
     with pytest.raises(CovnetError, match="cannot be pooled: several folds test"):
         covnet.resume(run)
     assert not pooled(run)

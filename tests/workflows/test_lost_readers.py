@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 
-import nibabel
 import numpy as np
 import pandas as pd
 import pytest
@@ -117,7 +116,7 @@ def test_a_volume_that_cannot_be_mapped_is_not_called_damaged(scans, trained, mo
     def no_memory(*_, **__):
         raise OSError(12, "Cannot allocate memory")
 
-    monkeypatch.setattr(nibabel.arrayproxy.ArrayProxy, "__getitem__", no_memory)
+    monkeypatch.setattr("covnet.imaging.volumes.nifti.apply_read_scaling", no_memory)
     (failure,) = covnet.predict(trained, scans / "normal/scan0.nii").failures
     assert "not enough memory" in failure
 

@@ -8,8 +8,8 @@ from covnet import CovnetError
 from covnet.config.settings import Settings
 from covnet.data.phantom import draw_patient
 from covnet.models import HeadSpec
+from covnet.runs import learning
 from covnet.runs.stages import make_task
-from covnet.training import classifier
 from tests.runs import (
     FITTED_HEADS,
     TINY,
@@ -64,7 +64,7 @@ def test_stages_share_one_split_and_are_not_repeated(tmp_path, monkeypatch):
     model = {"segmenter": unet, "pretrain": {}, "head.kind": "svm", "branches.hu.region": "lesions"}
     run = tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr(classifier, "fit_head", lambda *_: 1 / 0)
+        patch.setattr(learning, "fit_head", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             covnet.train(TINY, {"model": model}, overrides={"run_dir": run})
     stages = [run / "stage-unet", run / "stage-cnn"]

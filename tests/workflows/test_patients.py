@@ -162,7 +162,7 @@ def test_each_group_is_left_out_in_turn(tmp_path):
     assert pd.read_csv(run / "predictions.csv")["fold"].tolist() == [0] * 4 + [1] * 8 + [2] * 8
     parts = pd.read_csv(run / "fold-1/split.csv").set_index("path")["part"]
     assert (set(parts[:8]), parts["8.png"]) == ({"test"}, "held_out")
-    assert "The group =West has no slice of normal" in (run / "report.html").read_text()
+    assert "=West" not in (run / "report.html").read_text()  # It has four patients.
     assert covnet.evaluate(run)["folds"] == metrics["folds"]
     with pytest.raises(CovnetError, match="Did you mean Hospital"):
         covnet.crossval(QUICKEST, own_data(root, group="hospitl"))

@@ -33,7 +33,9 @@ def rare(tmp_path_factory):
 
 @pytest.mark.parametrize("head", ["logistic", "attention", "svm", "bagging", "fc"])
 def test_probabilities_are_risks_and_the_rare_class_is_still_called(head, rare, tmp_path):
-    model = {"model.head": {"kind": head, "hidden": []}, "model.optimizer.lr": 0.1}
+    model = {"model.head.kind": head}
+    if head == "fc":
+        model |= {"model.head.hidden": [], "model.optimizer.lr": 0.1}
     run = crossval(rare, tmp_path / "run", model, folds=4)
     table, found = pd.read_csv(run / "patients.csv"), metrics_of(run)["patient"]
     assert 0.05 < table["p_covid"].mean() < 0.18

@@ -49,7 +49,8 @@ def test_a_scans_answer_is_the_head_on_its_pooled_features(tmp_path):
         network.spec.canvas(covnet.read_scan(tmp_path / "in" / scan["scan"]).slices)
     )
     weights = network.head.attention(fused).softmax(0)
-    expected = network.head((weights @ fused)[None]).softmax(1)[0, 1].item()
+    answer = network.head((weights @ fused)[None]).softmax(1).detach().numpy()
+    expected = covnet.load(run).decision.scans.risks(answer)[0, 1]
     found = covnet.predict(run, tmp_path / "in" / scan["scan"], precision="32")
     assert [scan["p_covid"], *found.scans["p_covid"]] == pytest.approx([expected] * 2, abs=2e-3)
     np.testing.assert_allclose(found.slices["attention"], weights, atol=1e-4)
