@@ -2,6 +2,9 @@
 introduction: |
   # The papers' methods
 
+  The intervals and verdicts on this page were computed by release 0.2.0, and not with
+  [the methods of this version](../reference/statistics.md).
+
   This page repeats the experiments of five papers. It leads to three conclusions:
 
   1. **The papers' high accuracies come from their splits.** They split by slice, so the same patients
