@@ -25,7 +25,6 @@ from covnet.evaluation.report.gathering import Reporting
 from covnet.models import BranchSpec, HeadSpec
 from covnet.training import Classifier, Segmenter
 from covnet.training.launch import Options, listed
-from covnet.training.task import Task
 from covnet.training.tracking import Tracking
 
 _TASKS: dict[str, Any] = {"classification": Classifier, "segmentation": Segmenter}
