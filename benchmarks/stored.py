@@ -7,6 +7,7 @@ A page under `docs/results/` shows a table between `<!-- stored NAME -->` and `<
 import json
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,13 +21,20 @@ PAGES = FOLDER.parents[1] / "docs" / "results"
 PLACE = re.compile(r"<!-- stored (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
+def current_commit() -> str:
+    """Return the commit that is checked out. Commit a change before you measure it."""
+    command = ["git", "-C", str(FOLDER), "rev-parse", "--short", "HEAD"]
+    return subprocess.check_output(command, text=True).strip()
+
+
 def keep(name: str, table: str, device: torch.device = CPU) -> None:
-    """Print a Markdown table, store it with its command and hardware, and show it in the manual.
+    """Print a Markdown table, store it with its command, commit and hardware, and show it.
 
     A GPU's table is stored beside the CPU's, as `NAME_gpu`.
     """
     command = shlex.join(["python", "-m", f"benchmarks.{Path(sys.argv[0]).stem}", *sys.argv[1:]])
-    stored = {"command": command, "hardware": hardware(device), "table": table.splitlines()}
+    source = {"command": command, "commit": current_commit(), "hardware": hardware(device)}
+    stored = {**source, "table": table.splitlines()}
     print(f"\n{stored['hardware']}\n\n{table}", flush=True)
     file = FOLDER / f"{name}{'_gpu' * (device.type == 'cuda')}.json"
     write_text(file, json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
@@ -38,7 +46,7 @@ def filled(page: str) -> str:
 
     def shown(place: re.Match[str]) -> str:
         stored = json.loads((FOLDER / f"{place[1]}.json").read_text(encoding="utf-8"))
-        source = f"<small>`{stored['command']}` on {stored['hardware']}</small>"
+        source = "<small>`{command}` at commit {commit}, on {hardware}</small>".format(**stored)
         lines = [
             f"<!-- stored {place[1]} -->",
             "",
