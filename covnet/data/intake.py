@@ -23,15 +23,8 @@ from covnet.imaging import (
 )
 from covnet.imaging.thinning import positions_in, thinned
 from covnet.process.workers import MORE_MEMORY
-from covnet.segmentation import (
-    BUILTIN_VERSION,
-    Caution,
-    Unsuitable,
-    is_open,
-    learned_lung_area,
-    lung_area,
-    unsuitable,
-)
+from covnet.segmentation import BUILTIN_VERSION, Caution, Unsuitable, is_open, lung_area
+from covnet.segmentation.inference.builtin import Survey
 from covnet.segmentation.inference.field import Field
 from covnet.segmentation.inference.weights_file import builtin_weights
 
@@ -60,8 +53,9 @@ class Intake:
             about to learn, it is None and the cohort decides.
         usual_field: Whether a very wide field of view is cropped to the body, and the padding of a
             round one that cuts the lungs is filled.
-        segmenter_version: The version of the built-in weights that choose the open slices. A
-            model keeps the one that it was trained with, so that its answers do not change.
+        segmenter_version: The version of the built-in weights that screen a scan and choose its
+            open slices. A model keeps the one that it was trained with, so that its answers do
+            not change.
     """
 
     canvas: Canvas = field(default_factory=Canvas)
@@ -140,8 +134,9 @@ def take(
     # The rules for lungs expect a lung window, whatever window the model reads in.
     other_window_hu = None if reading.window == LUNG_WINDOW else scan.hu
     slices = (scan.slices if other_window_hu is None else lung_window(other_window_hu))[stepped]
-    view = Field.of(slices)
-    oddity, cautions = _screened(scan, slices, view) if item.screened else (None, [])
+    survey = Survey(slices, builtin_weights(intake.segmenter_version))
+    view = survey.field
+    oddity, cautions = _screened(scan, survey) if item.screened else (None, [])
     if view.outside is not None:
         cautions.append(Caution.FIELD_CUTS_LUNGS)
     if item.screened and positions.stop > 1 and _is_short(scan, view):
@@ -149,7 +144,7 @@ def take(
     if not choose or item.source.kind == "image":
         areas = torch.ones(len(slices))
     elif intake.open_lungs in ("builtin", "all"):
-        areas = learned_lung_area(slices, builtin_weights(intake.segmenter_version), view)
+        areas = survey.lung_areas()
     else:  # `hog_svm` learns from the rule of lung area, so it needs these areas too.
         areas = lung_area(slices)
     if intake.usual_field:
@@ -172,10 +167,10 @@ def _is_short(scan: Scan, view: Field) -> bool:
     return slice_mm * len(scan.slices) < min(_MIN_LENGTH_MM, _MIN_LENGTH_OVER_WIDTH * width_mm)
 
 
-def _screened(scan: Scan, slices: Tensor, view: Field) -> tuple[str | None, list[str]]:
+def _screened(scan: Scan, survey: Survey) -> tuple[str | None, list[str]]:
     """Return why a scan is no upright chest CT in a lung window, or else any cautions."""
-    length = scan.spacing and scan.spacing[0] * len(scan.slices)
-    if oddity := A_MASK if is_mask(slices) else unsuitable(slices, length=length, field=view):
+    slices, length = survey.slices, scan.spacing and scan.spacing[0] * len(scan.slices)
+    if oddity := A_MASK if is_mask(slices) else survey.unsuitable(length):
         return oddity, []
     if scan.kind == "image":
         return None, []

@@ -13,7 +13,7 @@ from covnet.inference.runtime import Runtime
 from covnet.models.weights import weights_hash
 from covnet.storage.cache import code_hash, digest
 
-_MODELS = ("backbones", "branch", "lesion_map", "masks", "pooling", "regions")
+_MODELS = ("attention", "backbones", "branch", "lesion_map", "masks", "pooling", "regions")
 # Kernels are chosen by shape and round differently, so every batch is padded to one size.
 _BATCH = {"cpu": 8, "cuda": 64}
 _STREAMED = 32

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -11,13 +11,13 @@ import torch
 
 from covnet.data.batches import Batch
 from covnet.errors import CovnetError
-from covnet.process import ranks
+from covnet.process import cpu, ranks
 from covnet.process.tf32 import without_tf32
 
 T = TypeVar("T")
 _AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
-_CPU_INFO, _DEVICE_FILES = Path("/proc/cpuinfo"), Path("/dev")
+_DEVICE_FILES = Path("/dev")
 
 
 def native_precision(device_type: str) -> str:
@@ -28,10 +28,7 @@ def native_precision(device_type: str) -> str:
     if device_type == "cuda":
         major, _ = torch.cuda.get_device_capability()
         return "bf16-mixed" if major >= 8 else "16-mixed" if major == 7 else "32-true"
-    with suppress(OSError):
-        if "avx512_bf16" in _CPU_INFO.read_text(encoding="utf-8"):
-            return "bf16-mixed"
-    return "32-true"
+    return "bf16-mixed" if cpu.has_flag("avx512_bf16") else "32-true"
 
 
 def has_gpu() -> bool:

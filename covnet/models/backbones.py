@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from covnet import registry
 from covnet.errors import CovnetError
+from covnet.models.attention import fastest_attention
 from covnet.models.specs import OF_STAGES, BranchSpec
 from covnet.models.weights import load_all, read_state
 from covnet.pretrained import check_timm_name, create_timm, timm_layout
@@ -180,7 +181,8 @@ class TimmBackbone(PretrainedCNN):
 
     def forward(self, slices: Tensor) -> Output:
         """Return the model's output, with any maps as (B, C, h, w)."""
-        output = super().forward(slices)
+        with fastest_attention(slices.device):
+            output = super().forward(slices)
         if isinstance(output, Tensor) or getattr(self.model, "output_fmt", None) != "NHWC":
             return output
         return [maps.permute(0, 3, 1, 2) for maps in output]

@@ -16,7 +16,8 @@ from covnet.segmentation import (
     learned_lung_area,
     unsuitable,
 )
-from covnet.segmentation.inference.views import view_classifier
+from covnet.segmentation.inference.builtin import Survey
+from covnet.segmentation.inference.views import describe, view_classifier
 from covnet.segmentation.inference.weights_file import (
     BUILTIN_WEIGHTS,
     Weights,
@@ -90,6 +91,21 @@ def test_slices_without_air_are_open_only_where_they_join_aerated_lung(phantom):
     assert is_open(learned_lung_area(joined))[2:5].all()
     apart = torch.cat([phantom.slices[:3], torch.zeros_like(white[:1]), white[3:]])
     assert not is_open(learned_lung_area(apart))[3:].any()
+
+
+def test_a_survey_gives_both_answers_from_one_pass_over_each_slice(phantom, monkeypatch):
+    slices, counts = phantom.slices.repeat(3, 1, 1, 1), []
+    areas = learned_lung_area(slices)
+
+    def counted(unet, batch):
+        counts.append(len(batch))
+        return describe(unet, batch)
+
+    monkeypatch.setattr("covnet.segmentation.inference.builtin.describe", counted)
+    survey = Survey(slices, BUILTIN_WEIGHTS)
+    assert survey.unsuitable(None) is None
+    torch.testing.assert_close(survey.lung_areas(), areas)
+    assert sum(counts) == len(slices)
 
 
 def test_other_images_are_refused_with_a_reason(phantom):

@@ -4,7 +4,6 @@ import torch
 import covnet
 from covnet import CovnetError
 from covnet.imaging import Canvas
-from covnet.inference import runtime
 from covnet.inference.runtime import Runtime, native_precision
 from covnet.models import BranchSpec, FusionNetwork, NetworkSpec
 from covnet.segmentation import builtin_masker
@@ -25,7 +24,7 @@ def test_precision_follows_the_card(major, expected, monkeypatch):
 @pytest.mark.parametrize(("native", "expected"), [(False, "32-true"), (True, "bf16-mixed")])
 def test_precision_follows_the_cpu(native, expected, monkeypatch, tmp_path):
     (tmp_path / "cpuinfo").write_text("flags : avx2 avx512f" + " avx512_bf16" * native)
-    monkeypatch.setattr(runtime, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr("covnet.process.cpu._CPU_INFO", tmp_path / "cpuinfo")
     assert start({"accelerator": "cpu"}).precision == expected
     assert start({"accelerator": "cpu", "precision": 32}).precision == "32-true"
 

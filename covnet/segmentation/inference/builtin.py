@@ -3,8 +3,9 @@
 Each function takes `weights`, another file that `scripts.train_segmenter` wrote.
 """
 
+from collections.abc import Sequence
 from enum import StrEnum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,9 +92,7 @@ def builtin_masker(weights: Path = BUILTIN_WEIGHTS) -> Masker:
     return read_weights(weights).masker
 
 
-def learned_lung_area(
-    slices: Tensor, weights: Path = BUILTIN_WEIGHTS, field: Field | None = None
-) -> Tensor:
+def learned_lung_area(slices: Tensor, weights: Path = BUILTIN_WEIGHTS) -> Tensor:
     """Return the share ``(N,)`` of each slice of a scan that is lung, for :func:`is_open`.
 
     Unlike :func:`lung_area`, it counts consolidated lung. A slice without any air counts if open
@@ -103,22 +102,12 @@ def learned_lung_area(
     Args:
         slices: ``(N, 1, H, W)`` in [0, 1], in order.
         weights: The segmenter's file.
-        field: The scan's field of view, if the caller has found it already.
     """
-    if not len(slices):
-        return slices.new_zeros(0)
-    aerated, marked, _ = _first_pass((field or Field.of(slices)).show(slices), weights)
-    is_wide = is_open(marked)
-    stretches = (~is_wide).cumsum(0)  # Neighbouring wide slices share a number.
-    is_lung = is_wide & torch.isin(stretches, stretches[is_wide & (aerated >= marked)])
-    return marked.where(is_lung, aerated).maximum(aerated).to(slices.device)
+    return Survey(slices, weights).lung_areas()
 
 
 def unsuitable(
-    slices: Tensor,
-    weights: Path = BUILTIN_WEIGHTS,
-    length: float | None = None,
-    field: Field | None = None,
+    slices: Tensor, weights: Path = BUILTIN_WEIGHTS, length: float | None = None
 ) -> Unsuitable | None:
     """Say in one sentence why a scan is not an axial chest CT in a lung window; None if it is.
 
@@ -128,24 +117,60 @@ def unsuitable(
         slices: ``(N, 1, H, W)`` in [0, 1]: one image, or the slices of one volume.
         weights: The segmenter's file.
         length: A volume's millimetres from its first slice to its last, if they are known.
-        field: The scan's field of view, if the caller has found it already.
     """
-    probes = slices[spread(len(slices), _PROBED_SLICES)]
-    if not probes.numel() or probes.max() - probes.min() < _BLANK_RANGE:
-        return Unsuitable.BLANK
-    if is_inverted(probes) and _first_pass(1 - probes, weights)[0].max() >= _MIN_IN_IMAGE:
-        return Unsuitable.CUT_OUT if is_cut_out(probes) else Unsuitable.INVERTED
-    first_pass = _first_pass((field or Field.of(slices)).show(probes), weights)
-    view, areas = first_pass.view, first_pass.aerated_areas
-    is_volume = len(slices) >= _VOLUME_SLICES
-    if view[0] < _least_probability(first_pass, max(slices.shape[2:])):
-        reason = _WRONG_VIEWS[VIEWS[1 + int(view[1:].argmax())]]
-        # A mediastinal window is mostly dark too, so that reason stands.
-        is_window = reason == Unsuitable.OTHER_WINDOW
-        return Unsuitable.CUT_OUT if not is_window and is_cut_out(probes) else reason
-    if areas.max() < (_MIN_IN_VOLUME if is_volume else _MIN_IN_IMAGE):
-        return Unsuitable.NO_LUNGS
-    return Unsuitable.LUNGS_AT_END if is_volume and _are_at_end(areas, length) else None
+    return Survey(slices, weights).unsuitable(length)
+
+
+class Survey:
+    """Answers both questions above for one scan, and passes no slice through the U-Net twice."""
+
+    def __init__(self, slices: Tensor, weights: Path) -> None:
+        self.slices, self.weights = slices, weights
+        self._seen: dict[int, tuple[Tensor, ...]] = {}
+
+    @cached_property
+    def field(self) -> Field:
+        """The scan's field of view."""
+        return Field.of(self.slices)
+
+    def lung_areas(self) -> Tensor:
+        """Return what :func:`learned_lung_area` does."""
+        if not len(self.slices):
+            return self.slices.new_zeros(0)
+        aerated, marked, _ = self._look_at(range(len(self.slices)))
+        is_wide = is_open(marked)
+        stretches = (~is_wide).cumsum(0)  # Neighbouring wide slices share a number.
+        is_lung = is_wide & torch.isin(stretches, stretches[is_wide & (aerated >= marked)])
+        return marked.where(is_lung, aerated).maximum(aerated).to(self.slices.device)
+
+    def unsuitable(self, length: float | None) -> Unsuitable | None:
+        """Return what :func:`unsuitable` does."""
+        indices = spread(len(self.slices), _PROBED_SLICES)
+        probes = self.slices[indices]
+        if not probes.numel() or probes.max() - probes.min() < _BLANK_RANGE:
+            return Unsuitable.BLANK
+        if is_inverted(probes) and _first_pass(1 - probes, self.weights)[0].max() >= _MIN_IN_IMAGE:
+            return Unsuitable.CUT_OUT if is_cut_out(probes) else Unsuitable.INVERTED
+        first_pass = self._look_at(indices)
+        view, areas = first_pass.view, first_pass.aerated_areas
+        is_volume = len(self.slices) >= _VOLUME_SLICES
+        if view[0] < _least_probability(first_pass, max(probes.shape[2:])):
+            reason = _WRONG_VIEWS[VIEWS[1 + int(view[1:].argmax())]]
+            # A mediastinal window is mostly dark too, so that reason stands.
+            is_window = reason == Unsuitable.OTHER_WINDOW
+            return Unsuitable.CUT_OUT if not is_window and is_cut_out(probes) else reason
+        if areas.max() < (_MIN_IN_VOLUME if is_volume else _MIN_IN_IMAGE):
+            return Unsuitable.NO_LUNGS
+        return Unsuitable.LUNGS_AT_END if is_volume and _are_at_end(areas, length) else None
+
+    def _look_at(self, indices: Sequence[int]) -> _FirstPass:
+        unseen = [index for index in indices if index not in self._seen]
+        for start in range(0, len(unseen), _BATCH):
+            batch = unseen[start : start + _BATCH]
+            first_pass = _first_pass(self.field.show(self.slices[batch]), self.weights)
+            self._seen.update(zip(batch, zip(*first_pass, strict=True), strict=True))
+        rows = (self._seen[index] for index in indices)
+        return _FirstPass(*map(torch.stack, zip(*rows, strict=True)))
 
 
 def _are_at_end(areas: Tensor, length: float | None) -> bool:
