@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from scipy import optimize, special
 
-from covnet.evaluation.intervals import Estimate, mean_of, satterthwaite, t_limits
+from covnet.evaluation.intervals import Estimate, kish_size, mean_of, t_limits
 from covnet.evaluation.predictions import Predictions
 from covnet.evaluation.proportions import bounded_score
 from covnet.inference.table import DECIMALS
@@ -106,7 +106,8 @@ def _wald(
     """Give a logistic regression's last coefficient its Wald limits.
 
     The variance is the sandwich estimate over patients, with the small-sample correction of Mancl
-    and DeRouen (2001).
+    and DeRouen (2001). It is a sum of one square for each patient. Satterthwaite's (1946) formula
+    gives its degrees of freedom, which are few if a few patients make up most of it.
     """
     patients = min(len(np.unique(predictions.patient[side])) for side in (truth, ~truth))
     if patients < 2:
@@ -117,5 +118,5 @@ def _wald(
     # This is how far one Newton step moves the coefficients when a patient is left out.
     influence = (np.linalg.pinv(information.sum(0) - information) @ scores[..., None])[:, -1, 0]
     error = float(np.sqrt(np.square(influence).sum() * predictions.inflation))
-    degrees = min(patients - 1, satterthwaite(influence))
+    degrees = min(patients - 1, kish_size(np.square(influence))) if error else 1
     return Estimate(value, partial(t_limits, value, error, degrees), influence)

@@ -16,6 +16,34 @@ from covnet.evaluation.intervals import (
     satterthwaite,
 )
 
+Interval = Callable[[float, float, float], tuple[float, float]]
+"""Maps a share, a sample size and a significance level to the confidence limits."""
+
+
+def clopper_pearson(share: float, size: float, alpha: float) -> tuple[float, float]:
+    """Return the limits of Clopper and Pearson (1934). The size need not be a whole number.
+
+    >>> np.round(clopper_pearson(1.0, 5, 0.05), 3).tolist()
+    [0.478, 1.0]
+    """
+    hits, misses = share * size, (1 - share) * size
+    low = special.betaincinv(hits, misses + 1, alpha / 2) if hits > 0 else 0.0
+    high = special.betaincinv(hits + 1, misses, 1 - alpha / 2) if misses > 0 else 1.0
+    return float(low), float(high)
+
+
+def wilson(share: float, size: float, alpha: float) -> tuple[float, float]:
+    """Return the score limits of Wilson (1927). The size need not be a whole number.
+
+    >>> np.round(wilson(1.0, 5, 0.05), 3).tolist()
+    [0.566, 1.0]
+    """
+    weight = critical_value(alpha) ** 2 / size
+    half = np.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    low, high = (share + weight / 2 + np.array([-half, half])) / (1 + weight)
+    # Rounding must not move a limit past 0, 1 or the share itself.
+    return float(np.clip(low, 0, share)), float(np.clip(high, share, 1))
+
 
 class Proportion(NamedTuple):
     """The counts behind a metric such as sensitivity.
@@ -32,8 +60,8 @@ class Proportion(NamedTuple):
     reason: str
     inflation: float = 1.0
 
-    def estimate(self) -> Estimate:
-        """Return the proportion with Clopper-Pearson limits at the effective sample size."""
+    def estimate(self, interval: Interval = clopper_pearson) -> Estimate:
+        """Return the proportion, with an interval at the effective sample size."""
         if not self.rows.any():
             return Estimate.undefined(self.reason)
         share = float(self.hits.sum() / self.rows.sum())
@@ -42,19 +70,7 @@ class Proportion(NamedTuple):
         influence = influence_of(self.hits - share * self.rows, self.rows)
         degrees = satterthwaite(influence[self.rows > 0])
         size = effective_size(influence, self.rows, share * (1 - share), degrees)
-        return Estimate(share, partial(clopper_pearson, share, size / self.inflation), influence)
-
-
-def clopper_pearson(share: float, size: float, alpha: float) -> tuple[float, float]:
-    """Return the limits of Clopper and Pearson (1934). The size need not be a whole number.
-
-    >>> np.round(clopper_pearson(1.0, 5, 0.05), 3).tolist()
-    [0.478, 1.0]
-    """
-    hits, misses = share * size, (1 - share) * size
-    low = special.betaincinv(hits, misses + 1, alpha / 2) if hits > 0 else 0.0
-    high = special.betaincinv(hits + 1, misses, 1 - alpha / 2) if misses > 0 else 1.0
-    return float(low), float(high)
+        return Estimate(share, partial(interval, share, size / self.inflation), influence)
 
 
 def bounded_score(

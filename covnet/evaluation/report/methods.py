@@ -136,10 +136,11 @@ def _statistics(metrics: dict[str, Any]) -> list[str]:
     return [
         calibration,
         f"Brackets are 95 % intervals over {people(metrics)}, without the spread between training "
-        "seeds. Proportions have Clopper-Pearson intervals, and their means over classes have "
-        "MOVER intervals. On each side, the AUC has the wider of DeLong's limit on the logit scale "
-        "and Newcombe's score limit. The calibration slope and intercept have Wald intervals with "
-        "a sandwich variance.",
+        "seeds. Predictive values have Wilson intervals, other proportions have Clopper-Pearson "
+        "intervals, and means over classes have MOVER intervals. On each side, the AUC has the "
+        "wider of DeLong's limit on the logit scale and Newcombe's score limit. Scores such as the "
+        "Brier score have Korn and Graubard's interval. The calibration slope and intercept have "
+        "Wald intervals with Mancl and DeRouen's sandwich variance.",
         "Several rows of a patient were allowed for by Korn and Graubard's effective sample size "
         "and by Obuchowski's variance of the AUC."
         * (metrics["counts"]["slices"] > metrics["counts"]["patients"]),
