@@ -5,6 +5,8 @@ such as a PPV that rests on one patient, does not count for that metric.
 """
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -23,6 +25,7 @@ from tests.evaluation.simulation import (
     cross_validated_noise,
     delong_p,
     delong_width,
+    fitted_rivals,
     rivals,
     simulated,
 )
@@ -38,9 +41,12 @@ TRAININGS = {
     "much, in each repeat": (0.2, False),
 }
 """How training varies: the spread of a model's shift, and whether each fold draws its own."""
+FITTED = "as fitted heads do"
 GAINS = [(15, 9, 0.6, 0.88), (15, 9, 1.0, 1.3), (30, 1, 0.6, 0.8), (100, 1, 0.9, 1.02)]
 """The number of ill patients, the ratio, and the shifts of the two models."""
+REPEATS = range(1, 6)
 _MIN_FOR_DELONG = 20
+_LEAST_COVERAGE, _MOST_ROUNDS = 92, 10
 
 
 def metrics(table: pd.DataFrame, ratio: int) -> dict[str, Metric]:
@@ -65,6 +71,26 @@ def differ(comparison: pd.DataFrame) -> bool:
     return comparison["verdict"].isin(["better", "worse"]).any()
 
 
+def settled_coverages(
+    draw: Callable[[], pd.DataFrame], ratio: int, truth: dict[str, Metric], trials: int
+) -> tuple[dict[str, float], int]:
+    """Add rounds of trials while the worst coverage lies within two standard errors of 92 %."""
+    measured = []
+    for _ in range(_MOST_ROUNDS):
+        measured += [metrics(draw(), ratio) for _ in range(trials)]
+        covered = coverages(measured, truth)
+        error = np.sqrt(_LEAST_COVERAGE * (100 - _LEAST_COVERAGE) / len(measured))
+        if abs(min(covered.values()) - _LEAST_COVERAGE) > 2 * error:
+            break
+    return covered, len(measured)
+
+
+def width_over_delongs(tables: list[pd.DataFrame]) -> float:
+    """Return the mean width of the AUC's interval, divided by that of DeLong's plain interval."""
+    areas = [measure(Predictions(table, BINARY), ["auc"])["auc"] for table in tables]
+    return sum(auc["high"] - auc["low"] for auc in areas) / sum(map(delong_width, tables))
+
+
 def single_test_sets(rng: np.random.Generator, trials: int) -> str:
     """Return the coverage of single test sets."""
     rows = []
@@ -72,28 +98,24 @@ def single_test_sets(rng: np.random.Generator, trials: int) -> str:
         design = {"depth": depth, "ratio": ratio}
         truth = metrics(simulated(rng, 100_000, spread=spread, **design), ratio)
         for ill in ILL:
-            measured, widths, verdicts, size = [], [], [], ill * (ratio + 1)
-            for _ in range(trials):
-                table = simulated(rng, size, spread=spread, **design)
-                measured.append(metrics(table, ratio))
-                if ill >= _MIN_FOR_DELONG and len(widths) < 100:
-                    auc = measured[-1]["auc"]
-                    widths.append([auc["high"] - auc["low"], delong_width(table)])
-                if spread == 1:
-                    pair = rivals(rng, size, [1, 1], **design)
-                    verdicts.append(differ(compare_tables(pair, BINARY, ["auc"])))
-            covered = coverages(measured, truth)
+            size, width, different = ill * (ratio + 1), "", ""
+            draw = partial(simulated, rng, size, spread=spread, **design)
+            covered, count = settled_coverages(draw, ratio, truth, trials)
             worst = min(covered, key=covered.__getitem__)
+            if ill >= _MIN_FOR_DELONG:
+                width = f"{width_over_delongs([draw() for _ in range(100)]):.2f}"
+            if spread == 1:
+                pairs = (rivals(rng, size, [1, 1], **design) for _ in range(trials))
+                verdicts = [differ(compare_tables(pair, BINARY, ["auc"])) for pair in pairs]
+                different = f"{100 * np.mean(verdicts):.1f}"
             rows.append(
                 [
-                    *(f"1:{ratio}", slices, f"{spread}:1", ill),
+                    *(f"1:{ratio}", slices, f"{spread}:1", ill, f"{count:,}"),
                     *(f"{covered[name]:.1f}" for name in ("auc", "balanced_accuracy")),
-                    f"{covered[worst]:.1f} ({metric_title(worst)})",
-                    f"{np.divide(*np.mean(widths, 0)):.2f}" if widths else "",
-                    f"{100 * np.mean(verdicts):.1f}" if verdicts else "",
+                    *(f"{covered[worst]:.1f} ({metric_title(worst)})", width, different),
                 ]
             )
-    header = ["ratio", "slices", "spread", "ill", "AUC, %", "balanced accuracy, %"]
+    header = ["ratio", "slices", "spread", "ill", "trials", "AUC, %", "balanced accuracy, %"]
     header += ["the worst metric, %", "AUC's width over DeLong's", "equal models differ, %"]
     return markdown_table(header, rows)
 
@@ -106,7 +128,7 @@ def hundred(rng: np.random.Generator, trials: int) -> str:
         lambda: simulated(rng, 100, depth=1),
         lambda: population.iloc[rng.choice(len(population), 100, replace=False)],
     ):
-        columns.append(coverages([metrics(draw(), 1) for _ in range(4 * trials)], truth))
+        columns.append(coverages([metrics(draw(), 1) for _ in range(10 * trials)], truth))
     rows = [[metric_title(n), *(f"{column[n]:.1f}" for column in columns)] for n in truth]
     return markdown_table(["metric", "50 of each class, %", "100 drawn at random, %"], rows)
 
@@ -125,19 +147,25 @@ def noise(rng: np.random.Generator, trials: int) -> str:
     return markdown_table(["ratio", "slices", *header], rows)
 
 
+def by_repeats(models: dict[str, list[pd.DataFrame]], *, only_folds_vary: bool) -> list[bool]:
+    """Say whether an ablation calls its models different after one repeat, after two, and so on."""
+    compare = partial(compare_tables, same_folds=True, only_folds_vary=only_folds_vary)
+    firsts = ({name: tables[:count] for name, tables in models.items()} for count in REPEATS)
+    return [differ(compare(first, BINARY, ["auc"])) for first in firsts]
+
+
 def equal(rng: np.random.Generator, trials: int) -> str:
     """Return how often an ablation calls two equal recipes different."""
+    draws = {
+        name: partial(ablated, rng, 300, [0.9, 0.9], len(REPEATS), spread, by_fold=by_fold)
+        for name, (spread, by_fold) in TRAININGS.items()
+    }
+    draws[FITTED] = partial(fitted_rivals, rng, 200, [0.45, 0.45], len(REPEATS))
     rows = []
-    for name, (spread, by_fold) in TRAININGS.items():
-        rows.append([name])
-        for repeats in range(1, 6):
-            ablations = (
-                ablated(rng, 300, [0.9, 0.9], repeats, spread, by_fold=by_fold)
-                for _ in range(trials)
-            )
-            compared = (compare_tables(m, BINARY, ["auc"], same_folds=True) for m in ablations)
-            rows[-1].append(f"{100 * np.mean(list(map(differ, compared))):.1f}")
-    return markdown_table(["training varies", "1 repeat", "2", "3", "4", "5"], rows)
+    for name, draw in draws.items():
+        verdicts = [by_repeats(draw(), only_folds_vary=name == FITTED) for _ in range(trials)]
+        rows.append([name, *(f"{100 * share:.1f}" for share in np.mean(verdicts, 0))])
+    return markdown_table(["training varies", "1 repeat", *map(str, REPEATS[1:])], rows)
 
 
 def power(rng: np.random.Generator, trials: int) -> str:
@@ -172,7 +200,7 @@ TABLES = {
 def main() -> None:
     """Measure and store the tables."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1000, help="simulations for each cell")
+    parser.add_argument("--trials", type=int, default=400, help="simulations for each cell")
     parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES, help="some tables")
     arguments = parser.parse_args()
     for name in arguments.only:

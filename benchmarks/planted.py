@@ -40,7 +40,7 @@ def helps(rng: np.random.Generator, patients: int, ratio: int, repeats: int) -> 
                 scores = model.decision_function(features[part == "test"])
                 tables.append(scored(rows[part == "test"], scores, ratio).assign(fold=fold))
             models[name].append(pd.concat(tables))
-    compared = compare_tables(models, BINARY, ["auc"], same_folds=True)
+    compared = compare_tables(models, BINARY, ["auc"], same_folds=True, only_folds_vary=True)
     return compared["verdict"].eq("worse").groupby(compared["model"]).any()
 
 

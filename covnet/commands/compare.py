@@ -61,12 +61,19 @@ def compare(
     if any(result.about["protocol"] == "unverified" for result in results.values()):
         log.info("The overlap with a model's training patients is unknown, and may favour it.")
 
+    groups = {str(runs[0].path): [results[run] for run in runs] for runs in _by_recipe(results)}
+    paired = _in_paired_repeats(groups)
     models = {
-        str(group[0].path): [getattr(results[run], f"{level}s") for run in group]
-        for group in _by_recipe(results)
+        name: [getattr(result, f"{level}s") for result in repeats]
+        for name, repeats in (paired or groups).items()
     }
     table = compare_tables(
-        models, results[first].about["classes"], list(dict.fromkeys(metrics)), margin
+        models,
+        results[first].about["classes"],
+        list(dict.fromkeys(metrics)),
+        margin,
+        same_folds=bool(paired),
+        only_folds_vary=bool(paired),
     ).assign(level=level, caveat=" ".join(accounting(results[first].about)))
     if out is not None:
         write_csv(Path(out).expanduser(), table.round(6))
@@ -129,3 +136,20 @@ def _by_recipe(results: dict[RunFolder, Results]) -> list[list[RunFolder]]:
     if len(recipes) == 1:
         return [[run] for run in results]
     return [list(by_seed.values()) for by_seed in recipes.values()]
+
+
+def _in_paired_repeats(groups: dict[str, list[Results]]) -> dict[str, list[Results]] | None:
+    """Put the repeats in one order, if all are of fitted heads and pair up as an ablation's do."""
+    if not all(len(runs) > 1 and all(r.only_folds_vary for r in runs) for runs in groups.values()):
+        return None
+
+    def folds(run: Results) -> tuple[int, ...]:
+        return tuple(run.slices.sort_values(["path", "slice"])["fold"])
+
+    by_folds = {name: {folds(run): run for run in runs} for name, runs in groups.items()}
+    first = next(iter(by_folds.values()))
+    if any(
+        runs.keys() != first.keys() or len(runs) < len(groups[n]) for n, runs in by_folds.items()
+    ):
+        return None
+    return {name: [runs[key] for key in first] for name, runs in by_folds.items()}

@@ -66,7 +66,10 @@ class Ablation:
             for metric in metrics
         )
         tables = {name: [getattr(r, f"{level}s") for r in runs] for name, runs in results.items()}
-        compared = compare_tables(tables, about["classes"], metrics, same_folds=True)
+        only_folds_vary = all(run.only_folds_vary for runs in results.values() for run in runs)
+        compared = compare_tables(
+            tables, about["classes"], metrics, same_folds=True, only_folds_vary=only_folds_vary
+        )
         compared = compared.rename(columns={"low": "difference_low", "high": "difference_high"})
         compared["comparison"] = compared["model"] + f" − {first}"
         direction = f"Each difference is this row minus “{first}”."
@@ -85,12 +88,13 @@ class Ablation:
         legend = (
             f"Results are by {level}, on the {about.get('set', 'test')} sets. In brackets are "
             f"95 % intervals over {people(about)}.{spread * (len(repeats) > 1)} {direction} "
-            f"{comparison_methods(primary, len(repeats), has_folds='folds' in about)}"
+        ) + comparison_methods(
+            primary, len(repeats), has_folds="folds" in about, only_folds_vary=only_folds_vary
         )
         left_out = accounting(about)
         of_first = [text for text in (*caveats(about), *warnings(about)) if text not in left_out]
         notes = [*left_out, *(f"{first}, in the first repeat: {text}" for text in of_first)]
-        notes += [TWO_TRAININGS] * (len(repeats) == 2)
+        notes += [TWO_TRAININGS] * (len(repeats) == 2 and not only_folds_vary)
         table = values.merge(compared, how="left", on=["model", "metric"])
         return cls(table, legend, left_out, notes)
 

@@ -1,26 +1,24 @@
 """Whether one model beats another on the same patients."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, special
+from scipy import optimize
 
 from covnet.errors import CovnetError
 from covnet.evaluation.differences import Trainings
-from covnet.evaluation.intervals import ALPHA, TOO_FEW_PATIENTS, Estimate, Limits, critical_value
+from covnet.evaluation.intervals import ALPHA, TOO_FEW_PATIENTS, Estimate, Limits
 from covnet.evaluation.metrics import COMPARABLE_METRICS, METRICS
 from covnet.evaluation.predictions import Predictions
+from covnet.evaluation.training_spread import with_folds, with_repeats
 
 SECONDARY = "secondary"
 """What stands in place of a verdict, for every metric but the primary one."""
 _MIN_PATIENTS = 5
-_HETEROGENEITY_LEVEL = 0.1  # the customary level of Cochran's Q test
 _SMALLEST_P = 1e-12
-# With two trainings, Student's t allows for standard deviations that no metric between 0 and 1
-# has. An AUC of 0.97 would then not beat one of 0.5.
-_LARGEST_DEVIATION = 0.2
 
 
 def check_metrics(metrics: Sequence[str]) -> None:
@@ -36,6 +34,7 @@ def compare_tables(
     margin: float = 0.02,
     *,
     same_folds: bool = False,
+    only_folds_vary: bool = False,
 ) -> pd.DataFrame:
     """Compare each model with the first, on each metric.
 
@@ -45,6 +44,8 @@ def compare_tables(
         metrics: What to compare. The first is the primary metric, and only it gets verdicts.
         margin: The largest difference that counts as equal.
         same_folds: Whether the models' tables of one seed have the same folds, so that they pair.
+        only_folds_vary: Whether such repeats differ only by drawing new folds, as those of fitted
+            heads do. The folds of a repeat then share no luck, such as good initial weights.
 
     Returns:
         A row per model and metric, with the difference and its own 95 % interval. The p-values of
@@ -59,7 +60,7 @@ def compare_tables(
     rows: list[dict[str, Any]] = [
         {"model": name, "baseline": first, "metric": metric}
         | {"seeds": len(model), "baseline_seeds": len(baseline)}
-        | _compare(metric, model, baseline, same_folds=same_folds)
+        | _compare(metric, model, baseline, same_folds=same_folds, only_folds_vary=only_folds_vary)
         for name, model in others
         for metric in metrics
     ]
@@ -84,7 +85,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def _compare(
-    metric: str, model: Trainings, baseline: Trainings, *, same_folds: bool
+    metric: str, model: Trainings, baseline: Trainings, *, same_folds: bool, only_folds_vary: bool
 ) -> dict[str, Any]:
     """Compare the means over trainings, allowing for other patients and for other trainings."""
     definition = METRICS[metric]
@@ -100,28 +101,25 @@ def _compare(
         reason = tested.reason if np.isnan(difference) else TOO_FEW_PATIENTS
         no_test = dict.fromkeys(("low", "high", "p"), np.nan)
         return row | {"difference": difference, **no_test, "verdict": f"not defined: {reason}"}
-    if same_folds and len(model) == 1:
-        samples = _between_folds(definition.estimate, model[0], baseline[0], tested)
+    if same_folds and (len(model) == 1 or only_folds_vary):
+        repeats = list(map(partial(_by_fold, definition.estimate), model, baseline))
+        limits, cautious_limits = (with_folds(one, repeats) for one in (tested, cautious))
     else:
         samples = [values - baseline_values] if same_folds else [values, baseline_values]
-    limits = _with_training(difference, tested.limits, samples)
-    low, high = limits(ALPHA)
-    cautious_low, cautious_high = _with_training(difference, cautious.limits, samples)(ALPHA)
+        limits, cautious_limits = (with_repeats(one, samples) for one in (tested, cautious))
+    (low, high), (cautious_low, cautious_high) = limits(ALPHA), cautious_limits(ALPHA)
     # The interval is never widened across 0, where it would contradict the test.
     low = low if low > 0 else max(min(low, cautious_low), -1.0)
     high = high if high < 0 else min(max(high, cautious_high), 1.0)
     return row | {"difference": difference, "low": low, "high": high, "p": _p_value(limits)}
 
 
-def _between_folds(
-    estimate: Callable[[Predictions], Estimate],
-    model: Predictions,
-    baseline: Predictions,
-    difference: Estimate,
-) -> list[np.ndarray]:
-    """Let the folds stand in for repeats, if they differ more than their patients explain."""
+def _by_fold(
+    estimate: Callable[[Predictions], Estimate], model: Predictions, baseline: Predictions
+) -> pd.DataFrame:
+    """Return the `difference` in each fold that has one, and the fold's `share` of the rows."""
     if "fold" not in model.table:
-        return []
+        return pd.DataFrame(columns=["difference", "share"])
     values, baseline_values = (
         pd.Series(
             {
@@ -131,40 +129,8 @@ def _between_folds(
         )
         for side in (model, baseline)
     )
-    by_fold = (values - baseline_values).dropna()
-    variance = float(np.square(difference.influence).sum())
-    if len(by_fold) < 2 or variance == 0:
-        return []
-    # A fold's variance is that of the whole difference, over the fold's share of the rows.
-    shares = model.table["fold"].value_counts(normalize=True)[by_fold.index]
-    cochrans_q = shares @ np.square(by_fold - np.average(by_fold, weights=shares)) / variance
-    if special.chdtrc(len(by_fold) - 1, cochrans_q) > _HETEROGENEITY_LEVEL:
-        return []
-    return [by_fold.to_numpy()]
-
-
-def _half_width(sample: np.ndarray, alpha: float) -> float:
-    """Return half the t interval of a mean over trainings, or 0 for a single training."""
-    if len(sample) < 2:
-        return 0.0
-    deviation = float(sample.std(ddof=1))
-    by_t = critical_value(alpha, len(sample) - 1) * deviation
-    at_most = critical_value(alpha) * max(deviation, _LARGEST_DEVIATION)
-    return min(by_t, at_most) / float(np.sqrt(len(sample)))
-
-
-def _with_training(
-    difference: float, over_patients: Limits, samples: Sequence[np.ndarray]
-) -> Limits:
-    """Join the limits over patients with the t limits over trainings, by squaring and adding."""
-
-    def limits(alpha: float) -> tuple[float, float]:
-        low, high = over_patients(alpha)
-        half = np.linalg.norm([_half_width(sample, alpha) for sample in samples])
-        below, above = np.hypot([difference - low, high - difference], half)
-        return float(difference - below), float(difference + above)
-
-    return limits
+    shares = model.table["fold"].value_counts(normalize=True)
+    return pd.DataFrame({"difference": values - baseline_values, "share": shares}).dropna()
 
 
 def _p_value(limits: Limits) -> float:

@@ -22,6 +22,7 @@ from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.report.page import write_cases, write_report
 from covnet.evaluation.small_cells import HIDDEN, divide, public
 from covnet.evaluation.subgroups import by_subgroup, patient_values
+from covnet.evaluation.summary import is_by_group
 from covnet.inference.decision import Decision, Level
 from covnet.storage.atomic import write_text
 from covnet.storage.run_folder import METRICS
@@ -70,6 +71,11 @@ class Results:
     @property
     def _is_ordered(self) -> bool:
         return bool(self.about.get("ordered"))
+
+    @property
+    def only_folds_vary(self) -> bool:
+        """Whether this is a cross-validation of a fitted head, whose folds are drawn at random."""
+        return "folds" in self.about and not (is_by_group(self.about) or self.appendix.histories)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:

@@ -289,18 +289,26 @@ def summary(metrics: dict[str, Any]) -> str:
     return "\n".join([*first, *tables, legend, "", *context, *notes])
 
 
-def comparison_methods(primary: str, repeats: int, *, has_folds: bool) -> str:
+def comparison_methods(
+    primary: str, repeats: int, *, has_folds: bool, only_folds_vary: bool
+) -> str:
     """Say how the models of an ablation were compared."""
     over_trainings = ""
-    if repeats > 1:
-        over_trainings = f", each combined with a t interval over the {repeats} repeats"
+    if repeats > 1 and not only_folds_vary:
+        over_trainings = (
+            f"The variance over the {repeats} repeats was added by Cochran and Cox's method. "
+        )
     elif has_folds:
-        over_trainings = ", each combined with a t interval over the folds if Cochran's Q was large"
+        over_trainings = (
+            "If Cochran's Q over the folds exceeded its degrees of freedom, an interval was "
+            "widened to the t interval over the folds. "
+        )
     return (
         f"The primary metric is the {metric_title(primary)}, and only it has verdicts. Differences "
-        "in AUC have DeLong's paired test and the other differences have Tango's score interval"
-        f"{over_trainings}. The p-values of each metric have Holm's correction for the number of "
-        "models, and the intervals have none."
+        "in AUC have DeLong's paired test, with its interval widened to the MOVER interval but not "
+        f"across 0. The other differences have Tango's score interval. {over_trainings}The "
+        "p-values of each metric have Holm's correction for the number of models, and the "
+        "intervals have none."
     )
 
 

@@ -56,6 +56,11 @@ def rivals(rng, patients, shifts, seeds=1, seed_spread=0.0, depth=12, ratio=1):
     }
 
 
+def stratified_folds(rng, rows, folds):
+    shuffled = rows.sample(frac=1, random_state=rng)
+    return (shuffled.groupby("label").cumcount() % folds).sort_index().to_numpy()
+
+
 def ablated(rng, patients, shifts, repeats, spread, *, by_fold, ratio=1, folds=5):
     """The repeats of an ablation, with one row for each patient.
 
@@ -65,12 +70,35 @@ def ablated(rng, patients, shifts, repeats, spread, *, by_fold, ratio=1, folds=5
     rows = cohort(rng, patients, 1, ratio)
     hard, models = noise(rng, rows), {f"model {number}": [] for number in range(len(shifts))}
     for _ in range(repeats):
-        shuffled = rows.sample(frac=1, random_state=rng)
-        fold = (shuffled.groupby("label").cumcount() % folds).sort_index().to_numpy()
+        fold = stratified_folds(rng, rows, folds)
         for tables, shift in zip(models.values(), shifts, strict=True):
             luck = spread * rng.normal(size=folds)[fold * by_fold]
             errors = 0.9 * hard + 0.436 * noise(rng, rows)
             tables.append(predicted(rows, errors, shift + luck, ratio).assign(fold=fold))
+    return models
+
+
+def fitted_rivals(rng, patients, shifts, repeats, features=12, folds=5):
+    """The repeats of an ablation of ridge regressions, whose penalties are chosen on validation.
+
+    Each model has features of its own. In four of them, the classes lie at ± the model's shift.
+    """
+    rows, penalties = cohort(rng, patients, 1), np.logspace(-1, 3, 5)
+    y, shared = np.where(rows["label"] == "ill", 1, -1), rng.normal(size=(patients, features))
+    signal = np.outer(y, np.arange(features) < 4)
+    blocks = [(shared + rng.normal(size=shared.shape)) / 2**0.5 + s * signal for s in shifts]
+    models = {f"model {number}": [] for number in range(len(shifts))}
+    for _ in range(repeats):
+        fold, scores = stratified_folds(rng, rows, folds), np.zeros((len(shifts), patients))
+        for tested in (fold == number for number in range(folds)):
+            validation, train = np.split(rng.permutation(np.flatnonzero(~tested)), [patients // 8])
+            for x, of_model in zip(blocks, scores, strict=True):
+                grams = x[train].T @ x[train] + penalties[:, None, None] * np.eye(features)
+                weights = np.linalg.inv(grams) @ x[train].T @ y[train]
+                errors = np.square(weights @ x[validation].T - y[validation]).sum(1)
+                of_model[tested] = x[tested] @ weights[errors.argmin()]
+        for tables, of_model in zip(models.values(), scores, strict=True):
+            tables.append(scored(rows, of_model).assign(fold=fold))
     return models
 
 

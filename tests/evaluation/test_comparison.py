@@ -5,7 +5,7 @@ from scipy import stats
 
 from covnet import CovnetError
 from covnet.evaluation.comparison import compare_tables
-from tests.evaluation.simulation import BINARY, ablated, delong_p, rivals, simulated
+from tests.evaluation.simulation import BINARY, ablated, delong_p, fitted_rivals, rivals, simulated
 
 
 def calls_different(models):
@@ -46,6 +46,20 @@ def test_folds_that_differ_widen_a_single_repeat():
         compare_tables(models, BINARY, ["auc"], same_folds=same).iloc[0] for same in (True, False)
     )
     assert paired.high - paired.low > 1.5 * (unpaired.high - unpaired.low)
+
+
+def test_a_second_repeat_of_fitted_heads_keeps_the_power_of_the_first():
+    rng, found = np.random.default_rng(0), []
+    for _ in range(15):
+        two = fitted_rivals(rng, 60, [0.25, 0.7], 2)
+        one = {name: tables[:1] for name, tables in two.items()}
+        rows = (
+            compare_tables(models, BINARY, ["auc"], same_folds=True, only_folds_vary=is_told)
+            for models, is_told in ((one, True), (two, True), (two, False))
+        )
+        found.append([row["verdict"][0] == "better" for row in rows])
+    with_one, with_two, if_luck_may_be_shared = np.sum(found, 0)
+    assert with_two >= 0.9 * with_one > if_luck_may_be_shared
 
 
 def test_secondary_metrics_get_no_verdict_and_do_not_dilute_the_primary_one():

@@ -3,17 +3,21 @@
 The numbers from R and statsmodels were computed on the seeded tables of these tests.
 """
 
+from functools import partial
+
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.polynomial import Polynomial
 from scipy import stats
 
 from covnet.evaluation.comparison import compare_tables, holm
-from covnet.evaluation.intervals import Estimate, effective_size, weighted_sum
+from covnet.evaluation.intervals import Estimate, effective_size, t_limits, weighted_sum
 from covnet.evaluation.metrics import METRICS
 from covnet.evaluation.predictions import Predictions
 from covnet.evaluation.proportions import clopper_pearson, tango
 from covnet.evaluation.ranking import newcombe
+from covnet.evaluation.training_spread import with_folds, with_repeats
 from tests.evaluation.simulation import BINARY, delong_width, rivals, scored, simulated
 
 
@@ -50,6 +54,44 @@ def test_tangos_interval_equals_the_example_of_contingencytables():
     row = compare_tables(models, BINARY, ["accuracy"]).iloc[0]
     assert (row.low, row.high) == pytest.approx((-0.1240, -0.0054), abs=5e-5)
     assert row.p == pytest.approx(stats.chi2.sf((16 - 6) ** 2 / 22, 1))  # McNemar's test
+
+
+def test_the_predictive_values_have_scipys_wilson_interval():
+    table = simulated(np.random.default_rng(0), 60, depth=1)
+    for name, answer in (("ppv", "ill"), ("npv", "clear")):
+        labels = table["label"][table["predicted"] == answer]
+        expected = stats.binomtest(sum(labels == answer), len(labels)).proportion_ci(
+            method="wilson"
+        )
+        estimate = METRICS[name].estimate(Predictions(table, BINARY))
+        assert estimate.limits(0.05) == pytest.approx(tuple(expected))
+
+
+def normal_estimate(value, error):
+    return Estimate(value, partial(t_limits, value, error, np.inf), np.array([error]))
+
+
+def test_cochran_and_coxs_limits_are_scipys_where_one_t_distribution_is_exact():
+    first, second = np.random.default_rng(0).normal(size=(2, 4)) * [[1], [3]]
+    paired = with_repeats(normal_estimate(first.mean(), 0), [first])
+    assert paired(0.05) == pytest.approx(tuple(stats.ttest_1samp(first, 0).confidence_interval()))
+    # For samples of one size, the method gives Welch's statistic n - 1 degrees of freedom.
+    p = 2 * stats.t.sf(abs(stats.ttest_ind(first, second, equal_var=False).statistic), 3)
+    unpaired = with_repeats(normal_estimate(first.mean() - second.mean(), 0), [first, second])
+    assert np.abs(unpaired(p)).min() == pytest.approx(0, abs=1e-6)
+    # Two equal variances of 1 give the plain mean of the critical values 1.960 and 12.706.
+    both = with_repeats(normal_estimate(0, 1), [np.array([-1.0, 1.0])])
+    assert both(0.05)[1] == pytest.approx(7.333 * 2**0.5, abs=1e-3)
+
+
+def test_folds_get_scipys_t_interval_only_if_they_vary_more_than_patients_explain():
+    by_fold = pd.DataFrame({"difference": [0.02, 0.09, 0.04, -0.01, 0.06], "share": 0.2})
+    test, error = stats.ttest_1samp(by_fold["difference"], 0), stats.sem(by_fold["difference"])
+    varied, explained = (normal_estimate(0.04, factor * error) for factor in (0.99, 1.01))
+    assert with_folds(varied, [by_fold])(0.05) == pytest.approx(tuple(test.confidence_interval()))
+    assert with_folds(explained, [by_fold])(0.05) == explained.limits(0.05)
+    twice = stats.t.interval(0.95, 8, 0.04, error)
+    assert with_folds(varied, [by_fold, by_fold])(0.05) == pytest.approx(twice)
 
 
 def test_korn_and_graubards_interval_equals_that_of_svyciprop():

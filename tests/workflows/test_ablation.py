@@ -71,6 +71,10 @@ def test_compare_pools_repeats_with_other_folds(ablation):
         [2, "worse"],
         [2, "secondary"],
     ]
+    in_ablation = pd.read_csv(ablation / "ablation.csv").query("model == 'useless alone'").iloc[0]
+    whole, useless = sorted(ablation.glob("*/0-*")), sorted(ablation.glob("*/2-*"), reverse=True)
+    low = covnet.compare(*useless, *whole)["low"][0]
+    assert low == pytest.approx(in_ablation.difference_low, abs=1e-5)
 
 
 def test_named_variants_run_as_an_array_and_resume(data, tmp_path, capsys, monkeypatch):
