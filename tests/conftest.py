@@ -1,3 +1,5 @@
+import gc
+import hashlib
 import os
 from pathlib import Path
 
@@ -6,6 +8,8 @@ import torch
 
 import covnet
 from covnet import registry
+from covnet.data import intake
+from covnet.process import memory
 from tests.runs import FULL_REPORT, TINY, TINY_UNET
 
 
@@ -14,6 +18,9 @@ def pytest_configure():
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="disabled", OMP_NUM_THREADS="1")
     os.environ.update(COVNET_WORKERS="0")
     torch.set_num_threads(1)
+    # The tests own their process, so they treat its memory much as the program does.
+    gc.set_threshold(50_000)
+    memory.keep_freed(memory.SMALL_BLOCKS)
 
 
 def pytest_runtest_setup(item):
@@ -25,6 +32,33 @@ def pytest_runtest_setup(item):
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COVNET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_wait_for_the_disk():
+    """A run flushes some 25 files so that they survive a power cut, which no test can cause."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _screen_each_image_once():
+    """Many tests write the same phantoms into new folders, where the cache does not know them."""
+    screen, verdicts = intake._screened, {}
+
+    def screen_once(scan, survey):
+        if scan.kind != "image":
+            return screen(scan, survey)
+        pixels = hashlib.sha256(survey.slices.numpy().tobytes()).digest()
+        if (key := (pixels, survey.slices.shape, scan.spacing, survey.weights)) not in verdicts:
+            verdicts[key] = screen(scan, survey)
+        reason, cautions = verdicts[key]
+        return reason, list(cautions)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(intake, "_screened", screen_once)
         yield
 
 
