@@ -58,18 +58,18 @@ def test_it_trains_end_to_end_behind_a_window(tmp_path):
     assert covnet.load(run).network.window.center != 0.5
 
 
-@pytest.mark.parametrize("name", ["glcm", "first_order", "lbp"])
-def test_a_descriptor_with_a_mask_is_exported(name, tmp_path):
-    options = {"takes_mask": True, "invariant": True} if name == "lbp" else {}
-    spec = BranchSpec(name, options, region="lungs", mask="unet")
-    network = FusionNetwork(NetworkSpec(["a", "b"], {"one": spec}, Canvas(64))).eval()
+def test_descriptors_with_a_mask_are_exported(tmp_path):
+    options = {"glcm": {}, "first_order": {}, "lbp": {"takes_mask": True, "invariant": True}}
+    specs = {name: BranchSpec(name, options[name], region="lungs", mask="unet") for name in options}
+    network = FusionNetwork(NetworkSpec(["a", "b"], specs, Canvas(64))).eval()
     slices = (
         torch.from_numpy(draw_patient(5, diseased=True, slices=9, size=64).slices)[:, None] / 255
     )
-    network.branches["one"].scaler.fit([network.extract(slices, ["one"])["one"]])
+    for name, features in network.extract(slices, list(specs)).items():
+        network.branches[name].scaler.fit([features])
     covnet.save(network, tmp_path / "own.ckpt")
     out = covnet.export(tmp_path / "own.ckpt", tmp_path / "model")
     (found,) = onnxruntime.InferenceSession(out / "model.onnx").run(
         None, {"slices": slices.numpy()}
     )
-    np.testing.assert_allclose(found, network(slices).softmax(1).detach(), atol=1e-3)
+    np.testing.assert_allclose(found, network(slices).softmax(1).detach(), atol=3e-4)
