@@ -17,6 +17,7 @@ import yaml
 
 from benchmarks.measure import CPU, hardware
 from benchmarks.results_page import METRICS, Measured, Table, commands, page
+from benchmarks.stored import current_commit
 from covnet import cli
 from covnet.evaluation.ablation import Ablation
 from covnet.evaluation.results import Results
@@ -69,7 +70,8 @@ def measure(table: Table, measured: Measured, only: str) -> Iterator[None]:
             continue
         for first in table.get("first", []):
             run(first)
-        measured[command] = results_in(folder := run(command)) | {"hardware": hardware(device)}
+        source = {"hardware": hardware(device), "commit": current_commit()}
+        measured[command] = results_in(folder := run(command)) | source
         for checkpoint in folder.rglob("*.ckpt"):  # those of all rows would take some 100 GB
             checkpoint.unlink()
         yield

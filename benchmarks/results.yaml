@@ -5,7 +5,8 @@ introduction: |
   The intervals and verdicts on this page were computed by release 0.2.0, and not with
   [the methods of this version](../reference/statistics.md).
 
-  This page repeats the experiments of five papers. It leads to three conclusions:
+  This page repeats experiments of [five papers](../reference/recipes.md#the-papers-and-our-choices). The
+  ResNeXt101 of one paper was not run, and three papers used data that we lack in part. There are three conclusions:
 
   1. **The papers' high accuracies come from their splits.** They split by slice, so the same patients
      are in the training and the test set. With such a split, VGG16 + HOG has an accuracy of 98 % on
@@ -16,8 +17,7 @@ introduction: |
   3. **Some published results were not reached.** The tree ensembles on COVID-CT stay far below the
      paper's accuracy, but we lack a part of its data and some of its weights.
 
-  None of these recipes is meant for another hospital. The [flagship](hospitals.md) is. The reference describes
-  [the methods](../reference/recipes.md#the-papers-and-our-choices).
+  None of these recipes is meant for another hospital. The [flagship](hospitals.md) is.
 
   Each cell is accuracy / AUC by slice, with 95 % intervals over patients. In the columns "by patient",
   SARS-CoV-2 pools five folds of [inferred](../reference/patients.md) patients, and COVID-CT uses its official test set.
@@ -25,7 +25,7 @@ introduction: |
 
   Under each table, "Commands" has a command for each of our columns, and the overrides for each row.
   `COVNET_DATA=data python -m benchmarks.results` runs those that are missing, and rewrites this page from
-  `benchmarks/results.yaml`. You can stop it and continue later. The hardware was: {hardware}.
+  `benchmarks/results.yaml`. You can stop it and continue later.
 tables:
   - title: Do descriptors help VGG16?
     note: >
@@ -116,11 +116,10 @@ tables:
         published: 88.61
   - title: Why the tree ensembles stay under their paper
     note: >
-      These are validation results of the likely causes, in five folds by slice. They are scored by patient, and use the built-in
-      segmenter. No
-      change of the head, the selection or the region comes near the paper's accuracy. So the cause probably lies
-      in the data: the paper has 700 negative slices, the public set has 397, and the paper does not say where the
-      others came from. Some of its accuracies also contradict the sensitivities and specificities beside them.
+      These validation results try the likely causes, in five folds by slice. They are scored by patient, and use
+      the built-in segmenter. No change of the head, the selection or the region comes near the paper's accuracy. The data
+      differs too: the paper has 700 negative slices, the public set has 397, and the paper does not say where the
+      others came from.
     ablate: >-
       ablate --config entropy_ensemble.yaml --model.segmenter=builtin --model.backbone.name=resnet50
       --data.protocol=published --test=false --variants=benchmarks/variants/trees.yaml
@@ -170,8 +169,8 @@ tables:
   - title: Other rates for transfer learning
     note: >
       The paper suggests that a lower rate would steady its curves. These short runs on a CPU have five epochs
-      of two views each, and are scored on the 75 slices of the validation set. A lower rate and milder
-      augmentation are both a little ahead, but well within the noise, so the recipe stays as the paper has it.
+      of two views each, and are scored on the 75 slices of the validation set. Neither a lower rate nor milder
+      augmentation gains more than the noise, so the recipe keeps the paper's settings.
     columns:
       validation: train --data.protocol=published --test=false {}
     settings: >-

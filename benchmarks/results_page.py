@@ -68,14 +68,20 @@ def _commands(table: Table) -> str:
     return "\n\n".join(["<details><summary>Commands</summary>", *parts, "</details>"])
 
 
+def _sources(table: Table, measured: Measured) -> str:
+    """Return a line with the commits and the hardware of a table's results."""
+    results = (measured[command] for command in commands(table) if command in measured)
+    sources = sorted({"at commit {commit}, on {hardware}".format(**result) for result in results})
+    return f"<small>Measured {'; and '.join(sources)}</small>" if sources else ""
+
+
 def page(plan: dict[str, Any], measured: Measured) -> str:
     """Return the Markdown page."""
-    machines = sorted({result["hardware"] for result in measured.values() if "hardware" in result})
-    parts = [plan["introduction"].strip().format(hardware="; ".join(machines))]
+    parts = [plan["introduction"].strip()]
     for table in plan["tables"]:
         parts += [f"## {table['title']}", table["note"].strip()]
         if "ablate" in table:
-            parts += _ablation(table["ablate"], measured)
+            parts += [*_ablation(table["ablate"], measured), _sources(table, measured)]
         else:
-            parts += [_results(table, measured), _commands(table)]
-    return "\n\n".join(parts) + "\n"
+            parts += [_results(table, measured), _sources(table, measured), _commands(table)]
+    return "\n\n".join(filter(None, parts)) + "\n"
