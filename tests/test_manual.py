@@ -1,5 +1,6 @@
 """The manual's examples and commands, run on generated data with shrunken models."""
 
+import doctest
 import re
 import shlex
 import shutil
@@ -17,6 +18,7 @@ from covnet.cli import main
 from covnet.config.merging import leaves, read_config, stack
 from covnet.config.recipes import BUNDLED
 from covnet.config.settings import Settings
+from covnet.training import Classifier
 from tests.runs import (
     ROOT,
     TINY,
@@ -120,6 +122,19 @@ def test_examples_run_without_warnings(page, workspace, recwarn):
         and not (stock and "pytorch_lightning" in warning.filename)
     ]
     assert [str(warning.message) for warning in shown] == []
+
+
+@pytest.mark.parametrize("documented", [covnet.train, covnet.predict, Classifier])
+def test_a_docstrings_example_runs_with_the_readers_files(documented, workspace, trained):
+    """The doctests skip the lines that read or write files."""
+    shutil.copytree(trained, "RUN")
+    names, examples = {"Classifier": Classifier}, doctest.DocTestParser().get_examples
+    assert examples(documented.__doc__)
+    for example in examples(documented.__doc__):
+        if example.want:
+            assert repr(eval(example.source, names)) == example.want.strip()
+        else:
+            exec(example.source, names)
 
 
 def test_the_parts_of_the_manual_are_short_and_reach_the_onnx_file(workspace, monkeypatch):

@@ -32,7 +32,7 @@ _SCAN_COLUMNS = ["scan", "slices"]
 
 @dataclass(frozen=True)
 class Predictions:
-    """What `predict` reading.
+    """What `predict` found.
 
     Attributes:
         slices: A row per slice. `pooled` says whether it counts towards its scan's answer, and
@@ -82,6 +82,16 @@ def predict(
         accelerator: `auto`, `cpu` or `gpu`.
         precision: By default, chosen from the hardware.
         all_slices: Also score the slices of a volume that do not count towards its answer.
+
+    Example:
+        Classify a volume and a folder of DICOM files with the run in the folder `RUN`.
+
+        >>> import covnet
+        >>> result = covnet.predict("RUN", "scan.nii.gz", "export/")  # doctest: +SKIP
+        >>> list(result.scans.columns)  # doctest: +SKIP
+        ['scan', 'slices', 'predicted', 'p_non-covid', 'p_covid', 'caution']
+        >>> len(result.scans), result.failures  # doctest: +SKIP
+        (2, [])
     """
     table_path = None if out is None else Path(out).expanduser()
     if table_path is not None:

@@ -24,7 +24,14 @@ def train(*configs: Source, overrides: Overrides = ()) -> Path:
         The run's folder.
 
     Example:
-        >>> run = covnet.train("demo.yaml", overrides={"trainer.max_epochs": 5})  # doctest: +SKIP
+        Train on your own scans, and give the texture branch two scales in place of three.
+
+        >>> import covnet
+        >>> changes = {"data.root": "my_scans", "model.branches.texture.options.scales": 2}
+        >>> configs = ["texture.yaml", "data/folder.yaml"]
+        >>> run = covnet.train(*configs, overrides=changes)  # doctest: +SKIP
+        >>> (run / "report.html").exists()  # doctest: +SKIP
+        True
     """
     settings = Settings(configs, overrides)
     folder, requeued = begin(settings)

@@ -61,10 +61,15 @@ class Classifier(Task):
         start: A trained model to go on with, in place of a new one.
 
     Example:
+        Fuse a small CNN with Hu moments, and train both under a stock Trainer.
+
+        >>> from pytorch_lightning import Trainer
+        >>> from covnet.data.sets import Phantoms
         >>> from covnet.models import BranchSpec
-        >>> task = Classifier(["normal", "covid"], BranchSpec("small_cnn"), {"hu": BranchSpec()})
+        >>> task = Classifier(["non-covid", "covid"], BranchSpec("small_cnn"), {"hu": BranchSpec()})
         >>> task.model.network.feature_counts
         {'backbone': 7744, 'hu': 7}
+        >>> Trainer(max_epochs=1).fit(task, Phantoms(people=16, depth=1))  # doctest: +SKIP
     """
 
     model: Predictor
