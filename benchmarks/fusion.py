@@ -10,6 +10,7 @@ import covnet
 from benchmarks import development
 from benchmarks.hospitals import mean_of, scored
 from benchmarks.measure import markdown_table
+from benchmarks.pictures import draw_gains
 from benchmarks.results import run
 from benchmarks.stored import keep
 
@@ -82,6 +83,7 @@ def main() -> None:
     development.main()
     keep("fusion_recipes", recipes(only))
     keep("fusion_gains", gains(only))
+    draw_gains()
 
 
 if __name__ == "__main__":
