@@ -5,7 +5,7 @@ import re
 from argparse import ArgumentParser
 from dataclasses import MISSING, fields, is_dataclass
 from pydoc import locate
-from typing import ClassVar, Literal, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
 import docstring_parser
 import yaml
@@ -61,6 +61,14 @@ class Settings(SphinxDirective):
         return self.parse_text_to_nodes("\n\n".join(entries))
 
 
+def without_paths(*event: Any) -> tuple[str | None, str | None]:
+    """Shorten a default that is a path of this machine, in a signature that autodoc shows."""
+    *_, signature, returns = event
+    return signature and re.sub(r"\w+Path\('.*?'\)", "...", signature), returns
+
+
 def setup(app: Sphinx) -> None:
-    """Add the directive."""
+    """Add the directive and the filter."""
     app.add_directive("settings", Settings)
+    app.setup_extension("sphinx.ext.autodoc")
+    app.connect("autodoc-process-signature", without_paths)

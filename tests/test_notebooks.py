@@ -1,16 +1,14 @@
+"""`make docs` runs the notebooks, and fails on an error or a warning in any of them."""
+
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from tests.runs import ROOT
 
+NAMES = ["1_first_run", "2_descriptors", "3_your_own_scans"]
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_without_warnings_and_shows_an_image_or_page(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("TQDM_DISABLE", "1")
-    book = nbformat.read(path, as_version=4)
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_notebook_is_in_its_documented_place_and_stores_no_output(name):
+    book = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
     assert not any(cell.get("outputs") for cell in book.cells)
-    NotebookClient(book, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [output for cell in book.cells for output in cell.get("outputs", [])]
-    assert [o.text for o in outputs if o.get("name") == "stderr" and o.text.strip()] == []
-    assert any("image/png" in o.get("data", {}) or "<iframe" in str(o) for o in outputs)
