@@ -124,6 +124,7 @@ def test_examples_run_without_warnings(page, workspace, recwarn):
     assert [str(warning.message) for warning in shown] == []
 
 
+@pytest.mark.filterwarnings("ignore:::pytorch_lightning.*")  # a stock Trainer's advice
 @pytest.mark.parametrize("documented", [covnet.train, covnet.predict, Classifier])
 def test_a_docstrings_example_runs_with_the_readers_files(documented, workspace, trained):
     """The doctests skip the lines that read or write files."""
