@@ -47,9 +47,10 @@ _CODE_MEANINGS = (
 )
 # Levels are relative to the region's median, and contrasts to its usual contrast.
 _LEVEL_MEANINGS = (
-    *("very much darker", "much darker", "darker", "slightly darker"),
-    *("slightly brighter", "brighter", "much brighter", "very much brighter"),
+    *("unusually dark", "dark", "fairly dark", "slightly dark"),
+    *("slightly bright", "fairly bright", "bright", "unusually bright"),
 )
+_GREY_MEANINGS = ("very dark grey", "dark grey", "light grey", "very light grey")
 _CONTRAST_MEANINGS = (
     *("flat", "very smooth", "smooth", "rather smooth"),
     *("rather rough", "rough", "very rough", "the roughest"),
@@ -94,7 +95,7 @@ class Texture(nn.Module):
 
     Attributes:
         names: A short name for each value.
-        meanings: What each value counts, in plain words.
+        meanings: What each value counts, in plain words. They are the same at every scale.
 
     Example:
         >>> Texture().names[:2]
@@ -109,9 +110,7 @@ class Texture(nn.Module):
         self.size, self.scales = size, scales
         features = list(product(range(scales), _features()))
         self.names = [f"{size >> scale}_{name}" for scale, (name, _) in features]
-        self.meanings = [
-            f"{meaning}, at {_scale_meaning(scale, scales)}" for scale, (_, meaning) in features
-        ]
+        self.meanings = [meaning for _, (_, meaning) in features]
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Describe each image."""
@@ -128,30 +127,25 @@ def _features() -> Iterator[tuple[str, str]]:
     """Yield the name and the meaning of one scale's values, in the order of `_histograms`."""
     codes = [(f"lbp{n}", meaning) for n, meaning in enumerate(_CODE_MEANINGS)]
     levels = [(f"level{n}", meaning) for n, meaning in enumerate(_LEVEL_MEANINGS)]
-    zones = [("rim", "near the region's edge"), ("core", "deep inside the region")]
+    zones = [("rim", "near the edge of the region"), ("core", "deep inside the region")]
     yield from codes
     for (code, pattern), (level, tone) in product(codes, levels):
         yield f"{code}_{level}", f"{pattern} among {tone} pixels"
     for (zone, where), (code, pattern) in product(zones, codes):
         yield f"{zone}_{code}", f"{pattern} {where}"
     for (zone, where), (level, tone) in product(
-        [*zones, ("border", "on the region's outline")], levels
+        [*zones, ("border", "on the outline of the region")], levels
     ):
         yield f"{zone}_{level}", f"{tone} pixels {where}"
     for n in range(_GREYS):
-        yield f"grey{n}", f"pixels of grey level {n**2} to {(n + 1) ** 2 - 1}, where white is 255"
+        shade = _GREY_MEANINGS[n**2 * len(_GREY_MEANINGS) // _STEPS]
+        yield f"grey{n}", f"{shade} pixels (grey level {n**2} to {(n + 1) ** 2 - 1} of 255)"
     for distance, (a, b) in product(_DISTANCES, _PAIRS):
         beside = "next to" if distance == 1 else f"{distance} pixels from"
         meaning = f"{levels[a][1]} pixels {beside} {levels[b][1]} ones"
         yield f"distance{distance}_level{a}_level{b}", meaning
     for (n, contrast), (level, tone) in product(enumerate(_CONTRAST_MEANINGS), levels):
         yield f"contrast{n}_{level}", f"{tone} pixels in {contrast} surroundings"
-
-
-def _scale_meaning(scale: int, scales: int) -> str:
-    if scale in (0, scales - 1):
-        return "the coarsest scale" if scale else "the finest scale"
-    return "the middle scale" if scales == 3 else f"scale {scale + 1} of {scales}"
 
 
 def _shares(stacked: Tensor, size: int, scales: int, smooth: bool) -> Tensor:

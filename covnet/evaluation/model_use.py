@@ -129,7 +129,12 @@ def feature_names(key: str, branch: Branch) -> list[tuple[str, str] | None]:
             named[at * width : at * width + len(names)] = zip(names, names, strict=True)
     elif short_names := getattr(extractor, "canvas_names", getattr(extractor, "names", None)):
         full_names = [f"{key}_{name}" for name in short_names]
-        named = list(zip(full_names, getattr(extractor, "meanings", full_names), strict=True))
+        meanings = getattr(extractor, "meanings", full_names)
+        if branch.spec.region in ("lungs", "lesions"):
+            meanings = [
+                text.replace("the region", f"the {branch.spec.region}") for text in meanings
+            ]
+        named = list(zip(full_names, meanings, strict=True))
     return [named[at] for at in _kept(branch).tolist()]
 
 

@@ -9,7 +9,11 @@ from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 
 import covnet
+from covnet.evaluation.model_use import feature_names, feature_weights
+from covnet.evaluation.report.features import in_words
 from covnet.evaluation.results import Results
+from covnet.models.branch import Branch
+from covnet.models.specs import BranchSpec
 from tests.cohorts import MARKER, write_cohort
 from tests.runs import own_data
 
@@ -85,3 +89,17 @@ def test_a_head_that_is_not_linear_has_shares_and_no_weights(trained):
     assert sum(use["shares"].values()) == pytest.approx(1, abs=1e-3)
     assert "What the model uses" in (trained / "report.html").read_text(encoding="utf-8")
     assert not (trained / "paper/features.csv").exists()
+
+
+def test_the_sentences_name_the_lungs_and_each_meaning_of_texture_once():
+    named = feature_names("texture", Branch("texture", BranchSpec(), 64))
+    steep = {f"texture_{size}_border_level0": 2.0 for size in (224, 112, 56)}
+    steep["texture_56_grey4"] = -1.0
+    features = {
+        name: {"branch": "texture", "meaning": meaning, "weights": [steep.get(name, 0.0)]}
+        for name, meaning in named
+    }
+    assert in_words(feature_weights([{"features": features}], ["normal", "ill"])) == [
+        "The model leans to ill with more of “unusually dark pixels on the outline of the lungs”; "
+        "less of “very dark grey pixels (grey level 16 to 24 of 255)”."
+    ]

@@ -32,6 +32,7 @@ def in_words(weights: pd.DataFrame) -> list[str]:
     ]
     sentences = []
     for name, rows in steady.groupby("class"):
+        # Features with one meaning, such as those of several scales, are named once.
         first = rows.drop_duplicates("meaning")[:_NAMED_IN_WORDS]
         signs = [
             f"{'more' if weight > 0 else 'less'} of “{meaning}”"
