@@ -151,7 +151,9 @@ class Settings:
             for entry in listed(parsed.trainer.callbacks)
         ]
         parsed.trainer.callbacks = None
-        config = dict(yaml.safe_load(self.parser.dump(parsed, skip_unset=False)))
+        # The settings were validated when they were parsed.
+        text = self.parser.dump(parsed, skip_unset=False, skip_validation=True)
+        config = dict(yaml.safe_load(text))
         config["trainer"]["callbacks"] = [{"class_path": name} for name in names] or None
         return config
 

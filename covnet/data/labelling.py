@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
 
@@ -22,14 +23,20 @@ def common_labels(
     >>> [common_labels(rows, "scan", "abc", ordered=o)["x"] for o in (False, True)]
     ['a', 'c']
     """
-    votes = rows[[by, "label"]].assign(rows=1, slices=rows.get("slices", 1))
-    votes = votes.groupby([by, "label"], as_index=False).sum()
-    votes["rank"] = pd.Index(list(classes)).get_indexer(pd.Index(votes["label"]))
-    if ordered or len(classes) == 2:
-        votes = votes.sort_values("rank", ascending=False)
-    else:
-        votes = votes.sort_values(["rows", "slices", "rank"], ascending=[False, False, True])
-    return votes.drop_duplicates(by).set_index(by)["label"].reindex(rows[by].unique())
+    # NumPy counts the votes, as pandas' grouping would take a twentieth of a small run's time.
+    (groups, names), (codes, labels) = pd.factorize(rows[by]), pd.factorize(rows["label"])
+    is_vote = (groups >= 0) & (codes >= 0)
+    pairs, pair_of_vote = np.unique((groups * len(labels) + codes)[is_vote], return_inverse=True)
+    groups, codes = np.divmod(pairs, max(len(labels), 1))
+    ranks = pd.Index(list(classes)).get_indexer(labels)[codes]
+    keys = [-ranks]
+    if not ordered and len(classes) != 2:
+        slices = rows["slices"].to_numpy(float)[is_vote] if "slices" in rows else None
+        keys = [ranks, -np.bincount(pair_of_vote, slices), -np.bincount(pair_of_vote)]
+    best_first = np.lexsort(keys)  # The last key counts most.
+    voted, first = np.unique(groups[best_first], return_index=True)
+    winners = pd.Series(labels[codes[best_first[first]]], names[voted].rename(by), name="label")
+    return winners if len(voted) == len(names) else winners.reindex(names.rename(by))
 
 
 def labelled_scans(slices: pd.DataFrame, classes: Sequence[str], *, ordered: bool) -> pd.DataFrame:
