@@ -16,7 +16,7 @@ install: .venv/installed-dev
 .venv/installed-%: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --editable ".[$*]"
-	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /site-packages/.*/tests/ .venv/lib covnet || true
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x 'site-packages/.*/tests/' .venv/lib covnet || true
 	touch $@
 
 # The developers' tools include those for the manual.
