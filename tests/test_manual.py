@@ -48,7 +48,10 @@ QUICK = {
 UNTRAINED = {"name": "test_resnet", "pretrained": False}
 SMALLER = {
     "vgg16_hu.yaml": {"model.backbone": UNTRAINED},
-    "flagship.yaml": {"model.backbone": UNTRAINED | {"stages": [3]}},
+    "flagship.yaml": {
+        "model.backbone": UNTRAINED | {"stages": [3]},
+        "model.branches.texture.options": {"size": 56, "scales": 1},
+    },
     "one_hospital.yaml": {
         "model.backbone": UNTRAINED | {"stages": [3], "size": 56},
         "model.branches.lesions": None,
