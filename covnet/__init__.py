@@ -7,6 +7,7 @@ from covnet.errors import CovnetError
 from covnet.registry import register
 
 if TYPE_CHECKING:
+    from covnet.commands.adapt import adapt
     from covnet.commands.audit import audit
     from covnet.commands.compare import compare
     from covnet.commands.evaluate import evaluate
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CovnetError",
     "ablate",
+    "adapt",
     "audit",
     "compare",
     "crossval",
@@ -45,6 +47,7 @@ __all__ = [
 # Imported on first use, so that `covnet.descriptors` never loads Lightning or timm.
 _MODULES = {
     "ablate": "runs.ablation",
+    "adapt": "commands.adapt",
     "audit": "commands.audit",
     "compare": "commands.compare",
     "crossval": "runs.crossvalidation",

@@ -129,6 +129,21 @@ def make_parser() -> argparse.ArgumentParser:
     add_configs(sub, "other data, such as data/covid_ct.yaml; --data.KEY=VALUE works too")
     sub.add_argument("--out", metavar="DIR", help="a new folder for the tables and the report")
 
+    sub = command("adapt", "adapt a classifier to a hospital, with a few labelled patients")
+    sub.epilog = (
+        "example:\n  covnet adapt RUN --config data/folder.yaml --data.root=local_scans "
+        "--out runs/local"
+    )
+    sub.add_argument("run", metavar="RUN", help="a run, a cross-validation or a checkpoint")
+    add_configs(sub, "the local data, such as data/folder.yaml; --data.KEY=VALUE works too")
+    sub.add_argument(
+        "--out", metavar="DIR", help="a new folder for the model; by default under runs/adapted/"
+    )
+    for name in ("sensitivity", "specificity"):
+        sub.add_argument(
+            f"--{name}", type=float, metavar="SHARE", help=f"set the threshold for this {name}"
+        )
+
     sub = command("compare", "compare runs with the first one, on the same patients")
     sub.epilog = "Runs that differ only in their seed are pooled."
     sub.add_argument("runs", metavar="RUN", nargs="+", help="runs with the same test set")

@@ -64,8 +64,6 @@ def ablate(args: Namespace, overrides: list[str]) -> int:
 
 def _fit(workflow: Callable[..., Path], args: Namespace, overrides: list[str]) -> int:
     from covnet.config.settings import Settings
-    from covnet.evaluation.results import read_appendix
-    from covnet.evaluation.summary import summary
 
     if args.help:
         Settings(args.config, overrides).parser.print_help()
@@ -79,6 +77,13 @@ def _fit(workflow: Callable[..., Path], args: Namespace, overrides: list[str]) -
         raise CovnetError("A resumed run keeps its own settings. Omit --config.")
     else:
         run = RunFolder(covnet.resume(args.resume, overrides))
+    return _print_run(run)
+
+
+def _print_run(run: RunFolder) -> int:
+    from covnet.evaluation.results import read_appendix
+    from covnet.evaluation.summary import summary
+
     if (results := run.results).metrics.exists():
         log.info("\n%s", summary(json.loads(results.metrics.read_text(encoding="utf-8"))))
         findings = read_appendix(results.path).findings
@@ -98,6 +103,14 @@ def evaluate(args: Namespace, overrides: list[str]) -> int:
     if args.out:
         log.info("%-16s%s", "Report:", Path(args.out, "report.html"))
     return 0
+
+
+def adapt(args: Namespace, overrides: list[str]) -> int:
+    """Run `covnet adapt`."""
+    options = _options_for(covnet.adapt, args)
+    return _print_run(
+        RunFolder(covnet.adapt(args.run, *args.config, overrides=overrides, **options))
+    )
 
 
 def compare(args: Namespace, overrides: list[str]) -> int:

@@ -94,7 +94,9 @@ def _read(run: RunFolder) -> Results:
 
 def _test_pixels(run: RunFolder) -> set[str]:
     splits = [read_csv(fold.split) for fold in run.folds or [run] if fold.split.exists()]
-    return {pixels for split in splits for pixels in split["fingerprint"][split["part"] == "test"]}
+    # An adapted model's results come from folds of the patients that it was adapted on.
+    part = "train" if run.is_adapted else "test"
+    return {pixels for split in splits for pixels in split["fingerprint"][split["part"] == part]}
 
 
 def _check_same_test(

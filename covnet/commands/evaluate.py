@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,15 @@ import numpy as np
 import pandas as pd
 
 from covnet.commands.origin import origin_of
-from covnet.config.merging import Config, Overrides, Source, layers, leaves, stack
+from covnet.commands.other_data import OtherData, names_data, scoring_settings, write_refused
+from covnet.config.merging import Config, Overrides, Source, layers, leaves
 from covnet.config.settings import Settings
-from covnet.config.stored import stored_config
 from covnet.data.cohort import Cohort
 from covnet.data.exclusions import Exclusion
-from covnet.data.intake import is_long
-from covnet.data.open_slices import keep_open_slices
 from covnet.data.splits import HELD_OUT
-from covnet.data.tables.checks import check_subgroups, without_unknown_values
-from covnet.data.tables.classes import match_classes
-from covnet.errors import CovnetError, listing
+from covnet.errors import CovnetError
 from covnet.evaluation.ablation import Ablation
-from covnet.evaluation.flow import FlowCounter, Step, total_of
+from covnet.evaluation.flow import FlowCounter, Step
 from covnet.evaluation.report.ablation import write_ablation
 from covnet.evaluation.results import Results, read_appendix, read_metrics
 from covnet.evaluation.scoring import limited, score
@@ -31,15 +27,12 @@ from covnet.inference.checkpoints import load
 from covnet.inference.predictor import Model, Predictor, needs_of
 from covnet.models.clinical import Clinical
 from covnet.process import ranks
-from covnet.runs.cohorts import check_segmenter
 from covnet.runs.digests import check_patient_ids
-from covnet.runs.first_pass import prepare
-from covnet.runs.overlap import overlap_with
 from covnet.runs.sources import Sources
 from covnet.runs.variants import Plan
 from covnet.storage.ownership import run_of
 from covnet.storage.run_folder import RunFolder
-from covnet.storage.tables import read_csv, write_csv
+from covnet.storage.tables import read_csv
 from covnet.training.launch import start
 
 log = logging.getLogger(__name__)
@@ -68,7 +61,7 @@ def evaluate(
     """
     given, overridden = layers(configs), layers([], overrides)
     changes = [*given, *overridden]
-    is_other = any(key == "data.name" for layer in changes for key, _ in leaves(layer))
+    is_other = names_data(changes)
     # A whole recipe may serve to name the other data.
     keys = [key for layer in (overridden if is_other else changes) for key, _ in leaves(layer)]
     allowed = ("trainer", "report", *(["data."] if is_other else _WHERE_AND_HOW))
@@ -85,7 +78,7 @@ def evaluate(
         return _of_ablation(ablation, request, target)
     results, refused = _of_model(run, request)
     if target is not None:
-        ranks.on_first(lambda: _write_refused(target, refused))
+        ranks.on_first(lambda: write_refused(target.path, refused))
         ranks.on_first(lambda: results.write(target.path))
     return results.metrics
 
@@ -112,11 +105,12 @@ def _of_model(
     folder, refused = run_of(Path(run).expanduser()), list[Exclusion]()
     if request.is_other:
         results, refused = _on_other_data(load(run), folder, request, encoders)
-    elif folder is None:
+    elif folder is None or folder.is_adapted:
         RunFolder.checkpoint_of(run)
+        cause = "is not in a run's folder" if folder is None else "is an adapted model"
         raise CovnetError(
-            f"{run} is not in a run's folder, so it has no test set. Name the data to score it "
-            "on, such as --config data/folder.yaml --data.root=FOLDER."
+            f"{run} {cause}, so it has no test set. Name the data to score it on, such as "
+            "--config data/folder.yaml --data.root=FOLDER."
         )
     elif folds := folder.folds:
         results = Results.joined([_on_test_set(load(fold.path), fold, request) for fold in folds])
@@ -151,7 +145,7 @@ def _of_ablation(folder: RunFolder, request: _Request, target: RunFolder | None)
     ablation = Ablation.of(results, by_branch=plan.by_branch, primary=plan.metric)
 
     def write(out: RunFolder) -> None:
-        _write_refused(out, refused)
+        write_refused(out.path, refused)
         for run, result in scored.items():
             result.write(out.path / run.path.relative_to(folder.path), pages=False)
         write_ablation(out.path, ablation, results)
@@ -177,17 +171,6 @@ def _on_held_out(run: RunFolder, split: pd.DataFrame, request: _Request) -> Resu
     return replace(results, about=results.about | {"fold": None}, appendix=appendix)
 
 
-def _write_refused(target: RunFolder, refused: Sequence[Exclusion]) -> None:
-    if refused:
-        rows = [(scan.path, scan.message) for scan in refused]
-        write_csv(target.path / "refused.csv", pd.DataFrame(rows, columns=["path", "reason"]))
-
-
-def _stored(run: RunFolder, *keys: str) -> Config:
-    """Return what scoring needs of a run's settings. The rest may name code, and is not parsed."""
-    return stored_config(run.config, only=("report", "trainer.precision", *keys))
-
-
 def _scored(model: Model, cohort: Cohort, rows: list[int], settings: Settings) -> Results:
     size = settings.data.batch_size
     chosen = limited(rows, size, settings.trainer["limit_test_batches"]) or rows[:size]
@@ -203,7 +186,7 @@ def _plain(results: Results, settings: Settings) -> Results:
 def _on_test_set(
     model: Model, run: RunFolder, request: _Request, split: pd.DataFrame | None = None
 ) -> Results:
-    settings = Settings([_stored(run, "data"), *request.changes])
+    settings = Settings([scoring_settings(run, "data"), *request.changes])
     start(settings.trainer)
     check_patient_ids(run, settings.data)
     split = read_csv(run.split) if split is None else split
@@ -235,45 +218,10 @@ def _on_test_set(
 def _on_other_data(
     model: Model, run: RunFolder | None, request: _Request, encoders: Sequence[Clinical]
 ) -> tuple[Results, list[Exclusion]]:
-    needs = needs_of(model)
-    stored = _stored(run, "data.batch_size") if run else {}
-    fixed = {"data": {"canvas": asdict(needs.canvas), "group": None}}
-    # Other data need not have the columns that the run's own subgroups came from.
-    config = stack([stored, {"report.subgroups": []}, *request.changes, fixed])
-    settings = Settings([{key: config[key] for key in ("data", "trainer", "report")}])
-    runtime = start(settings.trainer)
-    check_segmenter(model, settings.data)
-    if isinstance(model, Predictor) and is_long(settings.data.found.items):
-        match_classes(settings.data.label_names, model.classes)
-        prepare(settings.data, needs, model, runtime)
-    everyone = keep_open_slices(settings.data.read(needs), needs).with_parts(None)
-    seen_patients, is_settled = overlap_with(everyone, run, needs)
-    seen = everyone.table["patient"].isin(seen_patients)
-    if seen.all():
-        ranks.fail(
-            f"The model was trained on all {len(seen_patients):,} patients of this data. Omit "
-            "--config to score its test set."
-        )
-    cohort = everyone.select(~seen)
-    if isinstance(model, Predictor):
-        cohort = without_unknown_values(cohort, [*model.encoders, *encoders])
-        check_subgroups(cohort, settings.reporting.subgroups)
+    data = OtherData.read(model, run, request.changes, encoders)
+    cohort, settings = data.cohort.with_parts(None), data.settings
     results = _scored(model, cohort, list(range(len(cohort))), settings)
-    table = pd.concat([cohort.table, everyone.table[seen].assign(part="seen")], ignore_index=True)
-    flow = FlowCounter.of(results.about).flow(table, cohort.excluded, results.slices)
-    about = {
-        "protocol": "external" if is_settled else "unverified",
-        "fold": None,
-        "flow": flow,
-        "left_out": int(seen.sum()),
-        "known_patients": len(seen_patients),
-        "refused": sum(total_of({"flow": flow}, "no_answer")["scans"].values()),
-    }
-    results = replace(results, about=results.about | about)
-    refused = [scan for scan in cohort.excluded if scan.reason.has_no_answer]
-    if refused:
-        lines = (f"{scan.path}: {scan.message}" for scan in refused)
-        log.info("The model gives no answer for:%s", listing(lines))
+    results = replace(results, about=results.about | data.about(results) | {"fold": None})
     if not request.report:
-        return _plain(results, settings), refused
-    return settings.reporting.completed(results, model, cohort), refused
+        return _plain(results, settings), data.refused
+    return settings.reporting.completed(results, model, cohort), data.refused

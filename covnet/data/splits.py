@@ -73,9 +73,7 @@ class Splitter:
         The data's own test set is never trained on. Folds are drawn from the other patients.
         """
         table, by_patient = cohort.table, self.protocol == "patient"
-        given_test = table["part"] == "test"
-        if given_test.all():  # If every row is in the test set, the folds are drawn from it.
-            given_test = ~given_test
+        given_test = _own_test_set(table)
         if self.group is not None:
             return self._by_group(cohort, given_test)
         if given_test.any() and self.fold is None:
@@ -85,9 +83,7 @@ class Splitter:
             if (parts == "val").any():
                 return parts
             return add_validation(table, parts, self.seed, by_patient=by_patient)
-        available = table[
-            ~(table["patient"].isin(table["patient"][given_test]) if by_patient else given_test)
-        ]
+        available = table[without_own_test_set(table) if by_patient else ~given_test]
         if by_patient:
             parts = fold_by_patient(available, self.fold or 0, self.folds, self.seed)
         else:
@@ -151,6 +147,17 @@ class Splitter:
             f": there are too few patients to split ({counts}). Add patients, lower --data.folds "
             "or try another --data.seed."
         )
+
+
+def _own_test_set(table: pd.DataFrame) -> "pd.Series[bool]":
+    """Say which rows are in the data's own test set. If all are, folds are drawn from them."""
+    given = table["part"] == "test"
+    return ~given if given.all() else given
+
+
+def without_own_test_set(table: pd.DataFrame) -> "pd.Series[bool]":
+    """Say which rows are of patients who have no slice in the data's own test set."""
+    return ~table["patient"].isin(table["patient"][_own_test_set(table)])
 
 
 def used_items(cohort: Cohort) -> list[Item]:
@@ -225,14 +232,33 @@ def add_validation(
     """Move a share of each class's training patients, or slices, to validation."""
     training = table[parts == "train"]
     units = training["patient"] if by_patient else training.index.to_series()
-    # A patient with several labels is counted in the rarest class, so that it has enough patients.
-    rarity = units.groupby(training["label"]).transform("nunique")
-    labels = training["label"].loc[rarity.groupby(units).idxmin()]
+    labels = _one_label_each(training["label"], units)
     wanted = (labels.value_counts() * share).round().clip(lower=1).astype(int)
     chosen = units.loc[_draw(labels, wanted, seed)]
     parts = parts.copy()
     parts.loc[units.index[units.isin(chosen)]] = "val"
     return parts
+
+
+def _one_label_each(labels: pd.Series, units: pd.Series) -> pd.Series:
+    """Return the label of one row of each unit, such as a patient.
+
+    A patient with several labels is counted in the rarest class, so that it has enough patients.
+    """
+    rarity = units.groupby(labels).transform("nunique")
+    return labels.loc[rarity.groupby(units).idxmin()]
+
+
+def deal_patients(table: pd.DataFrame, folds: int, seed: int) -> np.ndarray:
+    """Return each row's fold, after dealing out the patients of one class after another.
+
+    Unlike `fold_by_patient`, it does not even out the slices, so that a few patients of a class
+    always reach as many folds.
+    """
+    labels = _one_label_each(table["label"], table["patient"])
+    order = labels.sample(frac=1, random_state=seed).sort_values(kind="stable").index
+    dealt = pd.Series(np.arange(len(order)) % folds, table["patient"][order])
+    return table["patient"].map(dealt).to_numpy()
 
 
 def check_parts(table: pd.DataFrame, *, by_patient: bool) -> None:

@@ -108,7 +108,7 @@ def _shares(network: FusionNetwork, blocks: Blocks) -> dict[str, float]:
         return dict.fromkeys(blocks, 1.0)
 
     def centred_logits(present: list[Tensor]) -> Tensor:
-        logits: Tensor = network.head(network.fusion(dict(zip(blocks, present, strict=True))))
+        logits = network.decide(network.fusion(dict(zip(blocks, present, strict=True)))).logits
         return logits - logits.mean(1, keepdim=True)
 
     sizes = np.abs(shapley_values(list(blocks.values()), centred_logits)).mean((1, 2))
@@ -158,6 +158,13 @@ def _coefficients(network: FusionNetwork) -> Tensor | None:
         coefficients = head[0].weight
     if not (isinstance(coefficients, Tensor) and network.is_concatenated):
         return None
+    weights = float(getattr(head, "inverse_temperature", 1)) * _against_rest(coefficients)
+    if (correction := network.correction) is None:
+        return weights
+    return correction.slope * weights + _against_rest(correction.weights)
+
+
+def _against_rest(coefficients: Tensor) -> Tensor:
     if len(coefficients) == 2:
         return coefficients[1:] - coefficients[:1]
     return coefficients if len(coefficients) == 1 else coefficients - coefficients.mean(0)
@@ -169,8 +176,8 @@ def _linear_features(
     if (coefficients := _coefficients(network)) is None:
         return {}
     # Folds choose penalties that differ a hundredfold. Only calibration puts them on one scale.
-    scale = float(getattr(network.head, "inverse_temperature", 1)) * calibration_slope
-    weights = (scale * coefficients * torch.cat(_deviations(network, blocks))).T.tolist()
+    deviations = torch.cat(_deviations(network, blocks))
+    weights = (calibration_slope * coefficients * deviations).T.tolist()
     names = [(key, name) for key, b in network.branches.items() for name in feature_names(key, b)]
     return {
         name[0]: Feature(branch=key, meaning=name[1], weights=[round(w, 6) for w in by_class])

@@ -1,6 +1,7 @@
 """A trained model's results on rows of a cohort."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -20,7 +21,7 @@ from covnet.evaluation.overlap import overlap
 from covnet.evaluation.results import Results
 from covnet.evaluation.small_cells import divide
 from covnet.inference import loop
-from covnet.inference.predictor import Model
+from covnet.inference.predictor import Model, Predictor
 from covnet.inference.runtime import Runtime
 from covnet.process import ranks
 from covnet.segmentation import Masker
@@ -62,7 +63,47 @@ def score(
         of: The size of the whole test set, which is more than the rows if they were limited.
     """
     runtime.place(model.eval())
-    table = cohort.table.loc[rows].reset_index(drop=True)
+    if isinstance(model, Masker):
+        table = cohort.table.loc[rows].reset_index(drop=True)
+        about = _about(model, cohort, rows, runtime, splitter)
+        results = Results(about, with_dice(_overlaps(model, cohort, table, runtime)))
+    else:
+        with watching(model, len(rows)) as uses:
+            answers = loop.for_rows(model, cohort, rows, batch_size, runtime)
+        results = replace(results_of(model, cohort, answers, runtime, splitter), uses=uses)
+    if len(rows) < of:
+        results.about["unscored"] = of - len(rows)
+    return results
+
+
+def results_of(
+    model: Predictor, cohort: Cohort, answers: loop.Rows, runtime: Runtime, splitter: Splitter
+) -> Results:
+    """Return the results for a cohort's rows, given with their probabilities and attention."""
+    rows, classes = answers[0].tolist(), model.classes
+    table = cohort.table.loc[rows, ROW_COLUMNS].reset_index(drop=True)
+    slices = model.table(table, *answers[1:])
+    taken = {*_RESERVED_COLUMNS, *slices}
+    columns = cohort.columns.loc[rows].reset_index(drop=True)
+    columns = columns.rename(columns=lambda name: f"{name}_" if name in taken else name)
+    about = _about(model, cohort, rows, runtime, splitter) | {
+        "classes": classes,
+        "positive": classes[1] if len(classes) == 2 else None,
+        "ordered": model.ordered,
+        "columns": list(columns),
+        "networks": len(model.networks),
+        "features": feature_counts(model.network),
+        "decision": model.decision.stored(),
+    }
+    if model.adaptations:
+        about["adaptations"] = list(map(asdict, model.adaptations))
+    return Results(about, slices.join(columns))
+
+
+def _about(
+    model: Model, cohort: Cohort, rows: list[int], runtime: Runtime, splitter: Splitter
+) -> dict[str, Any]:
+    """Return what `metrics.json` says of the data and the software, for any task."""
     counter = (
         FlowCounter(()) if isinstance(model, Masker) else FlowCounter(model.classes, model.ordered)
     )
@@ -73,34 +114,14 @@ def score(
         "patients": cohort.patients,
         "fold": splitter.fold,
         "group": splitter.group and cohort.column(splitter.group)[rows[0]],
-        "flow": counter.flow(cohort.table, cohort.excluded, table),
+        "flow": counter.flow(cohort.table, cohort.excluded, cohort.table.loc[rows]),
         "precision": runtime.precision,
         "versions": {name: version(name) for name in _LIBRARIES},
     }
     if splitter.group:
         about["group_column"] = find_column(splitter.group, cohort.headings)
         about["hidden_test_group"] = _is_test_group_hidden(cohort, splitter.group, counter)
-    if len(rows) < of:
-        about["unscored"] = of - len(rows)
-    if isinstance(model, Masker):
-        return Results(about, with_dice(_overlaps(model, cohort, table, runtime)))
-    classes = model.classes
-    with watching(model, len(rows)) as uses:
-        _, probabilities, attention = loop.for_rows(model, cohort, rows, batch_size, runtime)
-    slices = model.table(table[ROW_COLUMNS], probabilities, attention)
-    taken = {*_RESERVED_COLUMNS, *slices}
-    columns = cohort.columns.loc[rows].reset_index(drop=True)
-    columns = columns.rename(columns=lambda name: f"{name}_" if name in taken else name)
-    about |= {
-        "classes": classes,
-        "positive": classes[1] if len(classes) == 2 else None,
-        "ordered": model.ordered,
-        "columns": list(columns),
-        "networks": len(model.networks),
-        "features": feature_counts(model.network),
-        "decision": model.decision.stored(),
-    }
-    return Results(about, slices.join(columns), uses=uses)
+    return about
 
 
 def _is_test_group_hidden(cohort: Cohort, column: str, counter: FlowCounter) -> bool:

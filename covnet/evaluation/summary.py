@@ -21,6 +21,13 @@ _PROTOCOLS = {
     "external": "external (other data than the model was trained on)",
     "unverified": "unverified (the overlap with the model's training patients is unknown)",
 }
+_CHANGES = {
+    "none": "no reason to change the model's answers",
+    "threshold": "reason only for a new threshold",
+    "correction": "reason to correct the model's logits",
+}
+"""What the local patients of an adaptation gave, by its `change`."""
+_GAINS = {"better": "This is a gain.", "worse": "This is a loss.", "equal": "This is no change."}
 _PATIENTS = {
     "given": "given by the data",
     "inferred": "inferred from file order and image likeness",
@@ -180,8 +187,40 @@ def conclusion(metrics: dict[str, Any]) -> str:
         where = f", with each {_group_word(metrics)} left out of training in turn"
         if "folds" not in metrics:
             where = f" of one {_group_word(metrics)} that was left out of training"
+    if "gain" in metrics:
+        where = ", each scored after adapting on the other folds"
     text = f"On {tested(metrics)}{where}, the model had {', '.join(results)}."
-    return " ".join([*caveats(metrics), text, *_worst_group(metrics)])
+    return " ".join([*caveats(metrics), text, *_worst_group(metrics), *_gain(metrics)])
+
+
+def _gain(metrics: dict[str, Any]) -> Iterator[str]:
+    """Say what an adaptation changed, and claim a gain only where its test shows one."""
+    if "gain" not in metrics:
+        return
+    name, before, after, difference = gain_table(metrics)[1][:4]
+    verdict = metrics["gain"][0]["verdict"]
+    yield f"Adapting took the {name} from {before} to {after}, a difference of {difference}."
+    yield _GAINS.get(verdict, f"These {people(metrics)} do not show that it is a gain or a loss.")
+    last = metrics["adaptations"][-1]
+    if wanted := [f"{name} of {last[name]:g}" for name in _RATES[1:] if last[name]]:
+        yield f"The threshold was set for a {wanted[0]}."
+    else:
+        yield f"All local {people(metrics)} together gave {_CHANGES[last['change']]}."
+
+
+def gain_table(metrics: dict[str, Any]) -> list[list[str]]:
+    """Return an adaptation's results before and after as rows of text; none for other results."""
+    rows = [[f"by {levels(metrics)[0]}", "before", "after", "difference", "p"]]
+    for row in metrics.get("gain", []):
+        cells = ["not defined", "", "", ""]
+        if row["difference"] is not None:
+            values = "{baseline_value:.3f} {value:.3f} {difference:+z.3f}".format(**row)
+            cells[:3] = values.split()
+        if row["p"] is not None:
+            cells[2] += " ({low:+z.3f} to {high:+z.3f})".format(**row)
+            cells[3] = p_text(row["p"])
+        rows.append([metric_title(row["metric"]), *cells])
+    return rows if rows[1:] else []
 
 
 def facts(metrics: dict[str, Any]) -> dict[str, str]:
@@ -283,6 +322,8 @@ def summary(metrics: dict[str, Any]) -> str:
         tables += (
             ["", text_table([(title, *map(metric_title, names[:4])), *lines])] if lines else []
         )
+    if gains := gain_table(metrics):
+        tables += ["", text_table(gains), "", *_gain(metrics), ""]
     first = [f"{caveat}\n" for caveat in caveats(metrics)]
     notes = [f"\n{warning}" for warning in warnings(metrics)]
     legend = f"In brackets: 95 % intervals over {people(metrics)}."

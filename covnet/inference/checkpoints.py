@@ -11,6 +11,7 @@ from covnet import registry
 from covnet.data.intake import Intake
 from covnet.errors import CovnetError
 from covnet.imaging import Canvas
+from covnet.inference.adaptations import Adaptation
 from covnet.inference.decision import Decision
 from covnet.inference.familiarity import Familiar
 from covnet.inference.predictor import FoldMean, Model, Predictor, needs_of
@@ -48,16 +49,21 @@ def load(run: str | Path) -> Model:
 def save(model: FusionNetwork | Model, path: str | Path) -> None:
     """Save a model that was built or changed in Python, as a checkpoint that `load` opens."""
     model = Predictor(model) if isinstance(model, FusionNetwork) else model
+    write_checkpoint(checkpoint_of(model), Path(path))
+
+
+def checkpoint_of(model: Model) -> Checkpoint:
+    """Return a model's tensors, with the plain data that rebuilds it."""
     # The folds share their equal modules, whose tensors torch then stores once.
     holder = nn.ModuleList(model.folds) if isinstance(model, FoldMean) else model
-    contents = {HEADER: header_of(model), "state_dict": holder.state_dict(prefix=PREFIX)}
-    write_checkpoint(contents, Path(path))
+    return {HEADER: header_of(model), "state_dict": holder.state_dict(prefix=PREFIX)}
 
 
 def header_of(model: Model) -> dict[str, Any]:
     """Return the plain data that, with the tensors, rebuilds a model."""
     if isinstance(model, FoldMean):
-        return {"format": FORMAT, "task": "mean", "folds": list(map(header_of, model.folds))}
+        folds = list(map(header_of, model.folds))
+        return {"format": FORMAT, "task": "mean", "folds": folds, **_adaptable_rules(model)}
     common = {"format": FORMAT, "hu_window": tuple(needs_of(model).hu_window)}
     if isinstance(model, Masker):
         unet, canvas = asdict(model.unet.spec) | _NO_FETCHING, asdict(model.canvas)
@@ -71,7 +77,6 @@ def header_of(model: Model) -> dict[str, Any]:
     for part in filter(None, (*spec["branches"].values(), spec["unet"])):
         part.update(_NO_FETCHING)
     rules = {
-        "decision": model.decision.stored(),
         "open_lungs": model.intake.open_lungs,
         "ordered": model.ordered,
         "slice_step": model.intake.slice_step,
@@ -80,9 +85,23 @@ def header_of(model: Model) -> dict[str, Any]:
         "own_parts": model.network.own_parts(),
         "probes": model.network.probes,
         "encodings": {key: encoder.encodings for key, encoder in model.network.clinical.items()},
-        "familiar": model.familiar and asdict(model.familiar),
     }
-    return {**common, "task": "classification", **spec, **rules}
+    return {**common, "task": "classification", **spec, **rules, **_adaptable_rules(model)}
+
+
+def _adaptable_rules(model: Predictor) -> dict[str, Any]:
+    """Return what an adaptation changes. A mean of folds then differs from its folds in these."""
+    return {
+        "decision": model.decision.stored(),
+        "familiar": model.familiar and asdict(model.familiar),
+        "adaptations": list(map(asdict, model.adaptations)),
+    }
+
+
+def _restore_adaptable_rules(model: Predictor, header: dict[str, Any]) -> None:
+    model.decision = Decision.from_stored(header["decision"])
+    model.familiar = header["familiar"] and Familiar(**header["familiar"])
+    model.adaptations = tuple(Adaptation(**record) for record in header.get("adaptations", ()))
 
 
 def read_model(path: Path) -> Model:
@@ -108,7 +127,10 @@ def _filled(header: dict[str, Any], tensors: dict[str, Tensor], prefix: str) -> 
     if header["task"] == "mean":
         folds = enumerate(header["folds"])
         models = [_filled(fold, tensors, f"{prefix}{n}.") for n, fold in folds]
-        return FoldMean(cast("list[Predictor]", models))
+        mean = FoldMean(cast("list[Predictor]", models))
+        if header.get("adaptations"):
+            _restore_adaptable_rules(mean, header)
+        return mean
     model = _build(header)
     model.load_state_dict(tensors_under(prefix, tensors))
     return model
@@ -130,6 +152,7 @@ def _build(header: dict[str, Any]) -> Model:
         unet_scout=header["unet_scout"],
         shared=header["shared"],
         fusion=header["fusion"],
+        is_corrected=header.get("is_corrected", False),
     )
     intake = Intake(
         canvas,
@@ -146,8 +169,8 @@ def _build(header: dict[str, Any]) -> Model:
 
 def restore_rules(model: Predictor, header: dict[str, Any]) -> None:
     """Give a model what training has fitted and a checkpoint holds as plain data."""
-    model.decision, model.ordered = Decision.from_stored(header["decision"]), header["ordered"]
-    model.familiar = header["familiar"] and Familiar(**header["familiar"])
+    _restore_adaptable_rules(model, header)
+    model.ordered = header["ordered"]
     for key, encoder in model.network.clinical.items():
         encoder.encodings = header["encodings"][key]
 

@@ -13,6 +13,7 @@ from covnet.errors import CovnetError
 from covnet.inference.features import FeatureCache
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
+from covnet.models.network import Output
 from covnet.process import ranks
 
 _SCAN_BATCH = {"cpu": 4, "cuda": 32}
@@ -24,12 +25,18 @@ Rows = Sequence[np.ndarray]
 def answer(model: Predictor, batches: Iterable[Batch], runtime: Runtime) -> Iterator[Rows]:
     """Yield each batch's rows, its (B, networks, classes) probabilities and its (B,) attention."""
     for batch in batches:
-        logits, attention = (values.cpu() for values in runtime.apply(model.each, batch))
-        if not (logits.softmax(2).isfinite().all() and attention.isfinite().all()):
-            raise CovnetError(
-                "The model's output is not finite. Use full precision, which is called 32-true."
-            )
+        logits, attention = checked(runtime.apply(model.each, batch))
         yield batch.rows, logits.softmax(2).numpy(), attention.mean(1).numpy()
+
+
+def checked(output: Output) -> Output:
+    """Return the networks' output on the CPU, or refuse it if it is not finite."""
+    logits, attention = (values.cpu() for values in output)
+    if not (logits.softmax(2).isfinite().all() and attention.isfinite().all()):
+        raise CovnetError(
+            "The model's output is not finite. Use full precision, which is called 32-true."
+        )
+    return Output(logits, attention)
 
 
 def by_row(shares: Iterable[Iterable[Rows]]) -> Rows:

@@ -1,10 +1,11 @@
 """A trained classifier, with the rules that turn its slices' answers into a scan's."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from covnet.data.intake import Intake
 from covnet.data.needs import Needs
 from covnet.errors import CovnetError
 from covnet.imaging import Canvas
+from covnet.inference.adaptations import Adaptation
 from covnet.inference.calibration import Calibration
 from covnet.inference.decision import Decision, common_decision
 from covnet.inference.familiarity import Familiar
@@ -35,6 +37,7 @@ class Predictor(nn.Module):
         intake: How scans are read and their slices chosen. The canvas is the network's.
         familiar: What the training slices looked like, if that was recorded.
         ordered: Whether the classes are grades.
+        adaptations: What `covnet.adapt` has done to it, from the first time to the last.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class Predictor(nn.Module):
         self.network, self.decision = network, decision or Decision()
         self.intake = replace(intake, canvas=network.spec.canvas)
         self.familiar, self.ordered = familiar, ordered
+        self.adaptations: tuple[Adaptation, ...] = ()
         self.selector = OpenLungSVM() if intake.open_lungs == "hog_svm" else None
 
     @property
@@ -102,34 +106,63 @@ class Predictor(nn.Module):
         columns: Columns = {},
     ) -> Output:
         """Return what every network's `classify` gives, with the networks along a second axis."""
+        return self.decide(self.fuse(slices, masks, known, columns))
+
+    def fuse(
+        self,
+        slices: Tensor,
+        masks: Mapping[str, Tensor] = {},
+        known: Mapping[str, Tensor] = {},
+        columns: Columns = {},
+    ) -> list[Tensor]:
+        """Return what each network's head sees."""
         masks = masks or self.network.masks(slices)
         if self.networks[1:]:  # The folds share one pass through their common branches.
             missing = [key for key in self.common_branches if key not in known]
             known = {**known, **self.network.extract(slices, missing, masks)}
-        outputs = (
-            net.classify(slices, masks if net.masks is self.network.masks else {}, known, columns)
+        return [
+            net.fuse(slices, masks if net.masks is self.network.masks else {}, known, columns)
             for net in self.networks
-        )
+        ]
+
+    def decide(self, fused: Sequence[Tensor]) -> Output:
+        """Apply each network's head to its own features, and stack the outputs."""
+        outputs = map(FusionNetwork.decide, self.networks, fused)
         return Output(*(torch.stack(values, 1) for values in zip(*outputs, strict=True)))
 
     def mean_logits(self, outputs: Output) -> Tensor:
         """Return the logits of the networks' mean, whose softmax is the risk of each class."""
+        slopes, intercepts = self._as_tensors(self.calibrations, outputs.logits)
+        return (outputs.logits * slopes + intercepts)[:, 0]
+
+    def _as_tensors(self, rules: Sequence[Calibration], like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the (rules, 1) slopes and the (rules, classes) intercepts of some calibrations."""
         neutral = (1.0,) * len(self.classes)
-        slopes = outputs.logits.new_tensor([[rule.slope] for rule in self.calibrations])
-        factors = outputs.logits.new_tensor([rule.factors or neutral for rule in self.calibrations])
-        logits = outputs.logits * slopes + factors.log()
-        count = len(self.networks)
-        return logits[:, 0] if count == 1 else logits.log_softmax(2).logsumexp(1) - math.log(count)
+        factors = like.new_tensor([rule.factors or neutral for rule in rules])
+        return like.new_tensor([[rule.slope] for rule in rules]), factors.log()
+
+    def mean_probabilities(self, probabilities: np.ndarray) -> np.ndarray:
+        """Average (N, networks, classes) probabilities, on the scale that `decision` takes."""
+        return probabilities[:, 0].astype(float)
 
     def table(
         self, rows: pd.DataFrame, probabilities: np.ndarray, attention: np.ndarray
     ) -> pd.DataFrame:
         """Return some rows with their (N, networks, classes) probabilities and (N,) attention."""
-        by_network = zip(self.calibrations, probabilities.astype(float).swapaxes(0, 1), strict=True)
-        risks = np.mean([calibration.risks(values) for calibration, values in by_network], 0)
-        common = self.decision.slices
-        table = slice_table(rows, common.inverse(risks), self.classes, common)
+        mean = self.mean_probabilities(probabilities)
+        table = slice_table(rows, mean, self.classes, self.decision.slices)
         return with_attention(table, attention) if self.network.attends else table
+
+    def with_decision(self, decision: Decision) -> Self:
+        """Return a model that shares these networks, and turns their output into other answers."""
+        other = copy.copy(self)
+        other.decision = decision
+        return other
+
+    def discard_adaptations(self) -> None:
+        """Drop any correction, which no longer fits once the model is trained again."""
+        self.adaptations, self.network.correction = (), None
+        self.network.spec = replace(self.network.spec, is_corrected=False)
 
     def explain(
         self,
@@ -199,6 +232,22 @@ class FoldMean(Predictor):
     def calibrations(self) -> list[Calibration]:
         """The calibration of each fold."""
         return [fold.decision.slices for fold in self.folds]
+
+    def mean_logits(self, outputs: Output) -> Tensor:
+        """Return the logarithm of the folds' mean risks, under the model's own calibration."""
+        slopes, intercepts = self._as_tensors(self.calibrations, outputs.logits)
+        by_fold = (outputs.logits * slopes + intercepts).log_softmax(2)
+        logits = by_fold.logsumexp(1) - math.log(len(self.folds))
+        rules = Calibration.mean(self.calibrations), self.decision.slices
+        slopes, intercepts = self._as_tensors(rules, logits)
+        # The two calibrations are the same unless the model was adapted.
+        return (logits - intercepts[0]) * (slopes[1] / slopes[0]) + intercepts[1]
+
+    def mean_probabilities(self, probabilities: np.ndarray) -> np.ndarray:
+        """Average the folds' risks, and undo the folds' mean calibration."""
+        by_fold = zip(self.calibrations, probabilities.astype(float).swapaxes(0, 1), strict=True)
+        risks = np.mean([calibration.risks(values) for calibration, values in by_fold], 0)
+        return Calibration.mean(self.calibrations).inverse(risks)
 
 
 def _are_equal(modules: Sequence[nn.Module | None]) -> bool:

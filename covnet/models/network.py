@@ -13,6 +13,7 @@ from covnet.errors import CovnetError
 from covnet.models import backbones
 from covnet.models.branch import Branch
 from covnet.models.clinical import Clinical, Columns
+from covnet.models.correction import Correction
 from covnet.models.fitted import FittedHead
 from covnet.models.fusion import Concatenation
 from covnet.models.heads import squared_weights
@@ -83,6 +84,7 @@ class FusionNetwork(nn.Module):
         self.fusion = self._new_fusion()
         self.width = self._fused_width()
         self.head = self._new_head()
+        self.correction = Correction(self.width, len(self.classes)) if spec.is_corrected else None
         if self.is_fitted:
             self._check_nothing_learns()
         self._as_built = self._layers()
@@ -226,11 +228,20 @@ class FusionNetwork(nn.Module):
         return self.decide(self.fuse(slices, masks, known, columns))
 
     def decide(self, fused: Tensor) -> Output:
-        """Apply the head."""
+        """Apply the head, and any correction for another hospital."""
         logits = self.head(fused).float()
+        if self.correction is not None:
+            logits = self.correction(logits, fused)
         if self.attends:
             return Output(logits, self.head.attention(fused))  # type: ignore[operator]
         return Output(logits, torch.zeros_like(logits[:, 0]))
+
+    def correct(self, correction: Correction) -> None:
+        """Apply a correction to all later answers, after any that the network already has."""
+        if self.correction is None:
+            self.correction, self.spec = correction, replace(self.spec, is_corrected=True)
+        else:
+            self.correction.extend(correction)
 
     def fuse(
         self,

@@ -210,6 +210,7 @@ class NetworkSpec:
         shared: For each branch that uses another's backbone, that branch. By default, frozen
             timm models with the same weights and view are shared.
         fusion: The name of what joins the branches' features.
+        is_corrected: Whether a linear correction follows the head, as `covnet.adapt` fits it.
     """
 
     classes: list[str]
@@ -222,3 +223,4 @@ class NetworkSpec:
     unet_scout: int | None = None
     shared: dict[str, str] | None = None
     fusion: str = "concat"
+    is_corrected: bool = False

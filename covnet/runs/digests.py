@@ -32,8 +32,8 @@ _FREE_TO_MOVE = (".root", "data.labels", ".table", ".weights", ".segmenter", ".n
 _IDS = "the patients' ids"
 
 
-def current_sources(settings: Settings, task: Task, cohort: Cohort) -> Sources:
-    """Return what a run would be made from now."""
+def current_sources(settings: Settings, task: Task | None, cohort: Cohort) -> Sources:
+    """Return what a run would be made from now. An adaptation has no task."""
     data, root = settings.data, settings.data.location
     items = _by_path(data.found.items, root)
     paths = [relative_path(item, root) for item in cohort.items]
@@ -132,7 +132,7 @@ def _file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _probes(task: Task) -> Probes:
+def _probes(task: Task | None) -> Probes:
     """Return the outputs of a task's own parts, each with a digest of its settings after a #.
 
     Two variants of an ablation may give the same part other options, and then other outputs.

@@ -154,9 +154,3 @@ class Exposure:
 def _files(run: RunFolder, key: str) -> tuple[Path, Path]:
     name = Path(key).name
     return run.inherited / f"{name}.csv", run.inherited / f"{name}.zip"
-
-
-def overlap_with(cohort: Cohort, run: RunFolder | None, needs: Needs) -> Overlap:
-    """Return the patients of other data whom any part of a run's model has seen."""
-    exposure = Exposure.of_run(run, needs)
-    return ranks.on_first_patiently(lambda: exposure.overlap(cohort))

@@ -42,6 +42,11 @@ def resume(run: str | Path, overrides: Overrides = ()) -> Path:
         )
     path = Path(run)
     folder = RunFolder.existing(path.parent if path.name == "last.ckpt" else path)
+    if folder.is_adapted:
+        raise CovnetError(
+            f"{folder.path} is an adapted model, which has no training to continue. Run `covnet "
+            "adapt` again, with another --out."
+        )
 
     def config_in(stored: RunFolder) -> Config:
         config = stack([stored_config(stored.config, keys), *changes])

@@ -127,6 +127,16 @@ class RunFolder:
         return RunFolder(self.path / "validation")
 
     @property
+    def before(self) -> "RunFolder":
+        """Where an adapted model has the results of the model that it came from."""
+        return RunFolder(self.path / "before")
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether `covnet adapt` wrote it."""
+        return self.before.metrics.exists()
+
+    @property
     def results(self) -> "RunFolder":
         """The folder with the test results or, if there are none, the validation results."""
         is_tested = self.metrics.exists() or not self.validation.metrics.exists()
@@ -233,7 +243,8 @@ class RunFolder:
             not self.path.is_dir()
             or any(not entry.name.startswith((_LOCK, PARTIAL)) for entry in self.path.iterdir())
         ):
-            resume = f", or continue that run with --resume {self.path}" * self.config.exists()
+            is_run = self.config.exists() and not self.is_adapted
+            resume = f", or continue that run with --resume {self.path}" * is_run
             raise CovnetError(
                 f"{self.path} already exists and is not empty. Choose another folder{resume}."
             )

@@ -30,6 +30,7 @@ class DecisionFitter:
         specificity: The specificity that the cuts must reach.
         ordered: Whether the classes are grades.
         chooses_rule: Whether validation may choose the pooling and the threshold.
+        earlier: The decision of a model that is adapted. Calibration starts from its slopes.
 
     Attributes:
         prior: The rule before any validation: the mean of the slices, corrected for prevalence.
@@ -44,23 +45,32 @@ class DecisionFitter:
         *,
         ordered: bool = False,
         chooses_rule: bool = True,
+        earlier: Decision | None = None,
     ) -> None:
         self.classes, self.specificity = classes, specificity
         self.ordered, self.chooses_rule = ordered, chooses_rule
         sizes = class_sizes(training, classes, ordered=ordered).clip(lower=1)
         self._sizes = {str(unit): counts.to_numpy() for unit, counts in sizes.items()}
+        earlier = earlier or Decision()
+
+        def prior(unit: str, slope: float) -> Calibration:
+            counts = self._sizes.get(unit, self._sizes["scans"])
+            return replace(Calibration.for_prevalence(counts, learnt_shares), slope=slope)
+
         self.prior = Decision(
-            slices=Calibration.for_prevalence(self._sizes["slices"], learnt_shares),
-            scans=Calibration.for_prevalence(self._sizes["scans"], learnt_shares),
+            slices=prior("slices", earlier.slices.slope), scans=prior("scans", earlier.scans.slope)
         ).above(0.5)
-        patients = self._sizes.get("patients", self._sizes["scans"])
-        self._patient_prior = Calibration.for_prevalence(patients, learnt_shares)
+        self._patient_prior = prior("patients", earlier.scans.slope)
 
     def fit(self, validation: pd.DataFrame) -> Decision:
         """Return the decision for a slice table of the network's own, uncalibrated answers."""
         rule = Decision("attention" if "attention" in validation else "mean")
         if self.chooses_rule and rule.aggregation != "attention":
             rule = choose_rule(validation, self.classes, ordered=self.ordered)
+        return self.calibrated(rule, validation)
+
+    def calibrated(self, rule: Decision, validation: pd.DataFrame) -> Decision:
+        """Add calibrations and cuts to a pooling and a threshold on the network's own scale."""
         scans = rule.scan_table(validation, self.classes, ordered=self.ordered)
         decision = replace(
             rule,
@@ -115,26 +125,39 @@ def choose_cuts(validation: pd.DataFrame, classes: Sequence[str], specificity: f
 
 
 def choose_rule(
-    validation: pd.DataFrame, classes: Sequence[str], *, ordered: bool = False
+    validation: pd.DataFrame,
+    classes: Sequence[str],
+    *,
+    ordered: bool = False,
+    usual: Decision | None = None,
 ) -> Decision:
     """Choose the pooling and threshold with the best balanced accuracy over the validation scans.
 
-    Validation sets are small, so the mean with a threshold of 0.5 stays unless another rule gains
-    more than one patient of the rarest class would. Ties go to the mean, and then to the threshold
-    that is nearest to 0.5.
+    Validation sets are small, so the usual rule stays unless another gains more than one patient
+    of the rarest class would. Ties go to the mean, and then to the nearest threshold.
+
+    Args:
+        validation: A slice table of the network's own answers.
+        classes: The class names.
+        ordered: Whether the classes are grades.
+        usual: A rule whose pooling is kept. By default the mean above 0.5, and any pooling may win.
     """
-    thresholds = sorted((np.arange(1, 20) / 20).tolist(), key=lambda value: abs(value - 0.5))
+    aggregations = _CHOICES if usual is None else (usual.aggregation,)
+    usual = usual or Decision()
+    grid = (np.arange(1, 20) / 20).tolist()
+    thresholds = sorted([usual.threshold, *grid], key=lambda value: abs(value - usual.threshold))
     summed_recalls = {}
-    for aggregation in _CHOICES:
+    for aggregation in aggregations:
         scans = Decision(aggregation).scan_table(validation, classes, ordered=ordered)
         truth = class_numbers(scans["label"], classes)
-        calls = {0.5: class_numbers(scans["predicted"], classes)}
+        calls = {usual.threshold: class_numbers(scans["predicted"], classes)}
         if len(classes) == 2:
             calls = {value: scans[f"p_{classes[1]}"].to_numpy() > value for value in thresholds}
         for threshold, called in calls.items():
             recalls = (called == truth) / np.bincount(truth)[truth]
             summed_recalls[Decision(aggregation, threshold)] = round(recalls.sum(), 9)
     best = max(summed_recalls, key=summed_recalls.__getitem__)
-    rarest = scans.groupby("label")["patient" if "patient" in scans else "scan"].nunique().min()
-    gain = summed_recalls[best] - summed_recalls[Decision()]
-    return best if gain > 1 / rarest + 1e-6 else Decision()
+    sizes = scans.groupby("label")["patient" if "patient" in scans else "scan"].nunique()
+    gain = summed_recalls[best] - summed_recalls[usual]
+    # With scans of one class only, calling every scan that class would always gain.
+    return best if len(sizes) > 1 and gain > 1 / sizes.min() + 1e-6 else usual

@@ -1,5 +1,6 @@
 """What is fitted to the training set before any head: encodings, selection and scaling."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -73,6 +74,7 @@ def prepare(
     cohort, network = data.cohort, model.network
     training = cohort.rows("train")
     model.ordered = data.order is not None
+    model.discard_adaptations()
     fit_columns(model, cohort)
     features = cached_features(model, cohort, runtime, "train", "val")
     for key, branch in network.branches.items():
@@ -83,9 +85,7 @@ def prepare(
             branch.scaler.total = ranks.total if ranks.world() > 1 else None
             if branch.static:
                 branch.scaler.fit(map(branch.selection, batches()))
-    sample = training[:: -(-len(training) // _MEASURED_SLICES)]
-    slices = (cohort.layers(sample[at : at + _BATCH]) for at in range(0, len(sample), _BATCH))
-    model.familiar = Familiar.of(slices, odd_window=cohort.odd_window)
+    model.familiar = familiar_range(cohort, training)
 
     labels = head_labels(model, cohort, "train")
     counts, weights = balance.counts(labels).numpy(), balance.weights(labels).numpy()
@@ -102,6 +102,13 @@ def prepare(
     )
     model.decision = decisions.prior
     return Prepared(model, data, runtime, features, balance, shares, decisions)
+
+
+def familiar_range(cohort: Cohort, rows: Sequence[int]) -> Familiar:
+    """Measure what some rows of a cohort look like, on an even sample of them."""
+    sample = rows[:: -(-len(rows) // _MEASURED_SLICES)]
+    slices = (cohort.layers(sample[at : at + _BATCH]) for at in range(0, len(sample), _BATCH))
+    return Familiar.of(slices, odd_window=cohort.odd_window)
 
 
 def cached_features(

@@ -49,6 +49,8 @@ def model_card(
         description=appendix.model or describe(model),
         training=appendix.training,
         folds=len(model.networks),
+        is_adapted=bool(model.adaptations),
+        gains=metrics and summary.gain_table(metrics),
         pooling=POOLINGS[decision.aggregation],
         threshold=f"{decision.threshold:g}" if len(model.classes) == 2 else None,
         dataset=metrics["dataset"].replace("your own", "the authors' own")

@@ -60,7 +60,8 @@ class Reporting:
                 appendix,
                 findings=audit.findings,
                 copies=audit.images,
-                shortcut_predictions=shortcut_predictions(cohort),
+                # Data without a training set has none, unless an adaptation's folds gave them.
+                shortcut_predictions=shortcut_predictions(cohort) or appendix.shortcut_predictions,
             )
 
         return replace(self.by_subgroup(results), appendix=ranks.on_first_patiently(gather))

@@ -7,6 +7,7 @@ from covnet.data.cohort import Cohort
 from covnet.evaluation.flow import accounting, total_of
 from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.summary import caveats, is_by_group, levels, metric_text, people, tested
+from covnet.inference.adaptations import Adaptation
 from covnet.inference.predictor import Predictor
 from covnet.models.branch import Branch
 
@@ -81,10 +82,39 @@ def describe(model: Predictor, cohort: Cohort | None = None) -> str:
     ]
     if len(network.clinical) == len(network.branches):  # no pixel reaches the head
         sentences[::2] = "", f"Cases were classified by {head} over {features}{fused}."
+    return " ".join(filter(None, [*sentences, *map(_of_adaptation, model.adaptations)]))
+
+
+def _of_adaptation(adaptation: Adaptation) -> str:
+    earlier = adaptation.earlier_dataset or "data that is not recorded"
+    counts = ", ".join(f"{name}: {count:,}" for name, count in adaptation.patients.items())
+    targets = {"sensitivity": adaptation.sensitivity, "specificity": adaptation.specificity}
+    sentences = [
+        f"The model from {earlier}, with the weights {adaptation.earlier_weights}, was adapted "
+        f"on patients of {adaptation.dataset} ({counts}).",
+        "A logistic regression on its logits and features corrected the logits, with an L2 "
+        "penalty towards the model as it was." * (adaptation.change == "correction"),
+        "Only its threshold changed." * (adaptation.change == "threshold"),
+        "They gave no reason to change its answers." * (adaptation.change == "none"),
+        *(
+            f"The threshold was set for a {n} of {share:g}."
+            for n, share in targets.items()
+            if share
+        ),
+        "Its probabilities were recalibrated in folds of these patients, to risks at their "
+        "prevalence.",
+    ]
     return " ".join(filter(None, sentences))
 
 
 def _design(metrics: dict[str, Any]) -> str:
+    if "gain" in metrics:
+        return (
+            f"The local patients were split into {len(metrics['folds'])} folds. Each fold was "
+            "scored after the whole adaptation, with all its choices, was repeated on the others. "
+            "The primary metric for the gain was the balanced accuracy, with Tango's score "
+            "interval for each class."
+        )
     if metrics["protocol"] == "unverified" and "folds" not in metrics and not is_by_group(metrics):
         return ""
     if metrics["protocol"] == "external":
@@ -134,7 +164,7 @@ def _statistics(metrics: dict[str, Any]) -> list[str]:
     if any("slice_slope" in fold["decision"] for fold in folds):
         calibration = "Probabilities were recalibrated on the validation set by a logistic model."
     return [
-        calibration,
+        calibration * ("adaptations" not in metrics),
         f"Brackets are 95 % intervals over {people(metrics)}, without the spread between training "
         "seeds. Predictive values have Wilson intervals, other proportions have Clopper-Pearson "
         "intervals, and means over classes have MOVER intervals. On each side, the AUC has the "
@@ -170,7 +200,8 @@ def _sets(metrics: dict[str, Any]) -> list[str]:
         sizes * bool(training["slices"] and validation["slices"]),
         f"The model was the mean of the {networks} models of a cross-validation." * (networks > 1),
         "Weights and feature scaling were fitted on the training set; any stopping epoch, "
-        "calibration and thresholds were chosen on the validation set.",
+        "calibration and thresholds were chosen on the validation set."
+        * ("adaptations" not in metrics),
     ]
 
 

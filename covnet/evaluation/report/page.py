@@ -60,6 +60,7 @@ def write_report(
         conclusion=summary.conclusion(metrics),
         warnings=summary.warnings(metrics),
         facts=summary.facts(metrics),
+        gains=summary.gain_table(metrics),
         groups=[(name, {people: g["patients"], **g[level]}) for name, g in groups.items()],
         folds=[
             (number, {people: fold["counts"]["patients"], **fold[level]})

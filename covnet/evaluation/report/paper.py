@@ -27,6 +27,8 @@ def write_paper(
     columns = ["level", "of", "metric", "value", "low", "high", "reason"]
     results = pd.DataFrame(_rows(metrics), columns=columns).round(4)
     write_csv(folder / "results.csv", results.assign(caveat=" ".join(caveats(metrics))))
+    if "gain" in metrics:
+        write_csv(folder / "gain.csv", pd.DataFrame(metrics["gain"]).round(4))
     if not weights.empty:
         write_csv(folder / "features.csv", one_row_per_feature(weights).round(6))
 

@@ -84,7 +84,8 @@ def _trace(
     target: int,
 ) -> tuple[dict[str, Tensor], np.ndarray]:
     def log_odds(blocks: Sequence[Tensor]) -> Tensor:
-        (logits,) = network.head(network.fusion(dict(zip(network.branches, blocks, strict=True))))
+        fused = network.fusion(dict(zip(network.branches, blocks, strict=True)))
+        (logits,) = network.decide(fused).logits
         odds: Tensor = logits[target] - torch.cat(
             [logits[:target], logits[target + 1 :]]
         ).logsumexp(0)

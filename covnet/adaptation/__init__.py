@@ -1,0 +1,1 @@
+"""Adapting a trained classifier to another hospital, with a few labelled patients from there."""

@@ -1,0 +1,197 @@
+"""`covnet adapt`."""
+
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from covnet.adaptation.adjusting import adjust
+from covnet.adaptation.answers import Answers
+from covnet.adaptation.folds import before_and_after
+from covnet.adaptation.targets import Target
+from covnet.columns import MIN_PATIENTS
+from covnet.commands.other_data import OtherData, names_data, write_refused
+from covnet.config.merging import Config, Overrides, Source, layers, leaves, write_config
+from covnet.config.stored import stored_config
+from covnet.data.cohort import SPLIT_COLUMNS, Cohort
+from covnet.data.patients.roster import Roster
+from covnet.data.splits import HELD_OUT, without_own_test_set
+from covnet.errors import CovnetError
+from covnet.evaluation.results import Results, read_appendix, read_metrics
+from covnet.inference.adaptations import Adaptation
+from covnet.inference.checkpoints import checkpoint_of, load
+from covnet.inference.familiarity import Familiar
+from covnet.inference.predictor import Predictor
+from covnet.models.weights import weights_hash
+from covnet.process import ranks
+from covnet.runs.digests import current_sources
+from covnet.storage.checkpoint import write_checkpoint
+from covnet.storage.ownership import TRAINING_SET, run_of, training_key
+from covnet.storage.run_folder import RunFolder
+from covnet.storage.tables import write_csv
+from covnet.training.preparation import familiar_range
+
+log = logging.getLogger(__name__)
+
+_SECTIONS = ("data.", "report.")
+_OF_THE_TRAINER = ("accelerator", "devices", "num_nodes", "precision", "strategy")
+# The model keeps its own rules for slices, and the local patients are always split into folds.
+_WITHOUT_EFFECT = (
+    *("protocol", "fold", "group", "published", "positive", "order", "views"),
+    *("canvas", "open_lungs", "slice_step", "reading.window"),
+)
+_HASH_LENGTH = 12
+
+
+def adapt(
+    run: str | Path,
+    *configs: Source,
+    overrides: Overrides = (),
+    out: str | Path | None = None,
+    sensitivity: float | None = None,
+    specificity: float | None = None,
+) -> Path:
+    """Adapt a classifier to a hospital, with at least five labelled patients of each class.
+
+    The model changes only as far as folds of these patients show a reason, and its probabilities
+    become risks at their prevalence. It needs none of the data that the model was trained on.
+
+    Args:
+        run: A run, a cross-validation, a checkpoint, or a model that was adapted before.
+        *configs: Overlays, of which one names the local data. Classes are matched by name.
+            Patients whom the model has seen, and the data's own test set, are left out.
+        overrides: `data`, `trainer` and `report` settings by dotted key.
+        out: A new folder for the model and its report. By default one under `runs/adapted/`.
+        sensitivity: Set the threshold so that this share of new positive patients is found.
+        specificity: Set it so that this share of new negative patients is cleared.
+
+    Returns:
+        The folder, which `predict`, `evaluate`, `export` and `adapt` take as a run.
+
+    Example:
+        .. code-block:: python
+
+            local = covnet.adapt(
+                "runs/mine", "data/folder.yaml", overrides={"data.root": "local_scans"}
+            )
+            covnet.predict(local, "scan.nii.gz")
+    """
+    target, overridden = Target(sensitivity, specificity), layers([], overrides)
+    changes = [*layers(configs), *overridden]
+    _check_settings(changes, overridden)
+    folder = RunFolder(Path(out).expanduser()) if out else RunFolder.new(Path("runs", "adapted"))
+    folder.require_empty()
+    if not isinstance(model := load(run), Predictor):
+        raise CovnetError(f"{run} is a U-Net, and only classifiers are adapted.")
+    source = run_of(Path(run).expanduser())
+    data = OtherData.read(model, source, changes)
+    with folder.locked():
+        ranks.on_first(folder.require_empty)
+        cohort = data.cohort.select(without_own_test_set(data.cohort.table)).with_parts(None)
+        patients = ranks.on_first(lambda: _counted_patients(cohort, data, target))
+        answers = Answers.of(model, cohort, data.settings.data.batch_size, data.runtime)
+        model.cpu()
+
+        def fit_and_write() -> None:
+            splitter = data.settings.data.splitter
+            audit = data.settings.reporting.audit
+            results = before_and_after(answers, cohort, target, splitter, data.runtime, audit=audit)
+            adjustment = adjust(answers, target, splitter.seed)
+            earlier = _earlier_dataset(model, source), weights_hash(model)[:_HASH_LENGTH]
+            record = Adaptation(
+                adjustment.change, cohort.title, patients, *earlier, **asdict(target)
+            )
+            adjustment.apply(model, record)
+            if model.familiar is not None:
+                local = familiar_range(cohort, range(len(cohort)))
+                model.familiar = Familiar.of_all([model.familiar, local])
+            _write(folder, model, source, data, cohort, results)
+
+        ranks.on_first_patiently(fit_and_write)
+    return folder.path
+
+
+def _check_settings(changes: list[Config], overridden: list[Config]) -> None:
+    if not names_data(changes):
+        raise CovnetError(
+            "Name the local patients, such as with --config data/folder.yaml --data.root=FOLDER."
+        )
+    allowed = (*_SECTIONS, *(f"trainer.{name}" for name in _OF_THE_TRAINER))
+    idle = tuple(f"data.{name}." for name in _WITHOUT_EFFECT)
+    for key in (key for layer in overridden for key, _ in leaves(layer)):
+        if not key.startswith(allowed) or f"{key}.".startswith(idle):
+            raise CovnetError(f"{key} would have no effect on an adaptation. Omit that setting.")
+
+
+def _counted_patients(cohort: Cohort, data: OtherData, target: Target) -> dict[str, int]:
+    """Return the number of patients of each class, or refuse them as too few."""
+    counts = cohort.table.groupby("label")["patient"].nunique()
+    patients = {name: int(counts.get(name, 0)) for name in cohort.classes}
+    if min(patients.values()) < (needed := max(MIN_PATIENTS, data.settings.data.folds)):
+        left_out = {
+            "that the model has seen": data.seen["patient"].nunique(),
+            "of the data's own test set": data.cohort.table["patient"].nunique()
+            - cohort.table["patient"].nunique(),
+        }
+        causes = [f"{count:,} patient(s) {who}" for who, count in left_out.items() if count]
+        causes += [f"{len(data.refused):,} scan(s) that get no answer"] * bool(data.refused)
+        raise CovnetError(
+            f"Too few patients to adapt the model: it needs {needed} of each class, and there are "
+            f"{', '.join(f'{name}: {count}' for name, count in patients.items())}."
+            + f" This leaves out {' and '.join(causes)}." * bool(causes)
+            + " Patients were inferred, so give their ids if you have them."
+            * (cohort.patients == "inferred")
+            + " Ten of each class are recommended."
+        )
+    target.check(patients)
+    return patients
+
+
+def _earlier_dataset(model: Predictor, source: RunFolder | None) -> str | None:
+    if model.adaptations:
+        return model.adaptations[-1].dataset
+    return read_metrics(source.results.path)["dataset"] if _has_results(source) else None
+
+
+def _has_results(source: RunFolder | None) -> bool:
+    return source is not None and source.results.metrics.exists()
+
+
+def _write(
+    folder: RunFolder,
+    model: Predictor,
+    source: RunFolder | None,
+    data: OtherData,
+    cohort: Cohort,
+    results: tuple[Results, Results],
+) -> None:
+    """Write the model, after all that tells whom it has seen. `metrics.json` comes last."""
+    is_local = without_own_test_set(data.cohort.table)
+    tested, used = (pd.Series(np.where(is_local, part, HELD_OUT)) for part in ("test", "train"))
+    before, after = (replace(r, about=r.about | data.about(r, tested)) for r in results)
+    after.about["adaptations"] = list(map(asdict, model.adaptations))
+    training = read_appendix(source.results.path).training if source else ""
+    after = data.settings.reporting.completed(
+        replace(after, appendix=replace(after.appendix, training=training)), model, cohort
+    )
+    before.write(folder.before.path, pages=False)
+    write_refused(folder.path, data.refused)
+    # `export` takes the licences of the weights from the settings of the model.
+    earlier = {"model": stored_config(source.config, only=("model",))["model"]} if source else {}
+    write_config(folder.config, data.settings.config | earlier)
+    split = data.cohort.with_parts(used)
+    write_csv(folder.split, split.table[SPLIT_COLUMNS])
+    Roster.of(split).write(folder.roster)
+    sources = current_sources(data.settings, None, split)
+    last = model.adaptations[-1]
+    made_from = {"the adaptation": f"{last.earlier_weights} {last.sensitivity} {last.specificity}"}
+    replace(
+        sources,
+        learnt_from=sources.learnt_from | made_from,
+        inherited=data.exposure.keep_in(folder),
+        is_verified=data.is_verified,
+    ).write(folder)
+    write_checkpoint(checkpoint_of(model) | {TRAINING_SET: training_key(split.table)}, folder.best)
+    after.write(folder.path)
