@@ -92,7 +92,7 @@ def adjust(answers: Answers, target: Target, seed: int) -> Adjustment:
 def _chosen_trial(answers: Answers, seed: int) -> _Trial:
     """Take the largest change that does better by slice than the model, and no worse by scan."""
     as_it_is, table = _tried(answers, "none", seed), answers.table(answers.logits)
-    if as_it_is.balanced_accuracy == 1 and table["predicted"].equals(table["label"]):
+    if as_it_is.balanced_accuracy == 1 and table["predicted"].eq(table["label"]).all():
         return as_it_is
     # Under wrong labels, any correction that makes the model unsure would beat it. So a correction
     # must also beat the guess that all classes are equally probable.

@@ -47,7 +47,7 @@ class Answers:
 
         def of_this_rank() -> list[loop.Rows]:
             batches = OrderedBatches(cache.batcher, rows, batch_size)
-            answered = []
+            answered = list[loop.Rows]()
             for batch in map(cache.completed, ranks.progress(batches, "Scoring", "batch")):
                 fused = runtime.apply(model.fuse, batch)
                 with runtime.inference():

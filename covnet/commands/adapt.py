@@ -1,39 +1,29 @@
 """`covnet adapt`."""
 
-import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-
-import numpy as np
-import pandas as pd
 
 from covnet.adaptation.adjusting import adjust
 from covnet.adaptation.answers import Answers
 from covnet.adaptation.folds import before_and_after
 from covnet.adaptation.targets import Target
 from covnet.columns import MIN_PATIENTS
-from covnet.commands.other_data import OtherData, names_data, write_refused
-from covnet.config.merging import Config, Overrides, Source, layers, leaves, write_config
-from covnet.config.stored import stored_config
-from covnet.data.cohort import SPLIT_COLUMNS, Cohort
-from covnet.data.patients.roster import Roster
-from covnet.data.splits import HELD_OUT, without_own_test_set
+from covnet.commands.adapted_folder import write_adapted
+from covnet.commands.other_data import OtherData, names_data
+from covnet.config.merging import Config, Overrides, Source, layers, leaves
+from covnet.data.cohort import Cohort
+from covnet.data.splits import without_own_test_set
 from covnet.errors import CovnetError
-from covnet.evaluation.results import Results, read_appendix, read_metrics
+from covnet.evaluation.results import read_metrics
 from covnet.inference.adaptations import Adaptation
-from covnet.inference.checkpoints import checkpoint_of, load
+from covnet.inference.checkpoints import load
 from covnet.inference.familiarity import Familiar
 from covnet.inference.predictor import Predictor
 from covnet.models.weights import weights_hash
 from covnet.process import ranks
-from covnet.runs.digests import current_sources
-from covnet.storage.checkpoint import write_checkpoint
-from covnet.storage.ownership import TRAINING_SET, run_of, training_key
+from covnet.storage.ownership import run_of
 from covnet.storage.run_folder import RunFolder
-from covnet.storage.tables import write_csv
 from covnet.training.preparation import familiar_range
-
-log = logging.getLogger(__name__)
 
 _SECTIONS = ("data.", "report.")
 _OF_THE_TRAINER = ("accelerator", "devices", "num_nodes", "precision", "strategy")
@@ -85,29 +75,29 @@ def adapt(
     folder.require_empty()
     if not isinstance(model := load(run), Predictor):
         raise CovnetError(f"{run} is a U-Net, and only classifiers are adapted.")
-    source = run_of(Path(run).expanduser())
-    data = OtherData.read(model, source, changes)
+    data = OtherData.read(model, run_of(Path(run).expanduser()), changes)
+    cohort = data.cohort.select(without_own_test_set(data.cohort.table)).with_parts(None)
+    patients = ranks.on_first(lambda: _counted_patients(cohort, data, target))
     with folder.locked():
         ranks.on_first(folder.require_empty)
-        cohort = data.cohort.select(without_own_test_set(data.cohort.table)).with_parts(None)
-        patients = ranks.on_first(lambda: _counted_patients(cohort, data, target))
         answers = Answers.of(model, cohort, data.settings.data.batch_size, data.runtime)
         model.cpu()
 
         def fit_and_write() -> None:
-            splitter = data.settings.data.splitter
-            audit = data.settings.reporting.audit
-            results = before_and_after(answers, cohort, target, splitter, data.runtime, audit=audit)
-            adjustment = adjust(answers, target, splitter.seed)
-            earlier = _earlier_dataset(model, source), weights_hash(model)[:_HASH_LENGTH]
-            record = Adaptation(
-                adjustment.change, cohort.title, patients, *earlier, **asdict(target)
+            splitter, reporting = data.settings.data.splitter, data.settings.reporting
+            before, after = before_and_after(
+                answers, cohort, target, splitter, data.runtime, audit=reporting.audit
             )
-            adjustment.apply(model, record)
+            adjustment = adjust(answers, target, splitter.seed)
+            earlier = _earlier_dataset(model, data.run), weights_hash(model)[:_HASH_LENGTH]
+            adjustment.apply(
+                model,
+                Adaptation(adjustment.change, cohort.title, patients, *earlier, **asdict(target)),
+            )
             if model.familiar is not None:
                 local = familiar_range(cohort, range(len(cohort)))
                 model.familiar = Familiar.of_all([model.familiar, local])
-            _write(folder, model, source, data, cohort, results)
+            write_adapted(folder, model, data, before, after, cohort)
 
         ranks.on_first_patiently(fit_and_write)
     return folder.path
@@ -149,49 +139,9 @@ def _counted_patients(cohort: Cohort, data: OtherData, target: Target) -> dict[s
     return patients
 
 
-def _earlier_dataset(model: Predictor, source: RunFolder | None) -> str | None:
+def _earlier_dataset(model: Predictor, run: RunFolder | None) -> str | None:
     if model.adaptations:
         return model.adaptations[-1].dataset
-    return read_metrics(source.results.path)["dataset"] if _has_results(source) else None
-
-
-def _has_results(source: RunFolder | None) -> bool:
-    return source is not None and source.results.metrics.exists()
-
-
-def _write(
-    folder: RunFolder,
-    model: Predictor,
-    source: RunFolder | None,
-    data: OtherData,
-    cohort: Cohort,
-    results: tuple[Results, Results],
-) -> None:
-    """Write the model, after all that tells whom it has seen. `metrics.json` comes last."""
-    is_local = without_own_test_set(data.cohort.table)
-    tested, used = (pd.Series(np.where(is_local, part, HELD_OUT)) for part in ("test", "train"))
-    before, after = (replace(r, about=r.about | data.about(r, tested)) for r in results)
-    after.about["adaptations"] = list(map(asdict, model.adaptations))
-    training = read_appendix(source.results.path).training if source else ""
-    after = data.settings.reporting.completed(
-        replace(after, appendix=replace(after.appendix, training=training)), model, cohort
-    )
-    before.write(folder.before.path, pages=False)
-    write_refused(folder.path, data.refused)
-    # `export` takes the licences of the weights from the settings of the model.
-    earlier = {"model": stored_config(source.config, only=("model",))["model"]} if source else {}
-    write_config(folder.config, data.settings.config | earlier)
-    split = data.cohort.with_parts(used)
-    write_csv(folder.split, split.table[SPLIT_COLUMNS])
-    Roster.of(split).write(folder.roster)
-    sources = current_sources(data.settings, None, split)
-    last = model.adaptations[-1]
-    made_from = {"the adaptation": f"{last.earlier_weights} {last.sensitivity} {last.specificity}"}
-    replace(
-        sources,
-        learnt_from=sources.learnt_from | made_from,
-        inherited=data.exposure.keep_in(folder),
-        is_verified=data.is_verified,
-    ).write(folder)
-    write_checkpoint(checkpoint_of(model) | {TRAINING_SET: training_key(split.table)}, folder.best)
-    after.write(folder.path)
+    if run is None or not run.results.metrics.exists():
+        return None
+    return str(read_metrics(run.results.path)["dataset"])

@@ -49,6 +49,7 @@ class OtherData:
     """A dataset as a trained model takes it.
 
     Attributes:
+        run: The model's own run, if it has one.
         settings: The settings of the data, the Trainer and the report.
         runtime: The device and precision.
         cohort: The slices of the patients who are new to the model, in the data's own parts.
@@ -57,6 +58,7 @@ class OtherData:
         is_verified: Whether the patients of `cohort` are known to be new.
     """
 
+    run: RunFolder | None
     settings: Settings
     runtime: Runtime
     cohort: Cohort
@@ -104,7 +106,7 @@ class OtherData:
         if isinstance(model, Predictor):
             cohort = without_unknown_values(cohort, [*model.encoders, *encoders])
             check_subgroups(cohort, settings.reporting.subgroups)
-        data = cls(settings, runtime, cohort, everyone.table[is_seen], exposure, is_verified)
+        data = cls(run, settings, runtime, cohort, everyone.table[is_seen], exposure, is_verified)
         if data.refused:
             lines = (f"{scan.path}: {scan.message}" for scan in data.refused)
             log.info("The model gives no answer for:%s", listing(lines))
