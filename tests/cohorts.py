@@ -19,14 +19,14 @@ def _image(number):
     return draw_patient([3000, number], diseased=False, slices=1, size=64).slices[0]
 
 
-def write_cohort(root, rows):
+def write_cohort(root, rows, first_image=0):
     """Write a table, and an image of its own for each row. Rows with a `visit` share a folder."""
     table = pd.DataFrame(rows)
     folders = table["patient"] + "/" + table.pop("visit") + "/" if "visit" in table else ""
     table["path"] = folders + table.index.astype(str) + ".png"
     for number, path in table["path"].items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(_image(number)).save(root / path)
+        Image.fromarray(_image(first_image + number)).save(root / path)
     table.to_csv(root / "labels.csv", index=False)
     return root
 

@@ -13,6 +13,7 @@ from covnet.data.cohort import Cohort
 from covnet.data.splits import Splitter, deal_patients
 from covnet.evaluation.audit.shortcuts import shortcut_predictions
 from covnet.evaluation.gain import gain_of
+from covnet.evaluation.levels import LOCAL_FOLD
 from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.results import Results
 from covnet.evaluation.scoring import results_of
@@ -47,20 +48,19 @@ def before_and_after(
     """
     folds = deal_patients(answers.rows, splitter.folds, splitter.seed)
 
-    def scored(model: Predictor, fold: int, tested: Answers, logits: Tensor) -> Results:
+    def scored(model: Predictor, fold: int | None, tested: Answers, logits: Tensor) -> Results:
         rows = tested.rows.index.to_numpy(), logits.softmax(2).numpy(), tested.attention
         return results_of(model, cohort, rows, runtime, replace(splitter, fold=fold))
 
-    before, after = [], []
+    by_fold = []
     for fold in range(splitter.folds):
         tested = answers.select(is_tested := folds == fold)
         adjustment = adjust(answers.select(~is_tested), target, splitter.seed)
         adapted = answers.model.with_decision(adjustment.decision)
-        before.append(scored(answers.model, fold, tested, tested.logits))
-        after.append(scored(adapted, fold, tested, tested.corrected(adjustment.corrections)))
+        by_fold.append(scored(adapted, fold, tested, tested.corrected(adjustment.corrections)))
         if audit:
             split = cohort.with_parts(pd.Series(np.where(is_tested, "test", "train")))
-            after[-1].appendix = Appendix(shortcut_predictions=shortcut_predictions(split))
-    as_it_was, as_adapted = Results.joined(before), Results.joined(after)
-    as_adapted.about["gain"] = gain_of(as_adapted, as_it_was)
-    return as_it_was, as_adapted
+            by_fold[-1].appendix = Appendix(shortcut_predictions=shortcut_predictions(split))
+    before, after = scored(answers.model, None, answers, answers.logits), Results.joined(by_fold)
+    after = replace(after, slices=after.slices.rename(columns={"fold": LOCAL_FOLD}))
+    return before, replace(after, about=after.about | {"gain": gain_of(after, before)})

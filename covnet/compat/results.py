@@ -17,7 +17,8 @@ def upgraded_predictions(slices: pd.DataFrame, about: dict[str, Any]) -> pd.Data
         slices: The rows.
         about: The run's `metrics.json`.
     """
-    if "folds" in about and "fold" not in slices:  # Format 1 has only each fold's count.
+    # Format 1 has only each fold's count.
+    if "folds" in about and "fold" not in slices and "adaptations" not in about:
         sizes = [fold["counts"]["slices"] for fold in about["folds"]]
         slices = slices.assign(fold=np.repeat(range(len(sizes)), sizes))
     return slices.assign(scan=slices["scan"].mask(is_inferred(slices["scan"]), slices["path"]))

@@ -1,7 +1,6 @@
 """What an adaptation has gained on the local patients."""
 
 import json
-from dataclasses import replace
 from typing import Any
 
 from covnet.evaluation.comparison import compare_tables
@@ -15,7 +14,7 @@ _KEPT = ["metric", "baseline_value", "value", "difference", "low", "high", "p", 
 
 def gain_of(after: Results, before: Results) -> list[dict[str, Any]]:
     """Return a row for each metric, with its paired difference at the report's leading level."""
-    level = levels(replace(after).metrics)[0]
+    level = levels(before.metrics)[0]
     tables = {"before": before, "after": after}
     models = {name: [getattr(results, f"{level}s")] for name, results in tables.items()}
     table = compare_tables(models, after.about["classes"], _METRICS)

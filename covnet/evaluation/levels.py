@@ -10,6 +10,18 @@ from covnet.data.labelling import common_labels, is_inferred
 from covnet.inference.decision import Decision
 from covnet.inference.table import DECIMALS, probability_columns
 
+LOCAL_FOLD = "local_fold"
+"""The column with the folds of an adaptation.
+
+These share one model, so the statistics take them as one test set. Under the name `fold`, each
+would be taken as a model of its own.
+"""
+
+
+def fold_numbers(table: pd.DataFrame) -> pd.Series:
+    """Return the fold whose decision applies to each row; 0 in a table without folds."""
+    return table.get("fold", table.get(LOCAL_FOLD, pd.Series(0, table.index)))
+
 
 def scan_table(
     slices: pd.DataFrame,
@@ -23,9 +35,9 @@ def scan_table(
 
     A split by slice can divide a scan among folds. It then counts in that of its first slice.
     """
-    kept = [*columns, *(["fold"] if "fold" in slices else [])]
+    kept = [*columns, *slices.columns.intersection(["fold", LOCAL_FOLD])]
     first = slices.drop_duplicates("scan").set_index("scan")[kept]
-    folds = slices["scan"].map(first["fold"]) if "fold" in slices else np.zeros(len(slices), int)
+    folds = slices["scan"].map(fold_numbers(first))
     tables = [
         decisions[cast("int", fold)].scan_table(rows, classes, ordered=ordered)
         for fold, rows in slices.groupby(folds)
@@ -44,7 +56,7 @@ def patient_table(
     scans = scans.reset_index(drop=True)
     apart = scans["scan"].where(is_inferred(scans["patient"]), "")
     person = scans.groupby(["patient", apart], sort=False).ngroup()
-    folds = scans.get("fold", 0 * person)
+    folds = fold_numbers(scans)
     if len(classes) == 2:
         deciding = scans.loc[scans["margin"].groupby(person).idxmax()]
         by_fold = (

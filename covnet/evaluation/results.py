@@ -14,7 +14,7 @@ from covnet.evaluation.classification import by_class, measure
 from covnet.evaluation.flow import FlowCounter, Kind
 from covnet.evaluation.grouping import categories_of
 from covnet.evaluation.intervals import Metric, undefined
-from covnet.evaluation.levels import patient_table, scan_table
+from covnet.evaluation.levels import fold_numbers, patient_table, scan_table
 from covnet.evaluation.mask_metrics import mean_dice, pooled_overlap, scan_counts
 from covnet.evaluation.model_use import ModelUse
 from covnet.evaluation.predictions import Predictions
@@ -154,7 +154,7 @@ class Results:
     def _of_level(self, table: pd.DataFrame, level: Level) -> dict[str, Metric]:
         # Each fold's rows keep the cuts of its own validation set.
         cuts = [rule.cuts(level) for rule in self._decisions]
-        row_cuts = [cuts[fold] for fold in table.get("fold", [0] * len(table))]
+        row_cuts = [cuts[fold] for fold in fold_numbers(table)]
         return measure(Predictions(table, self.about["classes"], row_cuts, self._is_ordered))
 
     def write(self, folder: Path, *, pages: bool = True) -> None:

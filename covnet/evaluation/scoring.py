@@ -15,6 +15,7 @@ from covnet.data.splits import Splitter
 from covnet.errors import CovnetError
 from covnet.evaluation.flow import FlowCounter
 from covnet.evaluation.grouping import categories_of
+from covnet.evaluation.levels import LOCAL_FOLD
 from covnet.evaluation.mask_metrics import with_dice
 from covnet.evaluation.model_use import feature_counts, watching
 from covnet.evaluation.overlap import overlap
@@ -27,7 +28,16 @@ from covnet.process import ranks
 from covnet.segmentation import Masker
 
 _LIBRARIES = ("covnet", "torch", "pytorch-lightning", "timm", "kornia", "scikit-learn", "numpy")
-_RESERVED_COLUMNS = (*ROW_COLUMNS, "predicted", "attention", "margin", "fold", "slices", "scans")
+_RESERVED_COLUMNS = (
+    *ROW_COLUMNS,
+    "predicted",
+    "attention",
+    "margin",
+    "slices",
+    "scans",
+    "fold",
+    LOCAL_FOLD,
+)
 
 
 def limited(rows: Sequence[int], batch_size: int, limit: float | None) -> list[int]:

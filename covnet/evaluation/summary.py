@@ -286,7 +286,7 @@ def _lacking_a_class(metrics: dict[str, Any]) -> Iterator[str]:
     )
     if metrics.get("has_group_of_one_class"):
         yield f"A group lacks a class, {ending}. {danger}"
-    for fold in metrics.get("folds", [metrics]):
+    for fold in [metrics] if "gain" in metrics else metrics.get("folds", [metrics]):
         if fold.get("counts", {}).get("slices") and (auc := fold["slice"]["auc"])["value"] is None:
             if fold.get("group"):
                 yield f"The group {fold['group']} has {auc['reason']}, {ending}. {danger}"

@@ -176,7 +176,7 @@ def _statistics(metrics: dict[str, Any]) -> list[str]:
         * (metrics["counts"]["slices"] > metrics["counts"]["patients"]),
         "Except in subgroups, the AUC ranks only cases of the same fold. Variances have Nadeau and "
         "Bengio's correction for the dependence between folds, unless the AUC was above chance "
-        "even with it." * (len(folds) > 1),
+        "even with it." * (len(folds) > 1 and "gain" not in metrics),
     ]
 
 
