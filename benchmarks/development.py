@@ -30,6 +30,16 @@ def slices_of(name: str) -> pd.DataFrame:
     return table.assign(set_aside=table["patient"].isin(patients["patient"][chosen]), file=files)
 
 
+def is_set_aside(paths: pd.Series) -> pd.Series:
+    """Say which of some files are set aside, by their name and that of their folder."""
+
+    def ending(path: str) -> tuple[str, ...]:
+        return Path(path).parts[-2:]
+
+    files = pd.concat(map(pd.read_csv, FOLDER.glob("*_set_aside.csv")))["file"]
+    return paths.map(ending).isin(files.map(ending))
+
+
 def main() -> None:
     """Write the tables, unless they are there."""
     if (FOLDER / "three_sources.yaml").exists():

@@ -6,7 +6,6 @@ Runs are kept in `runs/results/`, so a second call continues the first.
 import argparse
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -65,14 +64,9 @@ def scored(command: str, metric: str, *, set_aside: bool = False) -> dict[str, M
     classes = json.loads((folder / "metrics.json").read_text(encoding="utf-8"))["classes"]
     table = pd.read_csv(folder / "predictions.csv", dtype={"patient": str})
     if set_aside:
-        files = pd.concat(map(pd.read_csv, development.FOLDER.glob("*_set_aside.csv")))["file"]
-        table = table[table["path"].map(_ending).isin(files.map(_ending))]
+        table = table[development.is_set_aside(table["path"])]
     groups = table.groupby("source") if "--data.group=source" in command else [("all", table)]
     return {str(name): classification_metrics(own, classes)[metric] for name, own in groups}
-
-
-def _ending(path: str) -> tuple[str, ...]:
-    return Path(path).parts[-2:]
 
 
 def by_recipe(recipes: dict[str, str], *, set_aside: bool) -> str:

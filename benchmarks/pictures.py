@@ -1,7 +1,7 @@
 """Draw the manual's pictures into `docs/pictures/`.
 
 `overlay` and `descriptors` need `COVNET_DATA/dicom`, which holds the series Lung_Dx-A0002 of
-Lung-PET-CT-Dx (CC BY 4.0). `gains` draws the stored table `fusion_gains`.
+Lung-PET-CT-Dx (CC BY 4.0). `gains` and `adaptation` draw stored tables.
 """
 
 import argparse
@@ -74,10 +74,33 @@ def draw_model() -> None:
     save_svg(figure, "model")
 
 
+def stored_rows(name: str) -> list[list[str]]:
+    """Return the cells of a stored table, with its header first."""
+    header, _, *lines = json.loads((TABLES / f"{name}.json").read_text(encoding="utf-8"))["table"]
+    return [[cell.strip() for cell in line.strip("|").split("|")] for line in (header, *lines)]
+
+
 def gain_rows() -> list[list[str]]:
     """Return the name, both accuracies, the gain with its interval and the verdict of each row."""
-    table = json.loads((TABLES / "fusion_gains.json").read_text(encoding="utf-8"))["table"]
-    return [[cell.strip() for cell in line.strip("|").split("|")] for line in table[2:]]
+    return stored_rows("fusion_gains")[1:]
+
+
+def draw_adaptation() -> None:
+    """Draw each method's results over the number of local patients."""
+    (_, _, *sizes), *rows = stored_rows("adaptation")
+    figure = Figure(figsize=(6.4, 3.7), layout="constrained")
+    metrics = list(dict.fromkeys(row[0] for row in rows))
+    styles = [(GREY, ":"), (GREY, ".--"), (ORANGE, ".--"), (BLUE, "o-")]
+    for axes, metric in zip(figure.subplots(1, len(metrics)), metrics, strict=True):
+        curves = [row[1:] for row in rows if row[0] == metric]
+        for (title, *values), (colour, style) in zip(curves, styles, strict=True):
+            points = np.array([sizes, values], float)
+            axes.plot(*points, style, color=colour, label=title.strip("`"))
+        axes.set(xticks=points[0], xlabel="local patients of each class", ylabel=metric)
+        axes.spines[["top", "right"]].set_visible(False)
+    legend = axes.get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=2, frameon=False)
+    save_svg(figure, "adaptation")
 
 
 def draw_gains() -> None:
@@ -220,6 +243,7 @@ def draw_descriptors() -> None:
 PICTURES = {
     "model": draw_model,
     "gains": draw_gains,
+    "adaptation": draw_adaptation,
     "overlay": draw_overlay,
     "descriptors": draw_descriptors,
 }

@@ -94,6 +94,9 @@ def workspace(tmp_path, monkeypatch):
     ]
     (tmp_path / "my_scans/cohort.csv").write_text("\n".join(["path,label,hospital,age,sex", *rows]))
     write_class_folders(tmp_path / "other_scans", ("normal", "paraseptal"), patients=5, size=56)
+    for number in range(10):
+        folder = tmp_path / f"local_scans/{('normal', 'covid')[number % 2]}/local{number}"
+        write_images(folder, 700 + number, ["0.png"], diseased=number % 2 == 1)
     write_nifti(tmp_path / "scan.nii.gz", phantom_hu(0))
     write_dicom(tmp_path / "export/case_1", phantom_hu(1))
     for name, changes in SMALLER.items():
@@ -128,7 +131,7 @@ def test_examples_run_without_warnings(page, workspace, recwarn):
 
 
 @pytest.mark.filterwarnings("ignore:::pytorch_lightning.*")  # a stock Trainer's advice
-@pytest.mark.parametrize("documented", [covnet.train, covnet.predict, Classifier])
+@pytest.mark.parametrize("documented", [covnet.train, covnet.predict, covnet.adapt, Classifier])
 def test_a_docstrings_example_runs_with_the_readers_files(documented, workspace, trained):
     """The doctests skip the lines that read or write files."""
     shutil.copytree(trained, "RUN")

@@ -67,7 +67,7 @@ class _Trial(NamedTuple):
 def adjust(answers: Answers, target: Target, seed: int) -> Adjustment:
     """Return the change for which folds of some patients give a reason, fitted to all of them."""
     model, trial = answers.model, _chosen_trial(answers, seed)
-    change, corrections = trial.change, _fitted(answers, trial.change)
+    change, corrections = trial.change, fitted_corrections(answers, trial.change)
     logits, rule, shift = trial.logits, trial.rule, torch.zeros(len(model.classes))
     if target.share is not None:
         # The threshold moves into the intercepts, so that slices are called as scans are.
@@ -113,7 +113,7 @@ def _tried(answers: Answers, change: Change, seed: int) -> _Trial:
     if change != "none":
         folds = deal_patients(answers.rows, _FOLDS, seed)
         for is_tested in (folds == fold for fold in np.unique(folds)):
-            corrections = _fitted(answers.select(~is_tested), change)
+            corrections = fitted_corrections(answers.select(~is_tested), change)
             logits[is_tested] = answers.select(is_tested).corrected(corrections)
         rule = Decision(earlier.aggregation)
     table = answers.table(logits)
@@ -129,7 +129,7 @@ def _tried(answers: Answers, change: Change, seed: int) -> _Trial:
     return _Trial(change, logits, rule, float(brier), float(recalls.mean()))
 
 
-def _fitted(answers: Answers, change: Change) -> list[Correction]:
+def fitted_corrections(answers: Answers, change: Change) -> list[Correction]:
     """Fit a correction to each of the model's networks."""
     if change == "none":
         return []

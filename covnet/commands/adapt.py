@@ -61,12 +61,10 @@ def adapt(
         The folder, which `predict`, `evaluate`, `export` and `adapt` take as a run.
 
     Example:
-        .. code-block:: python
-
-            local = covnet.adapt(
-                "runs/mine", "data/folder.yaml", overrides={"data.root": "local_scans"}
-            )
-            covnet.predict(local, "scan.nii.gz")
+        >>> import covnet
+        >>> local = {"data.root": "local_scans"}
+        >>> run = covnet.adapt("RUN", "data/folder.yaml", overrides=local)  # doctest: +SKIP
+        >>> scans = covnet.predict(run, "scan.nii.gz").scans  # doctest: +SKIP
     """
     target, overridden = Target(sensitivity, specificity), layers([], overrides)
     changes = [*layers(configs), *overridden]
