@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from pathlib import Path
 from pydoc import locate
 from runpy import run_path
 
@@ -81,6 +82,13 @@ def commands(page):
     ]
 
 
+def write_local_scans(negative):
+    """Five new patients of each class, under the name that the model has for the negative one."""
+    for number in range(10):
+        folder = Path("local_scans", (negative, "covid")[number % 2], f"local{number}")
+        write_images(folder, 700 + number, ["0.png"], diseased=number % 2 == 1)
+
+
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
     """What the manual's reader is taken to have. A local recipe hides the bundled one."""
@@ -94,9 +102,6 @@ def workspace(tmp_path, monkeypatch):
     ]
     (tmp_path / "my_scans/cohort.csv").write_text("\n".join(["path,label,hospital,age,sex", *rows]))
     write_class_folders(tmp_path / "other_scans", ("normal", "paraseptal"), patients=5, size=56)
-    for number in range(10):
-        folder = tmp_path / f"local_scans/{('normal', 'covid')[number % 2]}/local{number}"
-        write_images(folder, 700 + number, ["0.png"], diseased=number % 2 == 1)
     write_nifti(tmp_path / "scan.nii.gz", phantom_hu(0))
     write_dicom(tmp_path / "export/case_1", phantom_hu(1))
     for name, changes in SMALLER.items():
@@ -109,6 +114,7 @@ def workspace(tmp_path, monkeypatch):
 def test_commands_succeed(page, workspace, trained, trained_unet, capsys):
     shutil.copytree(trained, "RUN")
     shutil.copytree(trained_unet, "UNET_RUN")
+    write_local_scans("normal" if page == "README" else "non-covid")
     if any("OTHER_RUN" in words for words in commands(page)):
         covnet.train(TINY, overrides={"model.backbone": None, "run_dir": "OTHER_RUN"})
     for words in commands(page):
@@ -135,6 +141,7 @@ def test_examples_run_without_warnings(page, workspace, recwarn):
 def test_a_docstrings_example_runs_with_the_readers_files(documented, workspace, trained):
     """The doctests skip the lines that read or write files."""
     shutil.copytree(trained, "RUN")
+    write_local_scans("non-covid")
     names, examples = {"Classifier": Classifier}, doctest.DocTestParser().get_examples
     assert examples(documented.__doc__)
     for example in examples(documented.__doc__):

@@ -22,3 +22,12 @@ def test_classes_are_matched_by_name():
     assert match_classes(["NonCOVID"], ["non-covid", "covid"]) == {"NonCOVID": "non-covid"}
     with pytest.raises(CovnetError, match="no class named flu"):
         match_classes(["flu"], ["non-covid", "covid"])
+
+
+@pytest.mark.parametrize(
+    ("labels", "hint"),
+    [(["normal", "covid"], "{normal: non-covid}"), (["flu", "covid", "Non-COVID"], "{flu: CLASS}")],
+)
+def test_the_hint_for_an_unknown_class_joins_no_two_classes(labels, hint):
+    with pytest.raises(CovnetError, match=hint):
+        match_classes(labels, ["non-covid", "covid"])
