@@ -22,9 +22,9 @@ _PROTOCOLS = {
     "unverified": "unverified (the overlap with the model's training patients is unknown)",
 }
 _CHANGES = {
-    "none": "no reason to change the model's answers",
+    "none": "no reason to change any answer",
     "threshold": "reason only for a new threshold",
-    "correction": "reason to correct the model's logits",
+    "correction": "reason to correct the logits",
 }
 """What the local patients of an adaptation gave, by its `change`."""
 _GAINS = {"better": "This is a gain.", "worse": "This is a loss.", "equal": "This is no change."}
@@ -190,10 +190,10 @@ def conclusion(metrics: dict[str, Any]) -> str:
     if "gain" in metrics:
         where = ", each scored after adapting on the other folds"
     text = f"On {tested(metrics)}{where}, the model had {', '.join(results)}."
-    return " ".join([*caveats(metrics), text, *_worst_group(metrics), *_gain(metrics)])
+    return " ".join([*caveats(metrics), text, *_worst_group(metrics), *gain(metrics)])
 
 
-def _gain(metrics: dict[str, Any]) -> Iterator[str]:
+def gain(metrics: dict[str, Any]) -> Iterator[str]:
     """Say what an adaptation changed, and claim a gain only where its test shows one."""
     if "gain" not in metrics:
         return
@@ -205,7 +205,7 @@ def _gain(metrics: dict[str, Any]) -> Iterator[str]:
     if wanted := [f"{name} of {last[name]:g}" for name in _RATES[1:] if last[name]]:
         yield f"The threshold was set for a {wanted[0]}."
     else:
-        yield f"All local {people(metrics)} together gave {_CHANGES[last['change']]}."
+        yield f"For the saved model, all of them together gave {_CHANGES[last['change']]}."
 
 
 def gain_table(metrics: dict[str, Any]) -> list[list[str]]:
@@ -323,7 +323,7 @@ def summary(metrics: dict[str, Any]) -> str:
             ["", text_table([(title, *map(metric_title, names[:4])), *lines])] if lines else []
         )
     if gains := gain_table(metrics):
-        tables += ["", text_table(gains), "", *_gain(metrics), ""]
+        tables += ["", text_table(gains), "", *gain(metrics), ""]
     first = [f"{caveat}\n" for caveat in caveats(metrics)]
     notes = [f"\n{warning}" for warning in warnings(metrics)]
     legend = f"In brackets: 95 % intervals over {people(metrics)}."

@@ -11,7 +11,7 @@ from jinja2 import Environment, StrictUndefined
 from covnet.data.labelling import class_sizes
 from covnet.evaluation import summary
 from covnet.evaluation.report.appendix import Appendix
-from covnet.evaluation.report.methods import POOLINGS, describe
+from covnet.evaluation.report.methods import POOLINGS, describe, describe_adaptation
 from covnet.evaluation.small_cells import public
 from covnet.imaging.window import AIR
 from covnet.inference.calibration import Calibration
@@ -49,7 +49,7 @@ def model_card(
         description=appendix.model or describe(model),
         training=appendix.training,
         folds=len(model.networks),
-        is_adapted=bool(model.adaptations),
+        adaptations=list(map(describe_adaptation, model.adaptations)),
         gains=metrics and summary.gain_table(metrics),
         pooling=POOLINGS[decision.aggregation],
         threshold=f"{decision.threshold:g}" if len(model.classes) == 2 else None,

@@ -6,7 +6,15 @@ from typing import Any
 from covnet.data.cohort import Cohort
 from covnet.evaluation.flow import accounting, total_of
 from covnet.evaluation.report.appendix import Appendix
-from covnet.evaluation.summary import caveats, is_by_group, levels, metric_text, people, tested
+from covnet.evaluation.summary import (
+    caveats,
+    gain,
+    is_by_group,
+    levels,
+    metric_text,
+    people,
+    tested,
+)
 from covnet.inference.adaptations import Adaptation
 from covnet.inference.predictor import Predictor
 from covnet.models.branch import Branch
@@ -82,16 +90,18 @@ def describe(model: Predictor, cohort: Cohort | None = None) -> str:
     ]
     if len(network.clinical) == len(network.branches):  # no pixel reaches the head
         sentences[::2] = "", f"Cases were classified by {head} over {features}{fused}."
-    return " ".join(filter(None, [*sentences, *map(_of_adaptation, model.adaptations)]))
+    return " ".join(filter(None, sentences))
 
 
-def _of_adaptation(adaptation: Adaptation) -> str:
+def describe_adaptation(adaptation: Adaptation) -> str:
+    """Return a few sentences about one adaptation, and about the model that it started from."""
     earlier = adaptation.earlier_dataset or "data that is not recorded"
     counts = ", ".join(f"{name}: {count:,}" for name, count in adaptation.patients.items())
     targets = {"sensitivity": adaptation.sensitivity, "specificity": adaptation.specificity}
     sentences = [
-        f"The model from {earlier}, with the weights {adaptation.earlier_weights}, was adapted "
-        f"on patients of {adaptation.dataset} ({counts}).",
+        f"This model, which came from {earlier} and whose weights have the hash "
+        f"{adaptation.earlier_weights}, was then adapted on local patients ({counts}) from "
+        f"{adaptation.dataset}.".replace("your own", "our own"),
         "A logistic regression on its logits and features corrected the logits, with an L2 "
         "penalty towards the model as it was." * (adaptation.change == "correction"),
         "Only its threshold changed." * (adaptation.change == "threshold"),
@@ -212,12 +222,14 @@ def methods(metrics: dict[str, Any], appendix: Appendix) -> str:
         _opening(metrics),
         appendix.model,
         appendix.training,
+        *(describe_adaptation(Adaptation(**record)) for record in metrics.get("adaptations", ())),
         *_sets(metrics),
         _pooling(metrics),
         _counting(metrics),
         *caveats(metrics),
         f"On {tested(metrics)}, the AUC was {metric_text(results['auc'])} and the accuracy "
         f"{metric_text(results['accuracy'])}.",
+        *gain(metrics),
         *_statistics(metrics),
     ]
     return " ".join(filter(None, sentences))
