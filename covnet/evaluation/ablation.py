@@ -85,8 +85,11 @@ class Ablation:
             )
         compared = compared[["model", "metric", "comparison", *_DIFFERENCE]]
         spread = f" Values are means of {len(repeats)} repeats, ± their standard deviation."
+        tested_on = f"the {about.get('set', 'test')} sets"
+        if about["protocol"] == "external":
+            tested_on = "other data than the models were trained on"
         legend = (
-            f"Results are by {level}, on the {about.get('set', 'test')} sets. In brackets are "
+            f"Results are by {level}, on {tested_on}. In brackets are "
             f"95 % intervals over {people(about)}.{spread * (len(repeats) > 1)} {direction} "
         ) + comparison_methods(
             primary, len(repeats), has_folds="folds" in about, only_folds_vary=only_folds_vary
