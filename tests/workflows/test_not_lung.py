@@ -133,6 +133,18 @@ def test_an_airless_lung_or_lobe_never_lowers_the_grade(where, density, measured
     assert (row.grade, Caution.AIRLESS_AREAS in row.caution) == ("", True)
 
 
+def test_one_lung_keeps_its_share_and_the_missing_one_has_none(measured):
+    plain, one_lung = measured(HU), measured(np.where(np.arange(128) > 62, 40, HU))
+    assert np.isnan(one_lung.left_share)
+    assert one_lung.right_share == pytest.approx(plain.right_share, abs=0.05)
+    assert "only one" in one_lung.caution
+
+
+def test_an_airless_lung_leaves_the_other_lungs_share_as_it_is(measured):
+    plain, row = measured(HU), measured(with_fluid(np.arange(128) > 64))
+    assert row.right_share == pytest.approx(plain.right_share, abs=0.05)
+
+
 def test_a_whole_chest_gets_a_grade_and_no_caution(measured):
     row = measured(closed(HU))
     truth = involvement(torch.from_numpy(PATIENT.lungs), torch.from_numpy(PATIENT.lesions))
