@@ -25,6 +25,7 @@ from torch import Tensor
 
 from benchmarks.masks import image_files
 from benchmarks.measure import markdown_table
+from benchmarks.painted import healthy_slices, painted_chests
 from benchmarks.stored import keep
 from covnet.imaging import Scan, read_mask, read_scan, resize
 from covnet.inference.runtime import Runtime
@@ -51,6 +52,7 @@ SECTIONS = {
     "overlap": ["test set", "lung Dice", "lesion Dice"],
     "rules": ["measure", "learned", "classical"],
     "unseen": ["measure", "result"],
+    "hard": ["case", "result"],
     "speed": ["work", "ms a slice", "passes of ResNet50", "speed-up over lungmask"],
     "refusals": ["inputs", "number", "accepted by `unsuitable`", "accepted by `has_lungs`"],
 }
@@ -163,6 +165,14 @@ class Benchmark:
         gut, shares = sum(int(lungs[box].sum()) for box in GUT), involvement(lungs, lesions)
         yield ["`Lung_Dx-A0002`: lesion share; grade", f"{shares.lesion_share:.3f}; {shares.grade}"]
         yield ["… voxels marked outside the body; in the stomach and bowel", f"{outside}; {gut}"]
+
+    def hard(self) -> Rows:
+        """Painted cases and healthy slices. The shipped weights give the lungs to paint into."""
+        assert self.dicom.hu is not None
+        chest = np.s_[4:22:2, :, ::2, ::2]
+        lungs = builtin_masker().segment(self.dicom.slices[chest])[0]
+        yield from map(list, painted_chests(self.masker, self.dicom.hu[chest], lungs))
+        yield from map(list, healthy_slices(self.masker, self.volumes))
 
     def speed(self) -> Rows:
         """Process time per 512² slice of a volume. Random weights do for the other networks."""
