@@ -22,7 +22,8 @@ def attention_by_products(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     for bfloat16 to hold them precisely.
     """
     centred = key - key.mean(-2, keepdim=True)
-    return ((query * query.size(-1) ** -0.5) @ centred.mT).softmax(-1) @ value
+    scores: Tensor = (query * query.size(-1) ** -0.5) @ centred.mT
+    return scores.softmax(-1) @ value
 
 
 class _ByProducts(TorchFunctionMode):
