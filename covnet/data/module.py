@@ -132,12 +132,15 @@ class SliceData(LightningDataModule):
 
     @property
     def location(self) -> Path:
-        """The dataset's folder."""
+        """The dataset's folder.
+
+        It is absolute, so that one listing holds for all folds, whose stored `root` is absolute.
+        """
         if self.root is not None:
-            return Path(os.path.normpath(Path(self.root).expanduser()))
+            return Path(os.path.normpath(Path(self.root).expanduser().absolute()))
         if self.folder is None:
             raise CovnetError("Say where the scans are with --data.root=FOLDER.")
-        return Path(os.environ.get("COVNET_DATA") or "data").expanduser() / self.folder
+        return Path(os.environ.get("COVNET_DATA") or "data").expanduser().absolute() / self.folder
 
     def prepare_data(self) -> None:
         """Fetch a built-in set if it is missing."""

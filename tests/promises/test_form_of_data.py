@@ -20,7 +20,7 @@ from covnet.data.sets import Folder
 from covnet.errors import CovnetError
 from covnet.imaging import Canvas
 from tests.cohorts import MARKER, write_cohort
-from tests.runs import QUICKEST, metrics_of, own_data, phantom_hu
+from tests.runs import QUICKEST, metrics_of, own_data, phantom_hu, write_class_folders
 from tests.scans import write_dicom, write_disc
 
 
@@ -268,3 +268,19 @@ def test_variants_keep_the_names_that_were_typed_in_every_output(study, tmp_path
     latex = (out / "ablation.tex").read_text(encoding="ascii")
     for escaped in names.values():
         assert re.search(rf"^{re.escape(escaped)} ", latex, re.MULTILINE)
+
+
+@pytest.mark.parametrize("command", [covnet.train, covnet.crossval, covnet.ablate])
+@pytest.mark.parametrize("has_table", [False, True])
+def test_a_relative_root_gives_the_patients_of_its_folders(
+    command, has_table, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    people = sorted(write_class_folders(tmp_path / "scans").glob("*/*"))
+    if has_table:
+        rows = [f"{at.parent.name}/{at.name},{at.parent.name}" for at in people]
+        (tmp_path / "scans/labels.csv").write_text("\n".join(["path,label", *rows]))
+    settings = {"run_dir": "run", "data.folds": 3, "model.branches.lbp": {}}
+    run = command(QUICKEST, own_data("./scans"), overrides=settings)
+    splits = pd.concat(map(pd.read_csv, run.rglob("split.csv")))
+    assert (splits["patient"] == splits["path"].str.split("/").str[1]).all()
