@@ -169,16 +169,16 @@ def categories(column: Iterable[str]) -> dict[str, str]:
     present = set(category_of.values())
     kept = set(filter(_is_value, present))
     for value in sorted(filter(is_doubtful, present)):
-        if fits_among(value, kept) or len(set(map(_meaning, kept))) == 1:
+        if fits_among(value, kept) or len(set(map(meaning, kept))) == 1:
             kept.add(value)
-    by_meaning = {_meaning(value): value for value in sorted(kept, reverse=True)}
+    by_meaning = {meaning(value): value for value in sorted(kept, reverse=True)}
     return {
-        text: by_meaning[_meaning(value)] if value in kept else ""
+        text: by_meaning[meaning(value)] if value in kept else ""
         for text, value in category_of.items()
     }
 
 
-def _meaning(value: str) -> str:
+def meaning(value: str) -> str:
     """Return what the spellings of one answer share, such as `male`, `m` and `m.`."""
     bare = re.sub(r"(?<=[^\W\d])([-_.](?=[^\W\d])|\.$)", "", value)
     return _ANSWER_OF.get(bare, bare)

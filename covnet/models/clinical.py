@@ -19,6 +19,7 @@ from covnet.columns import (
     is_doubtful,
     is_numeric,
     is_stock_answer,
+    meaning,
     number,
 )
 from covnet.errors import CovnetError
@@ -133,7 +134,7 @@ def unknown_values(encoders: Sequence[Clinical], columns: Columns) -> dict[int, 
                 text: f"The model does not know {str(text)!r} in the column {name!r}. Write one "
                 f"of {', '.join(map(repr, sorted(accepted)))}, or leave the cell empty."
                 for text, value in category_of.items()
-                if value and value not in accepted
+                if value and not any(_known_category(value, encoding) for encoding in encodings)
                 if not is_doubtful(value) or fits_among(value, all_values)
             }
         reasons = {
@@ -162,8 +163,17 @@ def _common(name: str, patients: Counter[str]) -> list[str]:
     return common
 
 
+def _known_category(value: str, encoding: Mapping[str, Any]) -> str | None:
+    """Return the category that a value is a spelling of, such as `m` for `male`."""
+    value = encoding.get("spellings", {}).get(value, value)
+    if value in encoding["categories"]:
+        return value
+    alike = (str(name) for name in encoding["categories"] if meaning(name) == meaning(value))
+    return None if is_doubtful(value) else next(alike, None)  # A dash may be a missing value.
+
+
 def _encoded_as(text: str, encoding: Mapping[str, Any]) -> str:
     value = category(text)
-    value = encoding.get("spellings", {}).get(value, value)
-    is_missing = not value or (is_doubtful(value) and value not in encoding["categories"])
-    return str(encoding["fill"] if is_missing else value)
+    if known := _known_category(value, encoding):
+        return known
+    return str(encoding["fill"] if not value or is_doubtful(value) else value)

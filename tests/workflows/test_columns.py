@@ -149,8 +149,8 @@ def test_evaluate_leaves_out_a_slip_and_refuses_another_spelling(model, root, tm
     assert evaluate(but(SEX, {3: "Quill"}), tmp_path / "out")["counts"]["scans"] == PEOPLE - 1
     assert "No answer. It has a value that the model does not know,1," in sent(tmp_path / "out")
     assert "Quill" not in sent(tmp_path / "out")
-    with pytest.raises(CovnetError, match=r"24 patient.*'Male' in the column 'sex'"):
-        evaluate(np.where(SEX == "M", "Male", SEX))
+    with pytest.raises(CovnetError, match=r"24 patient.*'Herr' in the column 'sex'"):
+        evaluate(np.where(SEX == "M", "Herr", SEX))
 
 
 def test_a_model_that_was_stored_without_spellings_answers_as_before(model, root, tmp_path):
@@ -278,3 +278,29 @@ def test_a_patient_with_several_scans_is_counted_once_and_alike(root, tmp_path):
     assert rows.loc["Patients"].tolist() == ["16", "6", "5", "5"]
     for name, own in metrics_of(run)["by_subgroup"]["sex"].items():
         assert int(rows.loc[f"sex: {name}", "all"].split()[0]) == own["patients"]
+
+
+def test_another_hospitals_spelling_of_an_answer_gives_the_same_results(root, tmp_path):
+    signs = np.array(["neg", "pos"])[SIGN]
+    run = fit(covnet.train, root, tmp_path, inputs("sex", "sign"), sex=SEX, sign=signs)
+    words = np.array(["Female", "Male"])[PERSON // 2 % 2], np.array(["Negative", "+ve"])[SIGN]
+    usual, other = (
+        covnet.predict(run, table(root, tmp_path / "new.csv", sex=sex, sign=sign)).scans
+        for sex, sign in ((SEX, but(signs, {0: ""})), (words[0], but(words[1], {0: ""})))
+    )
+    assert len(usual) == PEOPLE
+    pd.testing.assert_frame_equal(usual, other)
+
+
+def test_a_radiomics_feature_may_separate_the_classes_and_no_other_column(root, tmp_path):
+    values = 100 * ILL + PERSON
+    fit(covnet.train, root, tmp_path / "image", inputs("stat_*"), stat_mean=values)
+    with pytest.raises(CovnetError, match=r"(?s)gives the label away.*score_a.*score_b"):
+        fit(
+            covnet.train,
+            root,
+            tmp_path / "leak",
+            inputs("score_*"),
+            score_a=values,
+            score_b=-values,
+        )
