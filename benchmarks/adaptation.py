@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -36,6 +37,7 @@ from covnet.config.recipes import find_config
 from covnet.data.cohort import Cohort
 from covnet.data.splits import Splitter
 from covnet.evaluation.results import read_metrics
+from covnet.inference.adaptations import Change
 from covnet.inference.runtime import Runtime
 from covnet.runs.variants import Plan
 from covnet.storage.run_folder import RunFolder
@@ -150,14 +152,19 @@ def random_labels_table() -> dict[str, str]:
             table["label"] = table["patient"].map(labels)
             local = replace(local, rows=table[local.rows.columns])
             relabelled = replace(cohort, _table=table)
-            _, after = before_and_after(
-                local, relabelled, Target(), Splitter(), Runtime.choose(), audit=False
-            )
+            try:
+                _, after = before_and_after(
+                    local, relabelled, Target(), Splitter(), Runtime.choose(), audit=False
+                )
+            except covnet.CovnetError:  # The labels look swapped.
+                changes.append("refused")
+                continue
             verdicts.append(after.about["gain"][0]["verdict"])
             changes.append(adjust(local, Target(), 0).change)
-        counts = (changes.count(change) for change in ("none", "threshold", "correction"))
+        counts = (changes.count(change) for change in ("refused", *get_args(Change)))
         rows.append([f"`{name}`", RANDOM_TRIALS, verdicts.count("better"), *counts])
-    header = ["source", "trials", "a gain is claimed", "unchanged", "new threshold", "corrected"]
+    header = ["source", "trials", "a gain is claimed", "refused"]
+    header += ["unchanged", "new threshold", "corrected"]
     return {"adaptation_random": markdown_table(header, rows)}
 
 

@@ -14,6 +14,7 @@ from covnet.adaptation.regression import fit_correction
 from covnet.adaptation.targets import Target
 from covnet.data.labelling import labelled_scans
 from covnet.data.splits import deal_patients
+from covnet.errors import CovnetError
 from covnet.evaluation.levels import patient_table
 from covnet.inference.adaptations import Adaptation, Change
 from covnet.inference.decision import Decision
@@ -33,11 +34,13 @@ class Adjustment:
         change: The kind of change.
         corrections: One for each of the model's networks, or none if the logits stay as they are.
         decision: The threshold, and the calibration for the local prevalence.
+        reached: With a target, the sensitivity and the specificity in the folds that set it.
     """
 
     change: Change
     corrections: list[Correction]
     decision: Decision
+    reached: dict[str, float]
 
     def apply(self, model: Predictor, record: Adaptation) -> None:
         """Change the model, and add the record to its adaptations."""
@@ -69,16 +72,21 @@ def adjust(answers: Answers, target: Target, seed: int) -> Adjustment:
     model, trial = answers.model, _chosen_trial(answers, seed)
     change, corrections = trial.change, fitted_corrections(answers, trial.change)
     logits, rule, shift = trial.logits, trial.rule, torch.zeros(len(model.classes))
+    reached = {}
     if target.share is not None:
         # The threshold moves into the intercepts, so that slices are called as scans are.
-        shift[1] = -logit(_threshold(answers, logits, rule, target))
+        shift[1] = -logit(target.threshold(*_patient_scores(answers, logits, rule)))
         if change == "none":
             change = "threshold"
             corrections = [Correction(net.width, len(model.classes)) for net in model.networks]
         for correction in corrections:
             correction.intercepts += shift
         logits = logits + shift
-        rule = replace(rule, threshold=_threshold(answers, logits, rule, target))
+        scores, is_positive = _patient_scores(answers, logits, rule)
+        rule = replace(rule, threshold=target.threshold(scores, is_positive))
+        is_right = (scores > rule.threshold) == is_positive
+        reached["sensitivity"] = float(is_right[is_positive].mean())
+        reached["specificity"] = float(is_right[~is_positive].mean())
     earlier = model.decision
     learnt_shares = np.exp(earlier.scans.slope * shift.double().numpy())
     fitter = DecisionFitter(
@@ -86,7 +94,8 @@ def adjust(answers: Answers, target: Target, seed: int) -> Adjustment:
         ordered=model.ordered,
         earlier=earlier,
     )
-    return Adjustment(change, corrections, fitter.calibrated(rule, answers.table(logits)))
+    decision = fitter.calibrated(rule, answers.table(logits))
+    return Adjustment(change, corrections, decision, reached)
 
 
 def _chosen_trial(answers: Answers, seed: int) -> _Trial:
@@ -94,7 +103,7 @@ def _chosen_trial(answers: Answers, seed: int) -> _Trial:
     as_it_is, table = _tried(answers, "none", seed), answers.table(answers.logits)
     if as_it_is.balanced_accuracy == 1 and table["predicted"].eq(table["label"]).all():
         return as_it_is
-    # Under wrong labels, any correction that makes the model unsure would beat it. So a correction
+    # Under random labels, any correction that makes the model unsure would beat it. So a correction
     # must also beat the guess that all classes are equally probable.
     of_guessing = 1 - 1 / len(answers.model.classes)
     bounds: dict[Change, float] = {"correction": of_guessing, "threshold": np.inf}
@@ -164,8 +173,16 @@ def _balancing_weights(rows: pd.DataFrame) -> np.ndarray:
     return np.asarray(weights * rows["patient"].nunique() / weights.sum())
 
 
-def _threshold(answers: Answers, logits: Tensor, rule: Decision, target: Target) -> float:
+def _patient_scores(
+    answers: Answers, logits: Tensor, rule: Decision
+) -> tuple[pd.Series, pd.Series]:
+    """Return each patient's probability of the positive class, and whether they have it."""
     classes = answers.model.classes
     scans = rule.scan_table(answers.table(logits), classes)
     patients = patient_table(scans, classes, [rule], ordered=False)
-    return target.threshold(patients[f"p_{classes[1]}"], patients["label"] == classes[1])
+    is_positive = patients["label"] == classes[1]
+    if is_positive.all():
+        raise CovnetError(
+            "Every patient has a positive slice, so no threshold can be set for them."
+        )
+    return patients[f"p_{classes[1]}"], is_positive

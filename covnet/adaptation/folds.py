@@ -11,12 +11,14 @@ from covnet.adaptation.answers import Answers
 from covnet.adaptation.targets import Target
 from covnet.data.cohort import Cohort
 from covnet.data.splits import Splitter, deal_patients
+from covnet.errors import CovnetError
 from covnet.evaluation.audit.shortcuts import shortcut_predictions
 from covnet.evaluation.gain import gain_of
 from covnet.evaluation.levels import LOCAL_FOLD
 from covnet.evaluation.report.appendix import Appendix
 from covnet.evaluation.results import Results
 from covnet.evaluation.scoring import results_of
+from covnet.evaluation.summary import levels, metric_text
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
 
@@ -52,7 +54,8 @@ def before_and_after(
         rows = tested.rows.index.to_numpy(), logits.softmax(2).numpy(), tested.attention
         return results_of(model, cohort, rows, runtime, replace(splitter, fold=fold))
 
-    by_fold = []
+    before, by_fold = scored(answers.model, None, answers, answers.logits), []
+    _check_not_reversed(before)
     for fold in range(splitter.folds):
         tested = answers.select(is_tested := folds == fold)
         adjustment = adjust(answers.select(~is_tested), target, splitter.seed)
@@ -61,6 +64,17 @@ def before_and_after(
         if audit:
             split = cohort.with_parts(pd.Series(np.where(is_tested, "test", "train")))
             by_fold[-1].appendix = Appendix(shortcut_predictions=shortcut_predictions(split))
-    before, after = scored(answers.model, None, answers, answers.logits), Results.joined(by_fold)
+    after = Results.joined(by_fold)
     after = replace(after, slices=after.slices.rename(columns={"fold": LOCAL_FOLD}))
     return before, replace(after, about=after.about | {"gain": gain_of(after, before)})
+
+
+def _check_not_reversed(before: Results) -> None:
+    """Refuse two classes that the model ranks clearly the wrong way round, lest it learn that."""
+    auc = before.metrics[levels(before.metrics)[0]]["auc"]
+    if before.about["positive"] and auc["high"] is not None and auc["high"] < 0.5:
+        raise CovnetError(
+            f"The model ranks these patients the wrong way round, with an AUC of "
+            f"{metric_text(auc)}, so their labels may be swapped. Check the labels and any "
+            "--data.rename. If they are right, this model is of no use here: train a new one."
+        )

@@ -1,6 +1,5 @@
 """`covnet adapt`."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 from covnet.adaptation.adjusting import adjust
@@ -14,8 +13,8 @@ from covnet.config.merging import Config, Overrides, Source, layers, leaves
 from covnet.data.cohort import Cohort
 from covnet.data.splits import without_own_test_set
 from covnet.errors import CovnetError
-from covnet.evaluation.results import read_metrics
-from covnet.inference.adaptations import Adaptation
+from covnet.evaluation.results import read_appendix, read_metrics
+from covnet.inference.adaptations import Adaptation, Earlier
 from covnet.inference.checkpoints import load
 from covnet.inference.familiarity import Familiar
 from covnet.inference.predictor import Predictor
@@ -87,11 +86,9 @@ def adapt(
                 answers, cohort, target, splitter, data.runtime, audit=reporting.audit
             )
             adjustment = adjust(answers, target, splitter.seed)
-            earlier = _earlier_dataset(model, data.run), weights_hash(model)[:_HASH_LENGTH]
-            adjustment.apply(
-                model,
-                Adaptation(adjustment.change, cohort.title, patients, *earlier, **asdict(target)),
-            )
+            asked = {} if target.share is None else {target.name: target.share}
+            record = adjustment.change, cohort.title, patients, _earlier(model, data), asked
+            adjustment.apply(model, Adaptation(*record, adjustment.reached))
             if model.familiar is not None:
                 local = familiar_range(cohort, range(len(cohort)))
                 model.familiar = Familiar.of_all([model.familiar, local])
@@ -124,7 +121,7 @@ def _counted_patients(cohort: Cohort, data: OtherData, target: Target) -> dict[s
             - cohort.table["patient"].nunique(),
         }
         causes = [f"{count:,} patient(s) {who}" for who, count in left_out.items() if count]
-        causes += [f"{len(data.refused):,} scan(s) that get no answer"] * bool(data.refused)
+        causes += [f"{len(data.refused):,} file(s) that get no answer"] * bool(data.refused)
         raise CovnetError(
             f"Too few patients to adapt the model: it needs {needed} of each class, and there are "
             f"{', '.join(f'{name}: {count}' for name, count in patients.items())}."
@@ -137,9 +134,18 @@ def _counted_patients(cohort: Cohort, data: OtherData, target: Target) -> dict[s
     return patients
 
 
-def _earlier_dataset(model: Predictor, run: RunFolder | None) -> str | None:
-    if model.adaptations:
-        return model.adaptations[-1].dataset
-    if run is None or not run.results.metrics.exists():
-        return None
-    return str(read_metrics(run.results.path)["dataset"])
+def _earlier(model: Predictor, data: OtherData) -> Earlier:
+    """Describe the model that is about to be adapted, as far as it and its run can tell."""
+    dataset, flags = model.adaptations[-1].dataset if model.adaptations else None, []
+    if data.run is not None and (results := data.run.results).metrics.exists():
+        dataset = read_metrics(results.path)["dataset"]
+        flags = [
+            found["check"] for found in read_appendix(results.path).findings if found["flagged"]
+        ]
+    seen = sum(int(known.rows["patient"].nunique()) for known in data.exposure.sets)
+    return Earlier(
+        weights=weights_hash(model)[:_HASH_LENGTH],
+        dataset=dataset,
+        patients=seen if data.exposure.is_complete else None,
+        flags=flags,
+    )

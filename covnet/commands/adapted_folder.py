@@ -68,7 +68,7 @@ def _write_sources(folder: RunFolder, model: Predictor, data: OtherData, split: 
     Roster.of(split).write(folder.roster)
     sources = current_sources(data.settings, None, split)
     last = model.adaptations[-1]
-    asked = digest(last.earlier_weights, last.sensitivity, last.specificity)
+    asked = digest(last.earlier["weights"], last.target)
     replace(
         sources,
         learnt_from=sources.learnt_from | {"the earlier model or the target": asked},

@@ -32,7 +32,10 @@ def keep_open_slices(cohort: Cohort, needs: Needs) -> Cohort:
             slices = (cohort.layers([row]) for row in scan_rows)
             is_open.loc[scan_rows] = np.array(selector.choose(slices, list(is_open[scan_rows])))
     closed = rows.index[~is_open]
-    log.info("Left out %d of %d volume slices, as they show little lung.", len(closed), len(rows))
+    if len(closed):
+        log.info(
+            "Left out %d of %d volume slices, as they show little lung.", len(closed), len(rows)
+        )
     return cohort.select(~table.index.isin(closed))
 
 

@@ -201,7 +201,12 @@ def accounting(metrics: Mapping[str, Any]) -> list[str]:
     for kind, wording in wordings.items():
         if not (step := total_of(metrics, kind))["files"]:
             continue
-        if kind == "held_out" and not any(step["patients"].values()):
+        unit: Literal["patients", "scans"] = (
+            "patients" if metrics["patients"] == "given" else "scans"
+        )
+        if kind == "no_answer" and not any(step[unit].values()):
+            wording = f"The model gives no answer for {{who}}. None of the {unit} was lost by that."
+        elif kind == "held_out" and not any(step["patients"].values()):
             wording = "Held out, since their patients were tested on other scans: {who}."
         sentences.append(wording.format(who=_who(step, metrics), listed=listed))
     return sentences

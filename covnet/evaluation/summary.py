@@ -202,10 +202,13 @@ def gain(metrics: dict[str, Any]) -> Iterator[str]:
     yield f"Adapting took the {name} from {before} to {after}, a difference of {difference}."
     yield _GAINS.get(verdict, f"These {people(metrics)} do not show that it is a gain or a loss.")
     last = metrics["adaptations"][-1]
-    if wanted := [f"{name} of {last[name]:g}" for name in _RATES[1:] if last[name]]:
-        yield f"The threshold was set for a {wanted[0]}."
-    else:
-        yield f"For the saved model, all of them together gave {_CHANGES[last['change']]}."
+    yield f"For the saved model, all of them together gave {_CHANGES[last['change']]}."
+    for name, share in last["target"].items():
+        yield (
+            f"Its threshold is for a {name} of {share:g}. Few patients decide it, so it can be far "
+            "from those of the folds above. On the scores that set it, it has a sensitivity of "
+            "{sensitivity:.3f} and a specificity of {specificity:.3f}.".format(**last["reached"])
+        )
 
 
 def gain_table(metrics: dict[str, Any]) -> list[list[str]]:
@@ -259,6 +262,12 @@ def warnings(metrics: dict[str, Any]) -> list[str]:
         sentences.append(
             "These are validation results. They are optimistically biased, since the epoch, the "
             "calibration and the thresholds were chosen on the same patients."
+        )
+    before = {row["metric"]: row["baseline_value"] for row in metrics.get("gain", [])}
+    if before.get("auc") is not None and before["auc"] < 0.5:
+        sentences.append(
+            "Before adapting, the AUC was below 0.5. Check that no labels are swapped, since the "
+            "adapted model would have learnt them."
         )
     if metrics.get("unscored"):
         sentences.append(f"limit_test_batches left {metrics['unscored']:,} test slices unscored.")

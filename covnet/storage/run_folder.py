@@ -65,6 +65,8 @@ class RunFolder:
         path = Path(path).expanduser()
         run = cls(path)
         file = (run.exported if run.exported.exists() else run.best) if path.is_dir() else path
+        if not file.exists() and run.plan.exists():
+            raise CovnetError(f"{path} is an ablation. Choose a variant in {path / 'repeat-0'}.")
         if not file.exists():
             raise CovnetError(f"There is no checkpoint {file}. Pass the folder of a trained run.")
         return file

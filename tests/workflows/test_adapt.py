@@ -134,6 +134,7 @@ def test_the_threshold_reaches_what_was_asked_for(name, world, tmp_path):
     is_wanted = (name == "sensitivity") == NEW_LABELS
     assert (called == NEW_LABELS)[is_wanted].mean() == pytest.approx(0.9, abs=0.08)
     assert (called == NEW_LABELS)[~is_wanted].mean() < 0.7
+    assert metrics_of(run)["adaptations"][0]["reached"][name] == pytest.approx(0.925)
     for level in ("patient", "slice"):
         assert metrics_of(run)[level][name]["value"] == pytest.approx(0.9, abs=0.06)
 
@@ -152,7 +153,7 @@ def test_nobody_whom_it_has_seen_is_adapted_on_or_tested(world, tmp_path):
     assert (metrics["counts"]["patients"], metrics["known_patients"]) == (13, 11)
     assert "left out 11 patients" in page
     assert "held-out test set of 6 patients" in page
-    assert len(covnet.load(second).adaptations) == 2
+    assert [one.earlier["patients"] for one in covnet.load(second).adaptations] == [60, 108]
     tested = covnet.evaluate(second, later)
     assert (tested["counts"]["patients"], tested["protocol"]) == (6, "external")
     for seen in world[1:]:
@@ -168,7 +169,7 @@ def test_an_export_is_adapted_and_exported_again(trained, tmp_path):
     assert "Audit of the data" in (run / "report.html").read_text()
     again = covnet.export(run, tmp_path / "again")
     card = (again / "README.md").read_text()
-    assert covnet.load(run).adaptations[0].earlier_weights in card
+    assert covnet.load(run).adaptations[0].earlier["weights"] in card
     assert "set for a sensitivity of 0.8" in card
     assert not any(b"person1" in content for content in contents(again).values())
     images = sorted(root.glob("covid/person100/*.png"))
@@ -230,6 +231,16 @@ def test_what_cannot_work_is_refused_and_leaves_nothing(words, message, world, t
     assert main(["adapt", str(world[0] / "run"), *data, f"--out={tmp_path / 'out'}", *words]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_swapped_labels_are_refused_or_where_that_is_not_sure_named(world, tmp_path):
+    swapped = {"data.rename": {"normal": "covid", "covid": "normal"}}
+    plain = hospital(tmp_path / "plain", 200, np.arange(20) % 2, marker=4)
+    with pytest.raises(CovnetError, match="labels may be swapped"):
+        covnet.adapt(world[0] / "run", plain, swapped, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    run = covnet.adapt(world[0] / "run", world[2], swapped, NO_AUDIT, out=tmp_path / "out")
+    assert "no labels are swapped" in (run / "report.html").read_text()
 
 
 def test_other_commands_say_what_an_adapted_model_cannot_do(world, trained_unet, tmp_path):

@@ -95,26 +95,25 @@ def describe(model: Predictor, cohort: Cohort | None = None) -> str:
 
 def describe_adaptation(adaptation: Adaptation) -> str:
     """Return a few sentences about one adaptation, and about the model that it started from."""
-    earlier = adaptation.earlier_dataset or "data that is not recorded"
-    counts = ", ".join(f"{name}: {count:,}" for name, count in adaptation.patients.items())
-    targets = {"sensitivity": adaptation.sensitivity, "specificity": adaptation.specificity}
+    earlier, counts = adaptation.earlier, adaptation.patients.items()
+    seen = f"{earlier['patients']:,} patients" if earlier["patients"] else "patients"
+    origin = f"{seen}, last of {earlier['dataset']}" if earlier["dataset"] else "unknown patients"
+    local = ", ".join(f"{name}: {count:,}" for name, count in counts)
+    flags = "; ".join(earlier["flags"]).lower()
     sentences = [
-        f"This model, which came from {earlier} and whose weights have the hash "
-        f"{adaptation.earlier_weights}, was then adapted on local patients ({counts}) from "
-        f"{adaptation.dataset}.".replace("your own", "our own"),
+        f"The model had then learnt from {origin}, and its weights had the hash "
+        f"{earlier['weights']}.",
+        f"The audit of that data had flagged: {flags}." * bool(flags),
+        f"It was adapted on further patients ({local}) of {adaptation.dataset}.",
         "A logistic regression on its logits and features corrected the logits, with an L2 "
         "penalty towards the model as it was." * (adaptation.change == "correction"),
         "Only its threshold changed." * (adaptation.change == "threshold"),
         "They gave no reason to change its answers." * (adaptation.change == "none"),
-        *(
-            f"The threshold was set for a {n} of {share:g}."
-            for n, share in targets.items()
-            if share
-        ),
+        *(f"The threshold was set for a {n} of {v:g}." for n, v in adaptation.target.items()),
         "Its probabilities were recalibrated in folds of these patients, to risks at their "
         "prevalence.",
     ]
-    return " ".join(filter(None, sentences))
+    return " ".join(filter(None, sentences)).replace("your own", "our own")
 
 
 def _design(metrics: dict[str, Any]) -> str:
