@@ -113,10 +113,16 @@ def radiomics(
                 findings = examine(masker(), chest.scan, chest.field, chest.cautions)
             mask, source = getattr(findings, region), "builtin"
             # The other cautions are about measures that only `segment` reports.
-            cautions = [text for text in findings.cautions if isinstance(text, Caution)]
+            cautions = [
+                text
+                for text in findings.cautions
+                if isinstance(text, Caution) and text != Caution.AIRLESS_AREAS
+            ]
         else:
             mask, source, cautions = given.region, "given", []
         features = region_features(given.scan, mask.numpy(), preparation)
+        if given.scan.hu_estimated:
+            cautions.append("its HU are estimates, as its values were scaled or shifted")
         if given.scan.kev is not None:
             cautions.append(f"its HU are those of a {given.scan.kev:g} keV image")
         if not features["voxels"]:

@@ -45,8 +45,8 @@ class Scan:
             slices' true positions; None where `spacing` is.
         notes: Short sentences on what the reader decided or noticed.
         in_hu: Whether `slices` were windowed from HU. It stays True if `hu` is dropped.
-        hu_estimated: Whether the values were scaled, so that their HU are estimates from the peaks
-            of air and soft tissue.
+        hu_estimated: Whether the values were scaled or shifted, so that their HU come from the
+            peaks of air and soft tissue.
         sharp_kernel: The name of a DICOM series' lung or bone kernel, such as `B70F`, or `unnamed`
             for a series that was chosen for its sharper pixels. It is empty for other kernels.
         kev: The energy of a virtual monoenergetic image whose HU differ from conventional ones.

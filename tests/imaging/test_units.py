@@ -190,3 +190,9 @@ def test_the_window_is_a_setting(tmp_path, read):
 def test_a_bad_window_is_refused(ends):
     with pytest.raises(CovnetError, match=r"--data\.reading\.window="):
         ReadOptions(window=ends)
+
+
+@pytest.mark.parametrize(("offset", "is_estimate"), [(0, False), (1024, False), (1300, True)])
+def test_hu_are_estimates_only_after_an_unusual_offset(offset, is_estimate, tmp_path):
+    write_nifti(tmp_path / "scan.nii.gz", phantom_hu(0) + offset)
+    assert read_scan(tmp_path / "scan.nii.gz").hu_estimated == is_estimate

@@ -50,13 +50,22 @@ _UNSCALED = Units(
 )
 
 
+def _is_unusual(offset: int) -> bool:
+    return bool(offset % 1000 and offset % 1024)
+
+
+def _shifted_(values: Values, offset: int, peaks: Peaks | None, notes: tuple[str, ...]) -> Units:
+    """Subtract an offset. An unusual one was measured, so the HU are then estimates."""
+    return Units(True, notes + shift_(values, offset, peaks), _is_unusual(offset))
+
+
 def check_hu_(values: Values, path: Path) -> Units:
     """Take values that a header calls HU as such, unless their peaks plainly lie elsewhere."""
     sample = sample_of(values)
     notes = unwrap_(values, float(sample.min()), float(sample.max()))
     peaks = find_peaks(values)
     if peaks and abs(peaks.dark - TRUE_AIR) > -LUNG and is_hu(values, peaks, path):
-        notes += shift_(values, offset_by_air(peaks), peaks)
+        return _shifted_(values, offset_by_air(peaks), peaks, notes)
     return Units(True, notes)
 
 
@@ -74,18 +83,18 @@ def image_units_(values: Values, path: Path) -> Units:
         peaks = find_peaks(values)
         if peaks and is_hu(values, peaks, path):
             offset = offset_by_air(peaks)
-            if offset % 1000 and offset % 1024:
+            if _is_unusual(offset):
                 raise UnreadableError(
                     path,
                     f"Its values look like HU with an unusual offset, about {offset}. Remove the "
                     "offset, or save the whole scan as one volume.",
                 )
-            return Units(True, notes + shift_(values, offset, peaks))
+            return _shifted_(values, offset, peaks, notes)
         # Grey levels of 12 bits or more are accepted in any window, so their lungs are not checked.
         if not whites or notes or np.quantile(sample_of(values), 0.95) < 2**11:
             refuse_flat_lungs(values, path)
         if (usual := offset_by_tissue(values, peaks)) is not None:
-            return Units(True, notes + shift_(values, usual, peaks))
+            return _shifted_(values, usual, peaks, notes)
         if not whites or notes:
             return _other_than_a_chest(values, peaks, path)
     values /= whites[0]
@@ -111,12 +120,12 @@ def volume_units_(values: Values, path: Path) -> Units:
     notes = unwrap_(values, low, high)
     peaks = find_peaks(values)
     if peaks and is_hu(values, peaks, path):
-        return Units(True, notes + shift_(values, offset_by_air(peaks), peaks))
+        return _shifted_(values, offset_by_air(peaks), peaks, notes)
     refuse_flat_lungs(values, path)
     if unscale_exactly_(values, peaks):
         return _UNSCALED
     if (offset := offset_by_tissue(values, peaks)) is not None:
-        return Units(True, notes + shift_(values, offset, peaks))
+        return _shifted_(values, offset, peaks, notes)
     if peaks and not shows_lung(peaks):
         unscale_by_peaks_(values, peaks, path)
         return _UNSCALED

@@ -152,7 +152,7 @@ def _density_cautions(scan: Scan, noise: float) -> list[str]:
     causes = {
         f"noise of about {noise:.0f} HU": noise > _BIASING_NOISE_HU,
         f"the sharp kernel ({scan.sharp_kernel})": bool(scan.sharp_kernel),
-        "HU that were estimated from scaled values": scan.hu_estimated,
+        "HU that were estimated from scaled or shifted values": scan.hu_estimated,
         f"a monoenergetic image of {scan.kev or 0:g} keV": scan.kev is not None,
     }
     named = " and ".join(cause for cause, applies in causes.items() if applies)
