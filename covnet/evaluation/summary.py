@@ -1,6 +1,6 @@
 """Results in words, for the terminal and the report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -314,6 +314,13 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def _once_each(results: Iterable[Metric]) -> list[str]:
+    """Return the cells of a row, in which a reason for a missing value stands only once."""
+    texts = list(map(metric_text, results))
+    is_repeated = (t.startswith("not defined") and t in texts[:at] for at, t in enumerate(texts))
+    return ["" if repeated else text for text, repeated in zip(texts, is_repeated, strict=True)]
+
+
 def summary(metrics: dict[str, Any]) -> str:
     """Return the few lines that end a command."""
     if metrics["task"] == "ablation":
@@ -324,10 +331,10 @@ def summary(metrics: dict[str, Any]) -> str:
         (metric_title(n), *(metric_text(metrics[level].get(n)) for level in shown)) for n in names
     ]
     context = [f"{key + ':':<16}{value}" for key, value in facts(metrics).items()]
-    left_out = {f["group"]: f["slice"] for f in metrics.get("folds", []) if f.get("group")}
+    left_out = {f["group"]: f[shown[0]] for f in metrics.get("folds", []) if f.get("group")}
     tables, parts = [text_table(rows)], dict(metrics.get("by_subgroup", {}))
-    for title, groups in ({"left out, by slice": left_out} | parts).items():
-        lines = [(name, *(metric_text(row[n]) for n in names[:4])) for name, row in groups.items()]
+    for title, groups in ({f"left out, by {shown[0]}": left_out} | parts).items():
+        lines = [(name, *_once_each(row[n] for n in names[:4])) for name, row in groups.items()]
         tables += (
             ["", text_table([(title, *map(metric_title, names[:4])), *lines])] if lines else []
         )
