@@ -45,7 +45,7 @@ class Adjustment:
     def apply(self, model: Predictor, record: Adaptation) -> None:
         """Change the model, and add the record to its adaptations."""
         for network, correction in zip(model.networks, self.corrections, strict=False):
-            network.correct(correction)
+            network.correct(correction.to(model.device))
         model.decision, model.adaptations = self.decision, (*model.adaptations, record)
 
 

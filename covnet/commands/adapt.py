@@ -78,7 +78,6 @@ def adapt(
     with folder.locked():
         ranks.on_first(folder.require_empty)
         answers = Answers.of(model, cohort, data.settings.data.batch_size, data.runtime)
-        model.cpu()
 
         def fit_and_write() -> None:
             splitter, reporting = data.settings.data.splitter, data.settings.reporting
