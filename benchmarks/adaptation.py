@@ -25,6 +25,7 @@ from benchmarks.commands import COVNET, timed
 from benchmarks.fresh import scratch
 from benchmarks.hospitals import FLAGSHIP, LEFT_OUT
 from benchmarks.measure import markdown_table
+from benchmarks.pictures import draw_adaptation
 from benchmarks.results import run
 from benchmarks.stored import keep
 from covnet.adaptation.adjusting import adjust, fitted_corrections
@@ -237,6 +238,7 @@ def main() -> None:
     for name in chosen:
         for key, table in tables[name]().items():
             keep(key, table)
+    draw_adaptation()
 
 
 if __name__ == "__main__":
