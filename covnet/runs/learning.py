@@ -1,6 +1,7 @@
 """The two ways in which a stage learns: by gradients under a Trainer, or by fitting a head once."""
 
 import logging
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -129,12 +130,20 @@ class _Training:
             trainer.loggers = [CSVLogger(stage.folder.path, "logs")]
         if stage.checkpoint is not None:
             self._restore_what_was_found(data)
+        on_ctrl_c = signal.getsignal(signal.SIGINT)
         try:
             with quiet_lightning():
                 trainer.fit(task, datamodule=data, ckpt_path=stage.checkpoint)
         except SIGTERMException:  # Lightning would exit as if the run had succeeded.
             raise CovnetError(
                 f"Stopped by SIGTERM. Continue with --resume {stage.folder.whole.path}"
+            ) from None
+        except SystemExit as stop:
+            if not isinstance(stop.__context__, KeyboardInterrupt):
+                raise
+            signal.signal(signal.SIGINT, on_ctrl_c)  # Lightning ignores Ctrl-C from then on.
+            raise KeyboardInterrupt(
+                f"Stopped. Continue with --resume {stage.folder.whole.path}"
             ) from None
         except TrainingSpikeException as error:
             raise CovnetError(f"SpikeDetection has stopped the training. {error}") from error

@@ -211,7 +211,8 @@ def tracked(
     if run is None:
         run = open_run(online=False)
         log.info("W&B is offline. `wandb sync RUN/wandb/offline-run-*` uploads a run.")
-    with run:
+    exit_code = 1  # `with run` would also print a traceback, even for Ctrl-C or bad input.
+    try:
         logger = RunLogger(run, folder.path / "wandb" / "curves.jsonl")
         if logger.journal.exists():
             # An offline session cannot be appended to, and syncing a part of a run erases the
@@ -224,6 +225,9 @@ def tracked(
             for session in earlier:
                 shutil.rmtree(session)
         yield logger
+        exit_code = 0
+    finally:
+        run.finish(exit_code)
 
 
 def _logged_in() -> bool:

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -6,11 +7,12 @@ import pytest
 import yaml
 from wandb.proto.wandb_internal_pb2 import Record
 
+from covnet.cli import main
 from covnet.config.settings import Settings
 from covnet.evaluation.results import Results
 from covnet.storage.run_folder import RunFolder
 from covnet.training.tracking import Tracking, log_results, tracked
-from tests.runs import COVNET, FULL_REPORT, ROOT, TINY, contents, write_class_folders
+from tests.runs import COVNET, FULL_REPORT, ROOT, TINY, as_file, contents, write_class_folders
 
 NAME = "Winterbottom"
 
@@ -110,3 +112,19 @@ def test_a_login_is_found_under_its_port(machine, expected, tmp_path):
     code = "from covnet.training.tracking import _logged_in; print(_logged_in())"
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | own, text=True)
     assert printed.strip() == str(expected)
+
+
+def test_ctrl_c_says_how_to_continue_without_a_traceback(tmp_path, monkeypatch, capfd):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setattr("covnet.training.Classifier.training_step", interrupt)
+    handler = signal.getsignal(signal.SIGINT)
+    assert (
+        main(["train", f"--config={as_file(TINY, tmp_path)}", f"--run_dir={tmp_path}/run"]) == 130
+    )
+    printed = capfd.readouterr().err
+    assert f"--resume {tmp_path}/run" in printed
+    assert "Traceback" not in printed
+    assert signal.getsignal(signal.SIGINT) is handler
