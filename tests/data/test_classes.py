@@ -24,10 +24,7 @@ def test_classes_are_matched_by_name():
         match_classes(["flu"], ["non-covid", "covid"])
 
 
-@pytest.mark.parametrize(
-    ("labels", "hint"),
-    [(["normal", "covid"], "{normal: non-covid}"), (["flu", "covid", "Non-COVID"], "{flu: CLASS}")],
-)
-def test_the_hint_for_an_unknown_class_joins_no_two_classes(labels, hint):
-    with pytest.raises(CovnetError, match=hint):
+@pytest.mark.parametrize("labels", [["normal", "covid"], ["COVID-19", "Healthy"]])
+def test_the_hint_for_an_unknown_class_guesses_no_mapping(labels):
+    with pytest.raises(CovnetError, match=f"{{{labels[0]}: CLASS}}"):
         match_classes(labels, ["non-covid", "covid"])

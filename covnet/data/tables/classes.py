@@ -102,12 +102,9 @@ def match_classes(labels: Iterable[str], classes: Sequence[str]) -> dict[str, st
     by_spelling = {spelling(name): name for name in classes}
     labels = sorted(set(labels))
     if unknown := [label for label in labels if spelling(label) not in by_spelling]:
-        # Only a class that the data lacks is suggested, so that the hint never joins two classes.
-        spelt = set(map(spelling, labels))
-        lacking = next((name for name in classes if spelling(name) not in spelt), "CLASS")
         raise CovnetError(
             f"The model has no class named {', '.join(unknown)}. Classes are matched by name. Map "
-            f"them with --data.rename, as in --data.rename='{{{unknown[0]}: {lacking}}}'. The "
+            f"them with --data.rename, as in --data.rename='{{{unknown[0]}: CLASS}}'. The "
             f"model's classes are {', '.join(classes)}."
         )
     return {label: by_spelling[spelling(label)] for label in labels}
