@@ -28,7 +28,7 @@ from covnet.runs.cohorts import check_segmenter
 from covnet.runs.first_pass import prepare
 from covnet.runs.overlap import Exposure
 from covnet.storage.run_folder import RunFolder
-from covnet.storage.tables import write_csv
+from covnet.storage.tables import read_csv, write_csv
 from covnet.training.launch import start
 
 log = logging.getLogger(__name__)
@@ -117,6 +117,14 @@ class OtherData:
         """The scans to which the model gives no answer."""
         return [scan for scan in self.cohort.excluded if scan.reason.has_no_answer]
 
+    def _protocol(self) -> str:
+        """Say `external` only of data that was no part of the model's own study."""
+        if not self.is_verified or self.run is None:
+            return "unverified"
+        split = read_csv((self.run.folds or [self.run])[0].split, only=["fingerprint"])
+        is_own = self.cohort.table["fingerprint"].isin(split["fingerprint"]).all()
+        return "patient" if is_own else "external"
+
     def about(self, results: Results, parts: pd.Series | None = None) -> dict[str, Any]:
         """Return what `metrics.json` says of this data: its protocol and who was left out.
 
@@ -128,7 +136,7 @@ class OtherData:
         table = pd.concat(tables, ignore_index=True)
         flow = FlowCounter.of(results.about).flow(table, self.cohort.excluded, results.slices)
         return {
-            "protocol": "external" if self.is_verified else "unverified",
+            "protocol": self._protocol(),
             "flow": flow,
             "left_out": len(self.seen),
             "known_patients": int(self.seen["patient"].nunique()),

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from covnet.columns import categories, is_numeric
 from covnet.evaluation.classification import measure
 from covnet.evaluation.grouping import subgroups_of
 from covnet.evaluation.intervals import undefined
@@ -12,11 +13,21 @@ from covnet.evaluation.metrics import HEADLINE_METRICS
 from covnet.evaluation.predictions import Predictions
 from covnet.evaluation.small_cells import HIDDEN, divide
 
+_SEVERAL = "several values"
+
 
 def patient_values(scans: pd.DataFrame, values: pd.Series) -> pd.Series:
-    """Return each patient's value in a column: that of their first `scan` by name that has one."""
+    """Return each patient's value in a column.
+
+    Of numbers, such as ages, it is that of their first `scan` by name that has one. A patient whose
+    scans are in different categories, such as two hospitals, belongs to neither.
+    """
     order = scans["scan"].astype(str).sort_values(kind="stable").index
-    return values.where(values != "")[order].groupby(scans["patient"]).first().fillna("")
+    first = values.where(values != "")[order].groupby(scans["patient"]).first().fillna("")
+    if is_numeric(values):
+        return first
+    known = values.map(categories(values)).replace("", None)
+    return first.mask(known.groupby(scans["patient"]).nunique() > 1, _SEVERAL)
 
 
 def by_subgroup(patients: pd.DataFrame, column: str, classes: Sequence[str]) -> dict[str, Any]:

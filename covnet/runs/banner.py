@@ -49,8 +49,10 @@ def announce(
     }
     if held_out := table["patient"][table["part"] == HELD_OUT].nunique():
         lines["Held out"] = (
-            f"{held_out:,} patients of the data's own test set. `covnet evaluate` with the same "
-            "data overlay scores them."
+            f"Scans of {held_out:,} patients, which are tested with their own group."
+            if settings.data.group
+            else f"{held_out:,} patients of the data's own test set. `covnet evaluate` with the "
+            "same data overlay scores them."
         )
     if isinstance(model, Predictor):
         lines["Classes"] = ", ".join(model.classes) + " (positive)" * (len(model.classes) == 2)

@@ -155,7 +155,7 @@ def test_nobody_whom_it_has_seen_is_adapted_on_or_tested(world, tmp_path):
     assert "held-out test set of 6 patients" in page
     assert [one.earlier["patients"] for one in covnet.load(second).adaptations] == [60, 108]
     tested = covnet.evaluate(second, later)
-    assert (tested["counts"]["patients"], tested["protocol"]) == (6, "external")
+    assert (tested["counts"]["patients"], tested["protocol"]) == (6, "patient")
     for seen in world[1:]:
         with pytest.raises(CovnetError, match="trained on all"):
             covnet.evaluate(second, seen)

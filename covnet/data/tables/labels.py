@@ -84,6 +84,7 @@ class LabelTable:
         for path, item in unlabelled.items():
             if path not in items:
                 find.omit(item, Reason.NO_LABEL, "The table's row has no label.")
+        find.left_out[:] = [note for note in find.left_out if note[0] != self.path.absolute()]
         return [items[path] for path in sorted(items, key=path_key)]
 
     def read(self) -> tuple[pd.DataFrame, dict[str, str], str]:

@@ -171,8 +171,10 @@ def _cross_validated_auc(clue: _Clue) -> Metric:
     classes, places = sorted(set(clue.rows["label"])), np.arange(len(labels))
     splitter = StratifiedGroupKFold(_FOLDS, shuffle=True, random_state=0)
     tables = [
-        _predicted(clue, classes, train, np.isin(places, test)).assign(fold=fold)
-        for fold, (train, test) in enumerate(splitter.split(places, labels, patients))
+        _predicted(clue, classes, train, np.isin(places, test))
+        for train, test in splitter.split(places, labels, patients)
         if len(test)
     ]
+    # The forests weigh the classes equally, so their scores share one scale and all pairs count.
+    # Within folds, a rare class would leave too few pairs to flag even a perfect shortcut.
     return measure(Predictions(pd.concat(tables), classes), ["auc"])["auc"]
