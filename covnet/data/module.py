@@ -154,7 +154,7 @@ class SliceData(LightningDataModule):
         try:
             self.prepare_data()
             if not root.is_dir():
-                raise CovnetError(f"There is no folder {root}. Check --data.root.")
+                raise CovnetError(f"There is no folder {self.root or root}. Check --data.root.")
             items = list(self.list_items(root, finder))
         except OSError as error:
             raise CovnetError(f"Cannot use {error.filename}: {error.strerror}.") from error

@@ -165,7 +165,7 @@ def _common(name: str, patients: Counter[str]) -> list[str]:
 
 def _known_category(value: str, encoding: Mapping[str, Any]) -> str | None:
     """Return the category that a value is a spelling of, such as `m` for `male`."""
-    value = encoding.get("spellings", {}).get(value, value)
+    value = str(encoding.get("spellings", {}).get(value, value))
     if value in encoding["categories"]:
         return value
     alike = (str(name) for name in encoding["categories"] if meaning(name) == meaning(value))

@@ -131,10 +131,10 @@ def test_many_scans_of_one_patient_do_not_make_a_value_common(root, tmp_path):
 
 
 def test_predict_refuses_an_unseen_value_by_name_and_answers_the_rest(model, root, tmp_path):
-    new = table(root, tmp_path / "new.csv", slice(5), sex=but(SEX, {1: "Male", 3: "-", 4: ""}))
+    new = table(root, tmp_path / "new.csv", slice(5), sex=but(SEX, {1: "Herr", 3: "-", 4: ""}))
     found = covnet.predict(model, new)
     (failure,) = found.failures
-    assert all(text in failure for text in ("1.png", "'Male'", "'sex'", "'f', 'm'"))
+    assert all(text in failure for text in ("1.png", "'Herr'", "'sex'", "'f', 'm'"))
     assert len(found.scans) == 4
     assert found.scans["p_covid"][2] == found.scans["p_covid"][3]
     signs = table(root, tmp_path / "signs.csv", slice(2), sex=np.array(["-", "+"])[ILL])
