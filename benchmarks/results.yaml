@@ -2,8 +2,8 @@
 introduction: |
   # The papers' methods
 
-  The intervals and verdicts on this page were computed by release 0.2.0, and not with
-  [the methods of this version](../reference/statistics.md).
+  Each table names the commits that it was measured on. Where one is followed by "or earlier", its intervals and
+  verdicts come from release 0.2.0, and not from [the methods of this version](../reference/statistics.md).
 
   This page repeats experiments of [five papers](../reference/recipes.md#the-papers-and-our-choices). The
   ResNeXt101 of one paper was not run, and three papers used data that we lack in part. There are three conclusions:
