@@ -192,3 +192,13 @@ def test_metaimage_is_read_as_itk_reads_it(change, tmp_path):
     path = write_with_itk(tmp_path / "a.mha", HU, axes="LPI")
     path.write_bytes(change(path.read_bytes()))
     assert_reads(path, sitk.GetArrayFromImage(sitk.ReadImage(path)))
+
+
+@pytest.mark.parametrize("dtype", ["<i2", ">i2", ">f4"])
+def test_a_compressed_nrrd_has_either_byte_order(dtype, tmp_path):
+    header = {"space": "LPS", "space directions": np.eye(3)}
+    for encoding in ("raw", "gzip"):
+        file = str(tmp_path / f"{encoding}.nrrd")
+        nrrd.write(file, HU.T.astype(dtype), header | {"encoding": encoding})
+    raw, packed = (read_scan(tmp_path / f"{name}.nrrd").slices for name in ("raw", "gzip"))
+    assert raw.equal(packed)

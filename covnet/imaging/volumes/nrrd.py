@@ -104,13 +104,23 @@ def _layers(
     is_attached = _data_file(path, header) == path
     if header["encoding"] in ("gz", "gzip") and is_attached and header.keys().isdisjoint(_SKIPS):
         # pynrrd inflates slowly, and without a limit. It is asked only for the type.
-        with TemporaryFile() as empty:
-            blank = {"encoding": "raw", "dimension": 1, "sizes": np.array([0])}
-            dtype = nrrd.read_data(header | blank, empty).dtype
+        dtype = _voxel_type(header)
         voxels = inflated(file, count * math.prod(shape) * dtype.itemsize).view(dtype)
     else:
         voxels = nrrd.read_data(header, file, str(path))
     return list(voxels.reshape((count, *grid.stored_shape), order="F")), grid
+
+
+def _voxel_type(header: dict[str, Any]) -> np.dtype[Any]:
+    """Return the type of the voxels, by having pynrrd read a single one as text."""
+    with TemporaryFile() as file:
+        file.write(b"0")
+        file.seek(0)
+        one_voxel = {"encoding": "ascii", "dimension": 1, "sizes": np.array([1])}
+        dtype: np.dtype[Any] = nrrd.read_data(header | one_voxel, file).dtype
+    if dtype.itemsize == 1:
+        return dtype
+    return dtype.newbyteorder(">" if header["endian"] == "big" else "<")
 
 
 def _data_file(path: Path, header: dict[str, Any]) -> Path:
