@@ -196,7 +196,7 @@ def test_metaimage_is_read_as_itk_reads_it(change, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["<i2", ">i2", ">f4"])
 def test_a_compressed_nrrd_has_either_byte_order(dtype, tmp_path):
-    header = {"space": "LPS", "space directions": np.eye(3)}
+    header = {"space": "LPS", "space directions": np.diag([2, 3, -5])}
     for encoding in ("raw", "gzip"):
         file = str(tmp_path / f"{encoding}.nrrd")
         nrrd.write(file, HU.T.astype(dtype), header | {"encoding": encoding})
