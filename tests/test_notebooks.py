@@ -5,10 +5,14 @@ import pytest
 
 from tests.runs import ROOT
 
-NAMES = ["1_first_run", "2_descriptors", "3_your_own_scans"]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_notebook_is_in_its_documented_place_and_stores_no_output(name):
-    book = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
+def test_the_notebooks_are_in_their_documented_place():
+    assert {"1_first_run", "2_descriptors", "3_your_own_scans"} <= {path.stem for path in NOTEBOOKS}
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_stores_no_output(path):
+    book = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") for cell in book.cells)

@@ -9,15 +9,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from covnet.data.batches import OrderedBatches
+from covnet.data.batches import Batch
 from covnet.data.cohort import ROW_COLUMNS, Cohort
 from covnet.inference import loop
-from covnet.inference.features import FeatureCache
 from covnet.inference.predictor import Predictor
 from covnet.inference.runtime import Runtime
 from covnet.inference.table import slice_table, with_attention
 from covnet.models.correction import Correction
-from covnet.process import ranks
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,21 +40,9 @@ class Answers:
     def of(cls, model: Predictor, cohort: Cohort, batch_size: int, runtime: Runtime) -> Self:
         """Pass all slices of a cohort through a model, shared among the ranks."""
         runtime.place(model.eval())
-        rows = range(len(cohort))
-        cache = FeatureCache(model, cohort, rows, runtime)
-
-        def of_this_rank() -> list[loop.Rows]:
-            batches = OrderedBatches(cache.batcher, rows, batch_size)
-            answered = list[loop.Rows]()
-            for batch in map(cache.completed, ranks.progress(batches, "Scoring", "batch")):
-                fused = runtime.apply(model.fuse, batch)
-                with runtime.inference():
-                    logits, attention = loop.checked(model.decide(fused))
-                arrays = torch.stack(fused, 1).float().cpu(), logits, attention.mean(1)
-                answered.append((batch.rows, *(values.numpy() for values in arrays)))
-            return answered
-
-        _, features, logits, attention = loop.by_row(ranks.on_each(of_this_rank))
+        _, features, logits, attention = loop.for_rows(
+            model, cohort, range(len(cohort)), batch_size, runtime, _features_and_output
+        )
         tensors = torch.from_numpy(features), torch.from_numpy(logits)
         return cls(model, cohort.table[ROW_COLUMNS], *tensors, attention)
 
@@ -77,3 +63,11 @@ class Answers:
         probabilities = self.model.mean_probabilities(logits.softmax(2).numpy())
         table = slice_table(self.rows, probabilities, self.model.classes)
         return with_attention(table, self.attention) if self.model.network.attends else table
+
+
+def _features_and_output(model: Predictor, runtime: Runtime, batch: Batch) -> loop.Rows:
+    fused = runtime.apply(model.fuse, batch)
+    with runtime.inference():
+        logits, attention = loop.checked(model.decide(fused))
+    arrays = torch.stack(fused, 1).float().cpu(), logits, attention.mean(1)
+    return batch.rows, *(values.numpy() for values in arrays)

@@ -119,7 +119,8 @@ def predict(
         slices, counted = slices if all_slices else slices[scored], counted[scored]
         given = {kind: mask[scored] for kind, mask in reading.masks.items()}
         batches = loop.scan_batches(model, slices, given, item.columns, runtime)
-        _, probabilities, attention = loop.by_row([loop.answer(model, batches, runtime)])
+        answers = (loop.answer(model, runtime, batch) for batch in batches)
+        _, probabilities, attention = loop.by_row([answers])
         in_folder = item.in_scan_folder or (item.source.kind == "image" and folder_scans)
         name = path.parent if in_folder else path
         places = [reading.positions[at] for at in scored]

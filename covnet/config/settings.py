@@ -52,7 +52,7 @@ class Run:
     """The settings that belong to no section.
 
     Args:
-        seed_everything: The seed of weights and batches.
+        seed_everything: The seed of weights and batches. Each fold derives its own from it.
         task: classification or segmentation.
         recipe: The folder under runs/. By default the name of the first config file.
         run_dir: By default a new folder under `runs/<recipe>/`.

@@ -8,8 +8,8 @@ from pathlib import Path
 from pytorch_lightning import callbacks, loggers
 
 from covnet.compat.settings import upgraded_settings
-from covnet.config.merging import Config, read_config, stack
-from covnet.errors import CovnetError
+from covnet.config.merging import Config, leaves, read_config, stack
+from covnet.errors import CovnetError, listing
 from covnet.storage.checkpoint import names_code
 from covnet.training.launch import listed
 
@@ -55,7 +55,25 @@ def stored_config(
 
 def has_settings(path: Path, config: Config) -> bool:
     """Say whether a run's `config.yaml` exists and holds these settings."""
-    return path.exists() and upgraded_settings(read_config(path)) == config
+    return path.exists() and not _differences(path, config)
+
+
+def require_settings(path: Path, config: Config) -> None:
+    """Refuse to add runs to a folder whose `config.yaml` holds other settings."""
+    if differences := _differences(path, config):
+        raise CovnetError(
+            f"{path.parent} already exists, with other settings. Give the same ones, or choose "
+            f"another folder.{listing(differences)}"
+        )
+
+
+def _differences(path: Path, config: Config) -> list[str]:
+    stored, given = (dict(leaves(one)) for one in (upgraded_settings(read_config(path)), config))
+    return [
+        f"{key} is {given.get(key, 'not set')}, and was {stored.get(key, 'not set')}"
+        for key in stored | given
+        if key not in stored.keys() & given.keys() or stored[key] != given[key]
+    ]
 
 
 def _is_safe(key: str, value: object) -> bool:

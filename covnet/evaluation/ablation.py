@@ -18,10 +18,10 @@ from covnet.evaluation.summary import (
     TWO_TRAININGS,
     caveats,
     comparison_methods,
+    difference_cells,
     levels,
     metric_text,
     metric_title,
-    p_text,
     people,
     text_table,
     warnings,
@@ -117,8 +117,7 @@ class Ablation:
                 cells[1] = metric_text(cast("Metric", ends | {"reason": "no interval"}))
                 cells[1] += f" ± {row['sd']:.3f}" if "sd" in row else ""
             if "p" in row:
-                text = "{difference:+z.3f} ({difference_low:+z.3f} to {difference_high:+z.3f})"
-                cells[2:4] = text.format(**row), p_text(row["p"])
+                cells[2:4] = difference_cells(*(row[key] for key in _DIFFERENCE[:4]))
             rows.append(cells)
         return rows
 

@@ -16,7 +16,7 @@ from covnet.evaluation import calibration, differences, grades
 from covnet.evaluation.differences import Difference, Trainings
 from covnet.evaluation.intervals import Estimate, mean_of, weighted_sum
 from covnet.evaluation.predictions import Predictions
-from covnet.evaluation.proportions import Proportion, wilson
+from covnet.evaluation.proportions import Interval, Proportion, clopper_pearson, wilson
 
 Proportions = Callable[[Predictions], list[Proportion]]
 """Gives the proportions of which a metric is the mean."""
@@ -87,13 +87,10 @@ def _npv(predictions: Predictions) -> list[Proportion]:
     ]
 
 
-def _mean(proportions: Proportions, predictions: Predictions) -> Estimate:
-    return mean_of([proportion.estimate() for proportion in proportions(predictions)])
-
-
-def _predictive_value(proportions: Proportions, predictions: Predictions) -> Estimate:
-    """Clopper-Pearson's interval would be too wide here if a study fixes its classes' sizes."""
-    return mean_of([proportion.estimate(wilson) for proportion in proportions(predictions)])
+def _mean(
+    proportions: Proportions, predictions: Predictions, interval: Interval = clopper_pearson
+) -> Estimate:
+    return mean_of([proportion.estimate(interval) for proportion in proportions(predictions)])
 
 
 def _f1(predictions: Predictions) -> Estimate:
@@ -139,8 +136,9 @@ METRICS = {
     "balanced_accuracy": replace(_comparable("balanced accuracy", _recalls), in_validation=True),
     "sensitivity": replace(_comparable("sensitivity", _sensitivity), is_headline=True),
     "specificity": replace(_comparable("specificity", _specificity), is_headline=True),
-    "ppv": Definition("PPV", partial(_predictive_value, _ppv)),
-    "npv": Definition("NPV", partial(_predictive_value, _npv)),
+    # Clopper-Pearson's interval would be too wide here if a study fixes its classes' sizes.
+    "ppv": Definition("PPV", partial(_mean, _ppv, interval=wilson)),
+    "npv": Definition("NPV", partial(_mean, _npv, interval=wilson)),
     "f1": Definition("F1", _f1),
     "youden": Definition("Youden's index", _youden),
     "error_rate": Definition(

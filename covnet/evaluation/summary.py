@@ -1,6 +1,7 @@
 """Results in words, for the terminal and the report."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,7 @@ from covnet.evaluation.metrics import HEADLINE_METRICS, METRICS
 _FEW_PATIENTS = 5
 LEVELS = ("patient", "scan", "slice")
 HISTOGRAM = "grey histogram"
+_DIFFERENCE = itemgetter("difference", "low", "high", "p")
 TWO_TRAININGS = "Two seeds say little about the spread of training. Five give narrower intervals."
 _RATES = ("auc", "sensitivity", "specificity")
 _PROTOCOLS = {
@@ -48,6 +50,17 @@ def metric_title(name: str) -> str:
 def p_text(p: float) -> str:
     """Return a p-value as papers give it."""
     return f"{p:.3f}" if p >= 1e-3 else "< 0.001"
+
+
+def difference_cells(difference: float, low: float, high: float, p: float) -> list[str]:
+    """Return a difference with any interval, and its p-value. What is missing stays empty.
+
+    >>> difference_cells(0.1, -0.02, 0.22, 0.09)
+    ['+0.100 (-0.020 to +0.220)', '0.090']
+    """
+    if pd.isna(p):
+        return ["" if pd.isna(difference) else f"{difference:+z.3f}", ""]
+    return [f"{difference:+z.3f} ({low:+z.3f} to {high:+z.3f})", p_text(p)]
 
 
 def metric_text(metric: Metric | None) -> str:
@@ -215,14 +228,10 @@ def gain_table(metrics: dict[str, Any]) -> list[list[str]]:
     """Return an adaptation's results before and after as rows of text; none for other results."""
     rows = [[f"by {levels(metrics)[0]}", "before", "after", "difference", "p"]]
     for row in metrics.get("gain", []):
-        cells = ["not defined", "", "", ""]
+        values = ["not defined", ""]
         if row["difference"] is not None:
-            values = "{baseline_value:.3f} {value:.3f} {difference:+z.3f}".format(**row)
-            cells[:3] = values.split()
-        if row["p"] is not None:
-            cells[2] += " ({low:+z.3f} to {high:+z.3f})".format(**row)
-            cells[3] = p_text(row["p"])
-        rows.append([metric_title(row["metric"]), *cells])
+            values = [f"{row[key]:.3f}" for key in ("baseline_value", "value")]
+        rows.append([metric_title(row["metric"]), *values, *difference_cells(*_DIFFERENCE(row))])
     return rows if rows[1:] else []
 
 
@@ -376,21 +385,17 @@ def comparison_summary(table: pd.DataFrame, margin: float) -> str:
         return f"{name} ({seeds} seeds)" if seeds > 1 else name
 
     records = table.to_dict("records")
-    rows = [("", f"by {records[0]['level']}", "model", "baseline", "difference", "p", "verdict")]
+    rows: list[tuple[str, ...]] = [
+        ("", f"by {records[0]['level']}", "model", "baseline", "difference", "p", "verdict")
+    ]
     for row in records:
-        texts = {
-            key: "" if pd.isna(row[key]) else f"{row[key]:{'' if 'value' in key else '+'}.3f}"
-            for key in ("value", "baseline_value", "difference", "low", "high")
-        }
-        interval = f" ({texts['low']} to {texts['high']})" if texts["low"] else ""
+        values = (row["value"], row["baseline_value"])
         rows.append(
             (
                 seeded(row["model"], row["seeds"]),
                 metric_title(row["metric"]),
-                texts["value"],
-                texts["baseline_value"],
-                texts["difference"] + interval,
-                "" if pd.isna(row["p"]) else p_text(row["p"]),
+                *("" if pd.isna(value) else f"{value:.3f}" for value in values),
+                *difference_cells(*_DIFFERENCE(row)),
                 row["verdict"] + f" within {margin:g}" * (row["verdict"] == "equal"),
             )
         )

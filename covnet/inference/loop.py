@@ -1,6 +1,6 @@
-"""The one loop over batches, behind testing, `evaluate` and `predict`."""
+"""The one loop over batches, behind testing, `evaluate`, `adapt` and `predict`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
@@ -22,11 +22,10 @@ Rows = Sequence[np.ndarray]
 """Row numbers, followed by any arrays with a value for each."""
 
 
-def answer(model: Predictor, batches: Iterable[Batch], runtime: Runtime) -> Iterator[Rows]:
-    """Yield each batch's rows, its (B, networks, classes) probabilities and its (B,) attention."""
-    for batch in batches:
-        logits, attention = checked(runtime.apply(model.each, batch))
-        yield batch.rows, logits.softmax(2).numpy(), attention.mean(1).numpy()
+def answer(model: Predictor, runtime: Runtime, batch: Batch) -> Rows:
+    """Return a batch's rows, its (B, networks, classes) probabilities and its (B,) attention."""
+    logits, attention = checked(runtime.apply(model.each, batch))
+    return batch.rows, logits.softmax(2).numpy(), attention.mean(1).numpy()
 
 
 def checked(output: Output) -> Output:
@@ -47,13 +46,18 @@ def by_row(shares: Iterable[Iterable[Rows]]) -> Rows:
 
 
 def for_rows(
-    model: Predictor, cohort: Cohort, rows: Sequence[int], batch_size: int, runtime: Runtime
+    model: Predictor,
+    cohort: Cohort,
+    rows: Sequence[int],
+    batch_size: int,
+    runtime: Runtime,
+    step: Callable[[Predictor, Runtime, Batch], Rows] = answer,
 ) -> Rows:
-    """Return the answers for a cohort's rows, which the ranks share."""
+    """Apply a step to some rows of a cohort, which the ranks share."""
     features = FeatureCache(model, cohort, rows, runtime)
-    batches = ranks.progress(OrderedBatches(features.batcher, rows, batch_size), "Testing", "batch")
+    batches = ranks.progress(OrderedBatches(features.batcher, rows, batch_size), "Scoring", "batch")
     completed = map(features.completed, batches)
-    return by_row(ranks.on_each(lambda: list(answer(model, completed, runtime))))
+    return by_row(ranks.on_each(lambda: [step(model, runtime, batch) for batch in completed]))
 
 
 def scan_batches(

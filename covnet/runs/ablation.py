@@ -11,7 +11,7 @@ import torch
 
 from covnet.config.merging import Config, Overrides, Source, write_config
 from covnet.config.settings import Settings
-from covnet.config.stored import has_settings
+from covnet.config.stored import require_settings
 from covnet.errors import CovnetError
 from covnet.evaluation.ablation import Ablation
 from covnet.evaluation.comparison import check_metrics
@@ -76,7 +76,8 @@ def ablate(
         _check(settings, changes, folder)
 
     def write_plan() -> None:
-        if folder.plan.exists() and has_settings(folder.config, settings.config):
+        if folder.plan.exists():
+            require_settings(folder.config, settings.config)
             _make_room(folder, changes)
         else:
             folder.require_empty()

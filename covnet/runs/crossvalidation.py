@@ -11,7 +11,7 @@ import pandas as pd
 
 from covnet.config.merging import Config, Overrides, Source, read_config, write_config
 from covnet.config.settings import Settings
-from covnet.config.stored import has_settings
+from covnet.config.stored import require_settings
 from covnet.data.changes import require_columns
 from covnet.data.items import Listing
 from covnet.data.siblings import NoSuchFoldError
@@ -70,7 +70,9 @@ def lay_out(folder: RunFolder, config: Config, folds: int, *, again: bool) -> No
     """Write each fold's settings into an empty folder, or with `again` find the same ones there."""
 
     def write() -> None:
-        if not (again and folder.is_crossval and has_settings(folder.config, config)):
+        if again and folder.is_crossval and folder.config.exists():
+            require_settings(folder.config, config)
+        else:
             folder.require_empty()
             for fold in range(folds):
                 write_config(folder.fold(fold).config, with_fold(config, fold))

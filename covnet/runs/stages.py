@@ -13,6 +13,7 @@ from covnet.config.merging import Config, stack
 from covnet.config.recipes import find_config
 from covnet.config.settings import Settings
 from covnet.config.stored import stored_config
+from covnet.data.batches import derived_seed
 from covnet.data.items import Item
 from covnet.errors import CovnetError
 from covnet.inference.checkpoints import read_model
@@ -110,7 +111,9 @@ def make_task(settings: Settings, **arguments: Any) -> Task:
     elif not _has_masks(items):
         ranks.fail(NEEDS_MASKS)
     tasks: list[Task] = []
-    torch.manual_seed(settings.config["seed_everything"])
+    # With one seed for all folds, the luck of its initial weights would pass for a real gain.
+    seed = settings.config["seed_everything"]
+    torch.manual_seed(derived_seed(seed, data.fold) if data.fold else seed)
     ranks.on_each(lambda: tasks.append(settings.task(**options)))
     return tasks[0]
 

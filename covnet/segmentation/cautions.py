@@ -9,6 +9,7 @@ class Caution(StrEnum):
     PART_OF_LUNGS = "it covers only a part of the lungs"
     FIELD_CUTS_LUNGS = "the field of view cuts the lungs"
     ONE_LUNG = "only one lung was found and measured"
+    SIDEWAYS = "the image may lie on its side, so right and left are unknown"
     OPACITY_LEFT_OUT = "an opacity beside the lungs is in neither mask"
     AIR_LEFT_OUT = "air beside the lungs, which may be bullae, is missing from them and from laa950"
     AIRLESS_AREAS = "the grade depends on airless areas, which may be fluid or lung"
@@ -22,6 +23,7 @@ WITHOUT_GRADE = frozenset(
         Caution.PART_OF_LUNGS,
         Caution.FIELD_CUTS_LUNGS,
         Caution.ONE_LUNG,
+        Caution.SIDEWAYS,
         Caution.AIRLESS_AREAS,
         Caution.HEAVY_NOISE,
     }

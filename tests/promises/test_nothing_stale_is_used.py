@@ -1,6 +1,7 @@
 """After any edit, a command computes again or refuses."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -178,6 +179,18 @@ def test_settings_that_were_edited_by_hand_are_noticed(file, study):
     write_config(study / file, config)
     with pytest.raises(CovnetError, match=r"the setting model\.head\.l2"):
         covnet.resume((study / file).parent)
+
+
+@pytest.mark.parametrize(
+    "first_task",
+    [partial(covnet.crossval, {"data.fold": 0}), partial(covnet.ablate, index=0)],
+    ids=["crossval", "ablate"],
+)
+def test_a_task_of_an_array_names_the_setting_in_which_it_differs(first_task, tmp_path):
+    common = QUICKEST, {"model.branches.lbp": {}, "data.folds": 2, "run_dir": str(tmp_path / "run")}
+    first_task(*common)
+    with pytest.raises(CovnetError, match=r"data\.seed is 3, and was 0"):
+        first_task(*common, {"data.seed": 3})
 
 
 def test_saving_the_table_again_changes_nothing(study):

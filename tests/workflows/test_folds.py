@@ -9,7 +9,10 @@ from PIL import Image
 
 import covnet
 from covnet import CovnetError
+from covnet.config.settings import Settings
 from covnet.data import assembly
+from covnet.models.weights import weights_hash
+from covnet.runs.stages import make_task
 from tests.runs import QUICKEST, TINY, contents, metrics_of, own_data, write_images
 
 PEOPLE = 18
@@ -46,6 +49,16 @@ def edit(root, rows, column, value):
 
 def pooled(run):
     return POOLED & {path.name for path in run.iterdir()}
+
+
+def test_each_fold_starts_from_its_own_weights_and_the_first_from_the_runs():
+    def start(fold, seed=0):
+        settings = Settings([TINY], {"data.fold": fold, "seed_everything": seed})
+        return weights_hash(make_task(settings).model)
+
+    starts = [start(fold, seed) for seed in (0, 1) for fold in range(3)]
+    assert len(set(starts)) == 6
+    assert (start(None), start(2)) == (starts[0], starts[2])
 
 
 @pytest.mark.parametrize(

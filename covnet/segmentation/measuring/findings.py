@@ -20,6 +20,7 @@ from covnet.segmentation.measuring.grading import (
     Involvement,
     column_sums,
     involvement_of_columns,
+    lies_sideways,
     midline,
     slice_weights,
 )
@@ -104,10 +105,13 @@ def measure(
     # A side that is full of fluid still shows where the other side ends.
     split = midline(marks.lungs | marks.left_out if left_out.any() else marks.lungs)
     involvement = involvement_of_columns(lungs, lesions, split, in_ml=voxel_ml is not None)
-    if not lungs[:split].any():
+    if lies_sideways(marks.lungs):
+        involvement = replace(involvement, right_share=np.nan, left_share=np.nan)
+        cautions.append(Caution.SIDEWAYS)
+    elif not lungs[:split].any():
         involvement = replace(involvement, right_share=np.nan)
         cautions.append(Caution.ONE_LUNG)
-    if not lungs[split:].any():
+    elif not lungs[split:].any():
         involvement = replace(involvement, left_share=np.nan)
         cautions.append(Caution.ONE_LUNG)
     if _is_cut_by_border(marks.lungs):

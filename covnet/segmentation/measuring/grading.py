@@ -120,11 +120,8 @@ def midline(lungs: Tensor) -> int:
     If there is only a right lung, that is the mask's width. If there is only a left one, it is 0.
     """
     lung = column_sums(lungs)
-    # The profile as it would be if every valley were filled to its lower side.
-    filled = np.minimum(np.maximum.accumulate(lung), np.maximum.accumulate(lung[::-1])[::-1])
-    valleys, least_gap = filled - lung, _MIN_GAP * lung.sum()
-    deepest = int(valleys.argmax())
-    if lung[deepest] < _VALLEY_DEPTH * filled[deepest] and valleys.sum() > least_gap:
+    deepest, gap = _valley(lung)
+    if gap:
         return deepest
     # There is one lung, which is concave towards the heart. If it is convex, the heart is taken to
     # lie in the middle of the image.
@@ -133,9 +130,25 @@ def midline(lungs: Tensor) -> int:
         if plane.any():
             hull = cv2.fillConvexPoly(plane * 0, cv2.convexHull(cv2.findNonZero(plane)), 1)
             concavity += (hull > plane).sum(0)
-    is_concave = concavity.sum() > least_gap
+    is_concave = concavity.sum() > _MIN_GAP * lung.sum()
     heart = columns @ concavity / concavity.sum() if is_concave else columns.mean()
     return len(lung) if columns @ lung <= heart * lung.sum() else 0
+
+
+def lies_sideways(lungs: Tensor) -> bool:
+    """Say whether the gap between the lungs runs across the image rather than down it."""
+    rows = _planes(lungs).sum(2, dtype=np.uint16).sum(0, dtype=np.float64)
+    return _valley(rows)[1] > _valley(column_sums(lungs))[1]
+
+
+def _valley(profile: Floats) -> tuple[int, float]:
+    """Return the deepest place between two lungs, and the gap's volume, which is 0 for one lung."""
+    # The profile as it would be if every valley were filled to its lower side.
+    filled = np.minimum(np.maximum.accumulate(profile), np.maximum.accumulate(profile[::-1])[::-1])
+    valleys = filled - profile
+    deepest, gap = int(valleys.argmax()), float(valleys.sum())
+    is_deep = profile[deepest] < _VALLEY_DEPTH * filled[deepest]
+    return deepest, gap if is_deep and gap > _MIN_GAP * profile.sum() else 0.0
 
 
 def _planes(mask: Tensor) -> NDArray[np.uint8]:
