@@ -137,6 +137,8 @@ def test_the_whole_network_compiles_without_a_graph_break(recipe, tmp_path, monk
     monkeypatch.setattr(torch, "compile", strictly)
     torch.compiler.reset()
     model = {"backbone": TINY["model"]["backbone"], "head.kind": "fc", "augmentation": {}}
+    # Adam would turn the rounding error of a zero gradient into a whole step.
+    model["optimizer.name"] = "sgd"
     settings = {key: TINY[key] for key in ("data", "trainer")} | {"trainer.limit_test_batches": 0}
     eager, compiled = (
         covnet.train(
@@ -149,4 +151,4 @@ def test_the_whole_network_compiles_without_a_graph_break(recipe, tmp_path, monk
     )
     assert len(graphs) == 1
     weights = (weights_of(run / "last.ckpt") for run in (eager, compiled))
-    torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-5)
