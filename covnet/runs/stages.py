@@ -111,11 +111,20 @@ def make_task(settings: Settings, **arguments: Any) -> Task:
     elif not _has_masks(items):
         ranks.fail(NEEDS_MASKS)
     tasks: list[Task] = []
-    # With one seed for all folds, the luck of its initial weights would pass for a real gain.
-    seed = settings.config["seed_everything"]
-    torch.manual_seed(derived_seed(seed, data.fold) if data.fold else seed)
+    torch.manual_seed(_seed_of_fold(settings))
     ranks.on_each(lambda: tasks.append(settings.task(**options)))
     return tasks[0]
+
+
+def _seed_of_fold(settings: Settings) -> int:
+    """Return a seed for this fold alone, so that lucky initial weights do not pass for a gain.
+
+    A frozen branch with random weights is one extractor for all folds, which then share the seed.
+    """
+    seed: int = settings.config["seed_everything"]
+    specs = [settings.model.get("backbone"), *(settings.model.get("branches") or {}).values()]
+    is_shared = any(spec and spec.frozen and not spec.is_pretrained for spec in specs)
+    return derived_seed(seed, settings.data.fold) if settings.data.fold and not is_shared else seed
 
 
 def _with_patterns_filled(spec: BranchSpec, items: Sequence[Item]) -> BranchSpec:
