@@ -127,7 +127,8 @@ tables:
     note: >
       These are the paper's own nine volumes, at 224². A slice is positive where its mask has a
       lesion. The networks are the same as above. The U-Net is trained on `lesions/`, which shares no
-      patient with these volumes.
+      patient with these volumes. One patient has most of the slices without a lesion. That leaves about one
+      degree of freedom, so the intervals of the AUC say almost nothing.
     columns: *five_folds
     settings: >-
       --config entropy_ensemble.yaml --model.segmenter=runs/results/unet
