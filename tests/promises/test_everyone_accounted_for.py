@@ -14,8 +14,9 @@ from PIL import Image
 
 import covnet
 from covnet.evaluation.summary import comparison_summary, summary
-from tests.cohorts import MARKER, write_cohort
-from tests.runs import metrics_of, own_data
+from tests.cohorts import MARKER, crossval, write_cohort
+from tests.runs import QUICKEST, metrics_of, own_data, phantom_hu
+from tests.scans import write_nifti
 
 PATIENTS, OWN_TEST_SET = 40, range(32, 40)
 UNREADABLE = (1, 3, 4)  # two ill patients and a healthy one, with two images each
@@ -173,3 +174,30 @@ def test_every_variant_knows_of_the_audit(folders, tmp_path):
         card = covnet.export(variant, tmp_path / variant.name, skip_onnx=True) / "README.md"
         for text in (text_of(card), text_of(variant / "report.html")):
             assert "A shortcut beats or equals this model" in text
+
+
+def test_a_patient_with_scans_in_two_subgroups_counts_in_neither(tmp_path):
+    number, visits = np.r_[0:30, 0:10], np.repeat(["first", "second"], [30, 10])
+    rows = {"patient": [f"MRN{70000 + n}" for n in number], "stage": visits}
+    rows |= {"label": np.where(number % 2, "covid", "normal"), "marker": number % 7}
+    rows["path"] = [f"{n}.nii.gz" for n in range(40)]
+    (root := tmp_path / "scans").mkdir()
+    for n, name in enumerate(rows["path"]):
+        write_nifti(root / name, phantom_hu(n, slices=2))
+    pd.DataFrame(rows).to_csv(root / "labels.csv", index=False)
+    run = crossval(root, tmp_path / "run", {"report.subgroups": ["stage"]}, folds=2)
+    sizes = {name: row["patients"] for name, row in metrics_of(run)["by_subgroup"]["stage"].items()}
+    assert sizes == {"first": 20, "several values": 10}
+
+
+def test_the_studys_own_test_set_is_not_called_external(tmp_path):
+    number = np.arange(24)
+    rows = {"patient": [f"MRN{70000 + n}" for n in number], "marker": number % 7}
+    rows |= {"label": np.where(number % 2, "covid", "normal")}
+    root = write_cohort(tmp_path / "scans", rows | {"part": np.where(number < 6, "test", "train")})
+    run = crossval(root, tmp_path / "run", folds=2)
+    metrics = covnet.evaluate(
+        run, own_data(root), {"report": QUICKEST["report"]}, out=tmp_path / "out"
+    )
+    assert (metrics["protocol"], metrics["counts"]["patients"]) == ("patient", 6)
+    assert "other data" not in (tmp_path / "out/paper/methods.txt").read_text()

@@ -14,11 +14,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import covnet
+from covnet.data.phantom import draw_patient
 from covnet.data.sets import Folder
 from covnet.errors import CovnetError
 from covnet.imaging import Canvas
+from covnet.segmentation import Caution
 from tests.cohorts import MARKER, write_cohort
 from tests.runs import QUICKEST, metrics_of, own_data, phantom_hu, write_class_folders
 from tests.scans import write_dicom, write_disc
@@ -284,3 +287,41 @@ def test_a_relative_root_gives_the_patients_of_its_folders(
     run = command(QUICKEST, own_data("./scans"), overrides=settings)
     splits = pd.concat(map(pd.read_csv, run.rglob("split.csv")))
     assert (splits["patient"] == splits["path"].str.split("/").str[1]).all()
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_an_image_on_its_side_gets_no_grade_and_no_share_of_a_side(turns, tmp_path):
+    upright = draw_patient(1, diseased=True, slices=10, size=128).slices[5]
+    Image.fromarray(np.rot90(upright, turns)).save(tmp_path / "slice.png")
+    row = covnet.segment("builtin", tmp_path / "slice.png", out=tmp_path / "out").scans.iloc[0]
+    is_sideways = turns % 2 == 1
+    assert (Caution.SIDEWAYS in row.caution, row.grade == "") == (is_sideways, is_sideways)
+    assert row[["right_share", "left_share"]].isna().tolist() == [is_sideways] * 2
+    assert row.lesion_share > 0
+
+
+def test_another_hospitals_spelling_of_an_answer_gives_the_same_results(tmp_path):
+    number = np.arange(48)
+    is_male, has_sign = number // 2 % 2, number % 2 ^ (number % 5 == 0)
+    rows = {"label": np.where(number % 2, "covid", "normal"), "patient": number.astype(str)}
+
+    def answers(sexes, signs):
+        return {"sex": np.array(sexes)[is_male], "sign": np.array(signs)[has_sign]}
+
+    usual, other = (
+        answers(["F", "M"], ["neg", "pos"]),
+        answers(["Female", "Male"], ["Negative", "+ve"]),
+    )
+    root = write_cohort(tmp_path / "scans", rows | usual)
+    settings = {"model.branches.marker.columns": ["sex", "sign"], "run_dir": tmp_path / "run"}
+    run = covnet.train(MARKER, own_data(root, folds=3), overrides=settings)
+
+    def predicted(columns):
+        table = pd.read_csv(root / "labels.csv").assign(**columns)
+        table.loc[0, "sign"] = ""
+        table.assign(path=f"{root}/" + table["path"]).to_csv(tmp_path / "new.csv", index=False)
+        return covnet.predict(run, tmp_path / "new.csv").scans
+
+    expected = predicted(usual)
+    assert len(expected) == len(number)
+    pd.testing.assert_frame_equal(predicted(other), expected)

@@ -280,18 +280,6 @@ def test_a_patient_with_several_scans_is_counted_once_and_alike(root, tmp_path):
         assert int(rows.loc[f"sex: {name}", "all"].split()[0]) == own["patients"]
 
 
-def test_another_hospitals_spelling_of_an_answer_gives_the_same_results(root, tmp_path):
-    signs = np.array(["neg", "pos"])[SIGN]
-    run = fit(covnet.train, root, tmp_path, inputs("sex", "sign"), sex=SEX, sign=signs)
-    words = np.array(["Female", "Male"])[PERSON // 2 % 2], np.array(["Negative", "+ve"])[SIGN]
-    usual, other = (
-        covnet.predict(run, table(root, tmp_path / "new.csv", sex=sex, sign=sign)).scans
-        for sex, sign in ((SEX, but(signs, {0: ""})), (words[0], but(words[1], {0: ""})))
-    )
-    assert len(usual) == PEOPLE
-    pd.testing.assert_frame_equal(usual, other)
-
-
 def test_a_radiomics_feature_may_separate_the_classes_and_no_other_column(root, tmp_path):
     values = 100 * ILL + PERSON
     fit(covnet.train, root, tmp_path / "image", inputs("stat_*"), stat_mean=values)

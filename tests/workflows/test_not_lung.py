@@ -206,16 +206,6 @@ def test_a_part_of_the_lungs_gets_a_caution_and_no_grade(part, caution, measured
     assert (row.grade, caution in row.caution) == ("", True)
 
 
-@pytest.mark.parametrize("turns", range(4))
-def test_an_image_on_its_side_gets_no_grade_and_no_share_of_a_side(turns, tmp_path):
-    Image.fromarray(np.rot90(PATIENT.slices[5], turns)).save(tmp_path / "slice.png")
-    row = covnet.segment("builtin", tmp_path / "slice.png", out=tmp_path / "out").scans.iloc[0]
-    is_sideways = turns % 2 == 1
-    assert (Caution.SIDEWAYS in row.caution, row.grade == "") == (is_sideways, is_sideways)
-    assert row[["right_share", "left_share"]].isna().tolist() == [is_sideways] * 2
-    assert row.lesion_share > 0
-
-
 @pytest.mark.parametrize(
     ("fact", "named"),
     [

@@ -13,8 +13,7 @@ import covnet
 from covnet.cli import main
 from covnet.evaluation.summary import summary
 from tests.cohorts import MARKER, crossval, write_cohort
-from tests.runs import QUICKEST, as_file, metrics_of, own_data, phantom_hu, write_images
-from tests.scans import write_nifti
+from tests.runs import QUICKEST, as_file, metrics_of, own_data, write_images
 
 
 def people(count, is_ill, marker, **columns):
@@ -163,30 +162,3 @@ def test_the_audit_flags_a_confounder_of_a_rare_class(tmp_path):
     root = write_cohort(tmp_path, rows | {"label": np.where(is_ill, "covid", "normal")})
     findings = {finding["check"]: finding for finding in covnet.audit(own_data(root)).findings}
     assert findings["The label from sex alone"]["flagged"]
-
-
-def test_a_patient_with_scans_in_two_subgroups_counts_in_neither(tmp_path):
-    number, visits = np.r_[0:30, 0:10], np.repeat(["first", "second"], [30, 10])
-    rows = {"patient": [f"MRN{70000 + n}" for n in number], "stage": visits}
-    rows |= {"label": np.where(number % 2, "covid", "normal"), "marker": number % 7}
-    rows["path"] = [f"{n}.nii.gz" for n in range(40)]
-    (root := tmp_path / "scans").mkdir()
-    for n, name in enumerate(rows["path"]):
-        write_nifti(root / name, phantom_hu(n, slices=2))
-    pd.DataFrame(rows).to_csv(root / "labels.csv", index=False)
-    run = crossval(root, tmp_path / "run", {"report.subgroups": ["stage"]}, folds=2)
-    sizes = {name: row["patients"] for name, row in metrics_of(run)["by_subgroup"]["stage"].items()}
-    assert sizes == {"first": 20, "several values": 10}
-
-
-def test_the_studys_own_test_set_is_not_called_external(tmp_path):
-    number = np.arange(24)
-    rows = {"patient": [f"MRN{70000 + n}" for n in number], "marker": number % 7}
-    rows |= {"label": np.where(number % 2, "covid", "normal")}
-    root = write_cohort(tmp_path / "scans", rows | {"part": np.where(number < 6, "test", "train")})
-    run = crossval(root, tmp_path / "run", folds=2)
-    metrics = covnet.evaluate(
-        run, own_data(root), {"report": QUICKEST["report"]}, out=tmp_path / "out"
-    )
-    assert (metrics["protocol"], metrics["counts"]["patients"]) == ("patient", 6)
-    assert "other data" not in (tmp_path / "out/paper/methods.txt").read_text()
