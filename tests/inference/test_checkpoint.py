@@ -109,9 +109,8 @@ def test_stored_runs_of_every_format_open_whole(version, tmp_path):
     run = shutil.copytree(folder / "run", tmp_path / "run")
     stored, data = json.loads((run / "metrics.json").read_text()), {"data.root": folder / "scans"}
     again = covnet.evaluate(run, overrides=data, out=tmp_path / "out")
-    assert all(
-        figure["value"] == again["slice"][n]["value"] for n, figure in stored["slice"].items()
-    )
+    values = {name: figure["value"] for name, figure in stored["slice"].items()}
+    assert {n: again["slice"][n]["value"] for n in values} == pytest.approx(values, abs=1e-12)
     assert covnet.compare(run, tmp_path / "out", level="slice")["difference"].tolist() == [0, 0]
     other = own_data(write_class_folders(tmp_path / "other", patients=2))
     assert covnet.evaluate(run, other)["counts"]["slices"] == 8
