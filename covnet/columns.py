@@ -201,6 +201,16 @@ def number(text: str) -> float | None:
     return None
 
 
+def content(text: str) -> float | str:
+    """Return what a cell says, however it was written. A missing value is the empty text.
+
+    >>> content("72,0") == content("72"), content("MALE") == content("m"), content("#N/A")
+    (True, True, '')
+    """
+    value = number(text)
+    return meaning(category(text)) if value is None or math.isnan(value) else value
+
+
 def is_numeric(values: Iterable[str]) -> bool:
     """Say whether a column holds numbers: most of its values are, and more than two differ."""
     parsed = [number(text) for text in values if _is_value(category(text))]

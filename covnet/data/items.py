@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from covnet.columns import heading_key
 from covnet.data.exclusions import Reason
 from covnet.errors import CovnetError, listing
 from covnet.imaging import Source, is_litter, natural_key
@@ -39,8 +40,8 @@ class Item:
         screened: Whether it must show lungs to be used. Published datasets are used whole.
         cells: Its row of a table under the headings as they were typed, with the label, patient
             and part. The path and the DICOM tags that found the scan are not in it.
-        ambiguous: The columns in which its row has a number that can be read in two ways, each
-            with the message that refuses the column.
+        ambiguous: The columns in which it has a number that can be read in two ways, or two rows
+            that disagree. Each has the message that refuses the column.
         duplicate_masks: Further files with the name of one of its masks, in other formats.
     """
 
@@ -95,6 +96,14 @@ class Listing:
     faults: Sequence[str] = ()
     left_out: Sequence[LeftOut] = ()
     omitted: Sequence[Omitted] = ()
+
+
+def check_unambiguous(items: Iterable[Item], heading: str) -> None:
+    """Refuse a column in which any item's value is ambiguous."""
+    for item in items:
+        for typed_heading, message in item.ambiguous.items():
+            if heading_key(typed_heading) == heading_key(heading):
+                raise CovnetError(message)
 
 
 def subfolders(folder: Path) -> list[Path]:

@@ -34,6 +34,8 @@ from covnet.process import ranks
 
 # One core augments about 100 slices a second for a U-Net, and 1,000 for a classifier.
 _MAX_WORKERS = {"train": 16, "other": 4}
+# In Python, these settings may be dicts, as they are in YAML.
+_SECTIONS: dict[str, type] = {"published": PublishedSplit, "canvas": Canvas, "reading": ReadOptions}
 
 
 def _as_is(batch: Any) -> Any:
@@ -100,6 +102,9 @@ class SliceData(LightningDataModule):
 
     def __post_init__(self) -> None:
         super().__init__()
+        for name, kind in _SECTIONS.items():
+            if isinstance(value := getattr(self, name), Mapping):
+                setattr(self, name, kind(**value))
         self.splitter = Splitter(
             self.protocol, self.fold, self.folds, self.group, self.seed, self.published
         )

@@ -10,7 +10,7 @@ import pandas as pd
 
 from covnet.columns import find_column
 from covnet.data.cohort import Cohort
-from covnet.data.items import Item, subfolders
+from covnet.data.items import Item, check_unambiguous, subfolders
 from covnet.errors import CovnetError
 from covnet.imaging import natural_key
 from covnet.imaging.identifiers import identifier
@@ -168,6 +168,7 @@ def used_items(cohort: Cohort) -> list[Item]:
 def group_values(column: str, items: Sequence[Item]) -> list[str]:
     """Return the different values of a column, each as it was first typed, in natural order."""
     heading = find_column(column, [heading for item in items for heading in item.columns])
+    check_unambiguous(items, heading)
     values: dict[str, str] = {}
     for item in items:
         if not (value := item.columns.get(heading)):

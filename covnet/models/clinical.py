@@ -1,9 +1,10 @@
 """A branch over the columns of a table, such as age and sex."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from statistics import median
+from statistics import fmean, median, pstdev
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from covnet.columns import (
     category,
     find_column,
     fits_among,
+    heading_key,
     is_doubtful,
     is_numeric,
     is_stock_answer,
     meaning,
     number,
+    plain,
 )
 from covnet.errors import CovnetError
 
@@ -28,6 +31,7 @@ WIDTH = 16
 """The number of features of one column. It is fixed, as a network is built before fitting."""
 Columns = Mapping[str, np.ndarray]
 """Text values by heading."""
+_USUAL_DEVIATIONS = 5
 
 
 class Clinical(nn.Module):
@@ -45,6 +49,7 @@ class Clinical(nn.Module):
     Attributes:
         encodings: For each column, `fill`, and the `categories` unless it holds numbers. Any
             `spellings` give the category for the other ways in which the study wrote it.
+            Numbers have the `heading`, which may give their unit, and their `usual` range.
     """
 
     def __init__(self, columns: Sequence[str], numbers: bool = False) -> None:
@@ -62,11 +67,11 @@ class Clinical(nn.Module):
             training: Whether each row is in the training set.
         """
         for name in self.columns:
-            column = columns[find_column(name, columns)]
+            column = columns[heading := find_column(name, columns)]
             if is_numeric(values := column[training]) or self.numbers:
                 parsed = (value for text in values if (value := number(text)) is not None)
                 present = [value for value in parsed if not math.isnan(value)]
-                self.encodings[name] = {"fill": median(present or [0.0]), "categories": None}
+                self.encodings[name] = _of_numbers(heading, present or [0.0])
                 continue
             category_of = categories(column)
             patient_categories = dict.fromkeys(
@@ -141,6 +146,41 @@ def unknown_values(encoders: Sequence[Clinical], columns: Columns) -> dict[int, 
             row: refused[text] for row, text in enumerate(column) if text in refused
         } | reasons
     return reasons
+
+
+def value_cautions(encoders: Sequence[Clinical], row: Mapping[str, str]) -> list[str]:
+    """Return a caution for each number in a row that may have another unit than in training."""
+    is_unusual: dict[str, bool] = {}
+    for encoder in encoders:
+        for name, encoding in encoder.encodings.items():
+            value = number(row[heading := find_column(name, row)])
+            if "usual" in encoding and value is not None and not math.isnan(value):
+                low, high = encoding["usual"]
+                units = {_unit(heading), _unit(encoding["heading"])} - {""}
+                is_odd = not low <= value <= high or len(units) > 1
+                is_unusual[heading] = is_odd and is_unusual.get(heading, True)
+    return [
+        f"the value or the unit of {heading!r} is unlike those in training"
+        for heading, for_all_folds in is_unusual.items()
+        if for_all_folds
+    ]
+
+
+def _unit(heading: str) -> str:
+    """Return what a heading has in brackets.
+
+    >>> _unit("CRP [mg/L]"), _unit("CRP"), _unit("Age (yrs)")
+    ('mgl', '', '')
+    """
+    in_brackets = re.search(r"[(\[](.*)[)\]]", heading)
+    return plain(in_brackets[1]) if in_brackets and heading_key(heading) != "age" else ""
+
+
+def _of_numbers(heading: str, numbers: Sequence[float]) -> dict[str, Any]:
+    """Return the encoding of numbers. It holds no extreme, as that is one patient's value."""
+    mean, reach = fmean(numbers), _USUAL_DEVIATIONS * pstdev(numbers)
+    usual = [mean - reach, mean + reach]
+    return {"fill": median(numbers), "categories": None, "heading": str(heading), "usual": usual}
 
 
 def _no_number(name: str, text: str) -> str:

@@ -10,6 +10,8 @@ from PIL import Image
 import covnet
 from covnet import CovnetError
 from covnet.data.phantom import draw_patient
+from covnet.data.sets import Folder
+from tests.cohorts import MARKER, write_cohort
 from tests.runs import TINY, TINY_UNET, metrics_of, own_data
 
 QUICK = {"data": {"canvas.size": 32, "batch_size": 8}, "trainer.max_epochs": 1}
@@ -146,3 +148,52 @@ def test_a_run_of_format_3_inherits_from_the_run_that_it_names(world, tmp_path):
     shutil.rmtree(child / "inherited")
     tested = covnet.evaluate(child, data["a"])["counts"]["patients"]
     assert tested == PEOPLE - len(seen_by(folder / "cnn"))
+
+
+@pytest.fixture
+def visits(tmp_path):
+    """A table with two rows for each of twelve patients."""
+    number = np.repeat(np.arange(PEOPLE), 2)
+    rows = {"patient": [f"MRN{70000 + n}" for n in number], "marker": np.arange(2 * PEOPLE) % 7}
+    root = write_cohort(
+        tmp_path / "scans", rows | {"label": np.where(number % 2, "covid", "normal")}
+    )
+
+    def train(edit, **data):
+        edit(pd.read_csv(root / "labels.csv")).to_csv(root / "edited.csv", index=False)
+        data = own_data(root, labels="edited.csv", folds=3, **data)
+        return covnet.train(MARKER, data, overrides={"run_dir": tmp_path / "run"})
+
+    return train
+
+
+def test_ids_that_stand_only_on_a_patients_first_row_are_refused(visits):
+    with pytest.raises(CovnetError, match=r"(?s)row 3: the patient is empty.*row 25: the patient"):
+        visits(lambda t: t.assign(patient=t["patient"].mask(t["patient"].duplicated())))
+
+
+@pytest.mark.parametrize(
+    "heading", ["Patienten-Nr.", "MRN", "ID", "N° patient", "Case no.", "pt_id"]
+)
+def test_ids_under_another_heading_are_not_ignored(heading, visits):
+    def renamed(table):
+        return table.rename(columns={"patient": heading})
+
+    with pytest.raises(CovnetError, match=r"seems to hold patient ids.*--data\.columns\.patient"):
+        visits(renamed)
+    split = pd.read_csv(visits(renamed, columns={"patient": heading}) / "split.csv")
+    assert split.groupby("patient")["part"].nunique().tolist() == [1] * PEOPLE
+
+
+@pytest.mark.parametrize(
+    ("heading", "values"),
+    [
+        ("Patient age", np.arange(24) // 2),
+        ("Hospital ID", np.arange(24) // 2),
+        ("ID", np.arange(24)),
+    ],
+)
+def test_other_columns_and_row_numbers_are_not_taken_for_ids(heading, values, tmp_path):
+    rows = {"label": ["covid", "normal"] * PEOPLE, heading: values}
+    data = Folder(str(write_cohort(tmp_path, rows)))
+    assert [item.patient for item in data.identify(data.found.items)] == [None] * 24

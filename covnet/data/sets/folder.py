@@ -8,6 +8,7 @@ from covnet.data.given_masks import attach_masks
 from covnet.data.items import Finder, Item, report, subfolders
 from covnet.data.module import SliceData
 from covnet.data.patients import folders
+from covnet.data.patients.id_columns import check_no_ids_are_ignored
 from covnet.data.splits import part_folders
 from covnet.data.tables.classes import Spellings, is_common_class
 from covnet.data.tables.labels import LabelTable
@@ -61,7 +62,10 @@ class Folder(SliceData):
         """Add what the folders say about who is who."""
         base, table = self._base_and_table()
         if table:
-            return folders.beside_a_table(items, base, self.patient_folders)
+            items = folders.beside_a_table(items, base, self.patient_folders)
+            if self.protocol == "patient":
+                check_no_ids_are_ignored(items)
+            return items
         classes = _class_folders(base)
         placed = [(item, _class_folder(item.source.path, classes) or base) for item in items]
         return folders.in_class_folders(placed, self.patient_folders)

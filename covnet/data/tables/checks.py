@@ -9,12 +9,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from covnet.columns import MIN_PATIENTS, categories, find_column, heading_key, is_numeric, number
+from covnet.columns import MIN_PATIENTS, categories, find_column, is_numeric, number
 from covnet.data.cohort import Cohort
 from covnet.data.exclusions import Exclusion, Reason
-from covnet.data.items import Item, report
+from covnet.data.items import Item, check_unambiguous, report
 from covnet.errors import CovnetError, listing
-from covnet.models.clinical import Clinical, unknown_values
+from covnet.models.clinical import Clinical, unknown_values, value_cautions
 
 MAX_CATEGORIES = 20
 # A column that reaches this balanced accuracy by itself is taken to be the label in another form.
@@ -40,19 +40,11 @@ def _heading(cohort: Cohort, name: str) -> str:
     return heading
 
 
-def _check_unambiguous(items: Sequence[Item], heading: str) -> None:
-    """Refuse a column in which a separator could mark thousands or decimals."""
-    for item in items:
-        for typed_heading, message in item.ambiguous.items():
-            if heading_key(typed_heading) == heading_key(heading):
-                raise CovnetError(message)
-
-
 def _check_numbers(cohort: Cohort, names: Sequence[str]) -> None:
     """Refuse an unknown column, and text in a column of numbers."""
     for name in names:
         heading = _heading(cohort, name)
-        _check_unambiguous(cohort.items, heading)
+        check_unambiguous(cohort.items, heading)
         values = [item.columns.get(heading, "") for item in cohort.items]
         if not is_numeric(values):
             continue
@@ -101,7 +93,7 @@ def refused_values(items: Sequence[Item], encoders: Sequence[Clinical]) -> dict[
         return {}
     headings = dict.fromkeys(heading for item in described for heading in item.columns)
     for name in dict.fromkeys(name for encoder in encoders for name in encoder.columns):
-        _check_unambiguous(items, find_column(name, headings))
+        check_unambiguous(items, find_column(name, headings))
     columns = {
         heading: np.array([item.columns.get(heading, "") for item in items], object)
         for heading in headings
@@ -139,6 +131,19 @@ def without_unknown_values(cohort: Cohort, encoders: Sequence[Clinical]) -> Coho
         )
     report("Left out", left_out)
     return replace(cohort.select(kept), excluded=(*cohort.excluded, *excluded))
+
+
+def note_unusual_values(cohort: Cohort, encoders: Sequence[Clinical]) -> None:
+    """Name the scans with a number that may have another unit than in training."""
+    described = (item for item in cohort.items if item.columns)
+    cautions = [
+        (item.source.path, caution)
+        for item in described
+        for caution in value_cautions(
+            encoders, dict.fromkeys(cohort.headings, "") | {**item.columns}
+        )
+    ]
+    report("Check", cautions)
 
 
 def _accuracy_alone(values: pd.Series, labels: pd.Series) -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from covnet.columns import MISSING, plain
+from covnet.columns import MISSING, content, plain
 from covnet.data.exclusions import Reason
 from covnet.data.given_masks import attach_masks, without_masks
 from covnet.data.items import Finder, Item, subfolders
@@ -68,11 +68,11 @@ class LabelTable:
                     unlabelled |= {item.source.path: item for item in rows.unlabelled(row, where)}
                 else:
                     for item in rows.labelled(row, where, rows.ambiguous.get(number, {})):
-                        first_row = first_rows.setdefault(item.source.path, number)
-                        if _claims(items.setdefault(item.source.path, item)) != _claims(item):
-                            find.faults.append(
-                                f"contradicts row {first_row} about {item.source.path}"
-                            )
+                        path = item.source.path
+                        first_row = first_rows.setdefault(path, number)
+                        items[path] = (
+                            _joined(items[path], item, first_row) if path in items else item
+                        )
             except CovnetError as error:
                 find.faults.append(str(error))
             new_faults = find.faults[earlier_faults:]
@@ -84,7 +84,7 @@ class LabelTable:
         for path, item in unlabelled.items():
             if path not in items:
                 find.omit(item, Reason.NO_LABEL, "The table's row has no label.")
-        find.left_out[:] = [note for note in find.left_out if note[0] != self.path.absolute()]
+        find.left_out[:] = [note for note in find.left_out if not _is_same(note[0], self.path)]
         return [items[path] for path in sorted(items, key=path_key)]
 
     def read(self) -> tuple[pd.DataFrame, dict[str, str], str]:
@@ -105,10 +105,15 @@ class LabelTable:
         candidates = [self.match] if self.match else ["path", *KEYS]
         if (match := next((name for name in candidates if name in columns), None)) is None:
             raise CovnetError(
-                f"{self.path} has no {self.match or 'path'!r} column. Name its heading with "
-                "--data.columns.path, or the DICOM tag that the table has with --data.match."
+                f"{self.path} has no {self.match or 'path'!r} column. {self.advice_on_matching}"
             )
         return table, columns, match
+
+    @property
+    def advice_on_matching(self) -> str:
+        """What to do if the rows cannot find their scans. Only a dataset has settings for that."""
+        settings = ", or name it with --data.columns.path, or name a DICOM tag with --data.match"
+        return f"Give the column of files the heading 'path'{settings * self.labelled}."
 
 
 class _Rows:
@@ -128,6 +133,11 @@ class _Rows:
         by_path = self._match == "path"
         self.scans = find.search(root).sources if by_path else find(root)
         self._tags = Tags(self.scans, None if by_path else self._match)
+        if not (by_path or self._tags.has_key):
+            raise CovnetError(
+                f"{settings.path} is matched by the DICOM tag {self._match}, and no scan has one. "
+                f"{settings.advice_on_matching}"
+            )
         self._by_path = _by_path([root, settings.path.parent], self.scans)
         self._key_column = columns[self._match]
         # Beside paths, the patient column holds the user's own ids, and not those of the headers.
@@ -146,6 +156,7 @@ class _Rows:
             name: heading for name, heading in self._cell_headings.items() if name not in _HEADINGS
         }
         self._missing_labels = _missing_labels(self.table.get("label", pd.Series()))
+        self._needs_ids = settings.labelled and any(self.table.get("patient", ()))
         self._first_spelling = Spellings()
 
     def lacks_label(self, row: Row) -> bool:
@@ -174,6 +185,9 @@ class _Rows:
             raise CovnetError(f"the part {row['part']!r} is not train, val or test")
         if (sources := self._sources(row, self._find)) is None:
             return []
+        if self._needs_ids and not row["patient"] and not all(scan.patient for scan in sources):
+            # People often write an id only on a patient's first row.
+            raise CovnetError("the patient is empty. Write the id, or `unknown` if there is none")
         if sources:
             label = self._first_spelling(row.get("label", ""))
             items = (self._item(source, row, label, where) for source in sources)
@@ -221,10 +235,36 @@ class _Rows:
         )
 
 
+def _is_same(path: Path, other: Path) -> bool:
+    return path.name == other.name and path.resolve() == other.resolve()
+
+
 def _absent(row: Row, where: str) -> Source:
     """Return a source without files for a row that has no scan, so that the row can be counted."""
     is_image = row.get("path", "").lower().endswith(IMAGE_SUFFIXES)
     return Source(Path(where), "image" if is_image else "nifti", ())
+
+
+def _joined(earlier: Item, later: Item, first_row: Hashable) -> Item:
+    """Join two rows of one scan. A column in which they disagree is refused only if it is used."""
+    contradiction = f"contradicts row {first_row} about {later.source.path}"
+    if _claims(earlier) != _claims(later):
+        raise CovnetError(contradiction)
+    ambiguous = {
+        heading: f"{later.row} {contradiction} in the column {heading!r}. Keep one of the values."
+        for heading, text in later.columns.items()
+        if len({content(text), content(earlier.columns[heading])} - {""}) > 1
+    }
+
+    def filled(cells: Row, others: Row) -> Row:
+        return {name: others[name] if content(text) == "" else text for name, text in cells.items()}
+
+    return replace(
+        earlier,
+        columns=filled(earlier.columns, later.columns),
+        cells=filled(earlier.cells, later.cells),
+        ambiguous={**ambiguous, **later.ambiguous, **earlier.ambiguous},
+    )
 
 
 def _claims(item: Item) -> tuple[str | None, ...]:

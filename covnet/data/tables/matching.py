@@ -50,6 +50,9 @@ class Tags:
     Args:
         sources: The scans.
         key: The tag that `find` looks for.
+
+    Attributes:
+        has_key: Whether any scan has that tag.
     """
 
     def __init__(self, sources: Sequence[Source], key: str | None) -> None:
@@ -59,12 +62,7 @@ class Tags:
         for source in sources if key else ():
             if value := self._value(source, str(key)):
                 self._by_key[value].append(source)
-        self._key = str(key)
-        if key and not self._by_key:
-            raise CovnetError(
-                f"The table is matched by the DICOM tag {key}, and no scan has one. "
-                "Give the table a 'path' column, or check --data.match."
-            )
+        self._key, self.has_key = str(key), bool(self._by_key)
 
     def _value(self, source: Source, keyword: str) -> str:
         if (source, keyword) not in self._values:
