@@ -8,7 +8,7 @@ import pandas as pd
 
 from covnet.columns import MIN_PATIENTS, categories, is_numeric, number
 
-MISSING = "missing"
+MISSING, SEVERAL = "missing", "several values"
 _BINS = 3
 
 
@@ -25,7 +25,10 @@ def subgroups_of(values: pd.Series) -> pd.Series:
     """
     if not is_numeric(values):
         return categories_of(values)
-    return _categorical(*_binned(numbers_of(values)))
+    bins, order = _binned(numbers_of(values))
+    if (has_several := values == SEVERAL).any():
+        bins, order = bins.mask(has_several, SEVERAL), [*order, SEVERAL]
+    return _categorical(bins, order)
 
 
 def categories_of(values: pd.Series) -> pd.Series:

@@ -7,27 +7,29 @@ import pandas as pd
 
 from covnet.columns import categories, is_numeric
 from covnet.evaluation.classification import measure
-from covnet.evaluation.grouping import subgroups_of
+from covnet.evaluation.grouping import SEVERAL, numbers_of, subgroups_of
 from covnet.evaluation.intervals import undefined
 from covnet.evaluation.metrics import HEADLINE_METRICS
 from covnet.evaluation.predictions import Predictions
 from covnet.evaluation.small_cells import HIDDEN, divide
 
-_SEVERAL = "several values"
+# A column with no more different numbers than this holds codes, such as visits or stages.
+_MAX_CODES = 10
 
 
 def patient_values(scans: pd.DataFrame, values: pd.Series) -> pd.Series:
     """Return each patient's value in a column.
 
-    Of numbers, such as ages, it is that of their first `scan` by name that has one. A patient whose
-    scans are in different categories, such as two hospitals, belongs to neither.
+    Of measurements, such as ages, it is that of their first `scan` by name that has one. A patient
+    whose scans are in different categories, such as two hospitals or visits, belongs to neither.
     """
     order = scans["scan"].astype(str).sort_values(kind="stable").index
     first = values.where(values != "")[order].groupby(scans["patient"]).first().fillna("")
-    if is_numeric(values):
+    if not is_numeric(values):
+        known = values.map(categories(values)).replace("", None)
+    elif (known := numbers_of(values)).nunique() > _MAX_CODES:
         return first
-    known = values.map(categories(values)).replace("", None)
-    return first.mask(known.groupby(scans["patient"]).nunique() > 1, _SEVERAL)
+    return first.mask(known.groupby(scans["patient"]).nunique() > 1, SEVERAL)
 
 
 def by_subgroup(patients: pd.DataFrame, column: str, classes: Sequence[str]) -> dict[str, Any]:

@@ -176,8 +176,9 @@ def test_every_variant_knows_of_the_audit(folders, tmp_path):
             assert "A shortcut beats or equals this model" in text
 
 
-def test_a_patient_with_scans_in_two_subgroups_counts_in_neither(tmp_path):
-    number, visits = np.r_[0:30, 0:10], np.repeat(["first", "second"], [30, 10])
+@pytest.mark.parametrize("stages", [["first", "second", "third"], ["1", "2", "3"]])
+def test_a_patient_with_scans_in_two_subgroups_counts_in_neither(stages, tmp_path):
+    number, visits = np.r_[0:30, 0:10], np.repeat(stages, [30, 5, 5])
     rows = {"patient": [f"MRN{70000 + n}" for n in number], "stage": visits}
     rows |= {"label": np.where(number % 2, "covid", "normal"), "marker": number % 7}
     rows["path"] = [f"{n}.nii.gz" for n in range(40)]
@@ -187,7 +188,7 @@ def test_a_patient_with_scans_in_two_subgroups_counts_in_neither(tmp_path):
     pd.DataFrame(rows).to_csv(root / "labels.csv", index=False)
     run = crossval(root, tmp_path / "run", {"report.subgroups": ["stage"]}, folds=2)
     sizes = {name: row["patients"] for name, row in metrics_of(run)["by_subgroup"]["stage"].items()}
-    assert sizes == {"first": 20, "several values": 10}
+    assert sizes == {stages[0]: 20, "several values": 10}
 
 
 def test_the_studys_own_test_set_is_not_called_external(tmp_path):
