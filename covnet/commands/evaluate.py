@@ -27,7 +27,7 @@ from covnet.inference.checkpoints import load
 from covnet.inference.predictor import Model, Predictor, needs_of
 from covnet.models.clinical import Clinical
 from covnet.process import ranks
-from covnet.runs.digests import check_patient_ids
+from covnet.runs.digests import check_table
 from covnet.runs.sources import Sources
 from covnet.runs.variants import Plan
 from covnet.storage.ownership import run_of
@@ -188,7 +188,7 @@ def _on_test_set(
 ) -> Results:
     settings = Settings([scoring_settings(run, "data"), *request.changes])
     start(settings.trainer)
-    check_patient_ids(run, settings.data)
+    check_table(run, settings.data)
     split = read_csv(run.split) if split is None else split
     test = split[split["part"] == "test"].reset_index(drop=True)
     cohort = settings.data.read(needs_of(model), test, only_stored=True)

@@ -74,7 +74,11 @@ def _card(model: Predictor, path: Path, *, onnx: bool) -> str:
         if run.results.metrics.exists() and (path.is_dir() or path == run.best):
             metrics = read_metrics(run.results.path)
             appendix = read_appendix(run.results.path)
-    return model_card(model, metrics, appendix, split, list(_licences(model, settings)), onnx=onnx)
+    licences = list(_licences(model, settings))
+    is_unfinished = run is not None and not run.results.metrics.exists()
+    return model_card(
+        model, metrics, appendix, split, licences, onnx=onnx, is_unfinished=is_unfinished
+    )
 
 
 def _licences(model: Predictor, settings: dict[str, Any]) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """`covnet predict`."""
 
+import csv
 import json
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,7 @@ from covnet.inference.inputs import for_each_scan, read_chest
 from covnet.inference.predictor import Predictor, needs_of
 from covnet.inference.runtime import Runtime
 from covnet.inference.table import probability_columns, with_attention
+from covnet.models.clinical import value_cautions
 from covnet.storage.ownership import run_of
 from covnet.storage.run_folder import RunFolder
 from covnet.storage.tables import write_csv
@@ -28,6 +31,8 @@ from covnet.storage.tables import write_csv
 _EXPLAINED = 4
 _SLICE_COLUMNS = ["path", "slice", "scan", "pooled"]
 _SCAN_COLUMNS = ["scan", "slices"]
+_ANSWERS = re.compile("predicted|p_.+|attention|deciding_slice|caution")
+_LONGEST_HEADER = 2**16
 
 
 @dataclass(frozen=True)
@@ -141,9 +146,9 @@ def predict(
                     for at in explained
                 },
             )
-        return _with_unscored(table, reading.positions.stop), Evidence.of(
-            model, slices, probabilities, counted, reading.cautions
-        )
+        cautions = [*reading.cautions, *value_cautions(model.encoders, item.columns)]
+        evidence = Evidence.of(model, slices, probabilities, counted, cautions)
+        return _with_unscored(table, reading.positions.stop), evidence
 
     outcome = for_each_scan(inputs, read, classify, model.encoders)
     slices, scans = _tables(outcome.results, model)
@@ -203,8 +208,12 @@ def _track_record(run: Path) -> str:
     exported = RunFolder.checkpoint_of(run) if folder is None else run
     if exported.name == RunFolder(run).exported.name and exported.with_name("README.md").exists():
         return f"The model's test results are in its card, {exported.with_name('README.md')}."
-    if folder is None or not folder.results.metrics.exists():
+    if folder is None:
         return "No test results came with this model."
+    if not folder.results.metrics.exists():
+        return (
+            f"The run has no test results. If it was stopped, continue with --resume {folder.path}."
+        )
     return track_record(json.loads(folder.results.metrics.read_text(encoding="utf-8")))
 
 
@@ -217,11 +226,14 @@ def _check_replaceable(out: Path, inputs: tuple[str | Path, ...]) -> None:
             )
         if not (path.is_file() and path.stat().st_size):
             continue
-        with path.open("rb") as file:
-            if not file.readline(200).startswith(",".join(columns).encode()):
-                raise CovnetError(
-                    f"{path} exists and was not made by predict. Choose another --out."
-                )
+        with path.open(encoding="utf-8", errors="replace", newline="") as file:
+            headings = next(csv.reader([file.readline(_LONGEST_HEADER)]))
+        if headings[: len(columns)] != columns:
+            raise CovnetError(f"{path} exists and was not made by predict. Choose another --out.")
+        if added := [name for name in headings[len(columns) :] if not _ANSWERS.fullmatch(name)]:
+            raise CovnetError(
+                f"{path} has a column of your own, {added[0]!r}. Choose another --out."
+            )
         if missing := [str(name) for name in inputs if not Path(name).expanduser().exists()]:
             raise CovnetError(
                 f"There is no such file or folder: {', '.join(missing)}. Check the path. The "

@@ -71,7 +71,8 @@ def _slope(predictions: Predictions, number: int) -> Estimate:
     if truth.all() or not truth.any():
         return Estimate.undefined(predictions.no_class)
     if logits[truth].min() >= logits[~truth].max() or logits[truth].max() <= logits[~truth].min():
-        return Estimate.undefined("the risks of the classes do not overlap")
+        name = predictions.classes[number]
+        return Estimate.undefined(f"the risks of {name} and of the rest do not overlap")
     # The solver needs logits of unit spread. The slope is scaled back at the end.
     spread = float(logits.std())
     design = np.column_stack([np.ones(len(logits)), (logits - logits.mean()) / spread])

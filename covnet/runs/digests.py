@@ -37,18 +37,19 @@ def current_sources(settings: Settings, task: Task | None, cohort: Cohort) -> So
     data, root = settings.data, settings.data.location
     items = _by_path(data.found.items, root)
     paths = [relative_path(item, root) for item in cohort.items]
+    used = {path: items[path] for path in sorted(cohort.table["path"].unique())}
     decoded = dict(zip(paths, cohort.store.fill(), strict=True))
     learnt_from = {
         "the files or their pixels": digest(
             sorted((p, d.fingerprints) for p, d in decoded.items())
         ),
         "the labels": digest([(path, item.labels) for path, item in items.items()]),
-        _IDS: _ids({path: items[path] for path in cohort.table["path"].unique()}),
+        _IDS: _ids(used),
         "the data's own split": digest([(path, item.part) for path, item in items.items()]),
     }
     if any(scan.marks for scan in decoded.values()):
         learnt_from["the masks"] = digest(sorted((p, d.marks) for p, d in decoded.items()))
-    columns = _columns(items)
+    columns = _columns(used)
     inputs = [name for name in (data.group, data.numbered_within) if name]
     headings = list(dict.fromkeys(name for item in items.values() for name in item.columns))
     for key, spec in settings.branches.items():
@@ -69,17 +70,18 @@ def current_sources(settings: Settings, task: Task | None, cohort: Cohort) -> So
     return Sources(learnt_from, _probes(task), columns, values)
 
 
-def check_patient_ids(run: RunFolder, data: SliceData) -> None:
-    """Refuse to score a run's own test set if its split may no longer keep the patients apart.
+def check_table(run: RunFolder, data: SliceData) -> None:
+    """Refuse to score a run's own test set if its ids, or a column that it learnt from, changed.
 
     Data that holds only some of the run's files cannot be checked.
     """
     if (sources := Sources.read(run)) is None:
         return
     items = _by_path(data.found.items, data.location)
-    paths = set(read_csv(run.split, only=["path"])["path"])
-    if paths <= items.keys() and sources.learnt_from[_IDS] != _ids({p: items[p] for p in paths}):
-        refuse_changes([_IDS], run)
+    if (paths := set(read_csv(run.split, only=["path"])["path"])) <= items.keys():
+        used = {path: items[path] for path in sorted(paths)}
+        now = Sources({_IDS: _ids(used)}, columns=_columns(used))
+        refuse_changes(now.changes_since(sources), run)
 
 
 def starting_weights(settings: Settings) -> list[str]:

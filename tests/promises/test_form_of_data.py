@@ -325,3 +325,73 @@ def test_another_hospitals_spelling_of_an_answer_gives_the_same_results(tmp_path
     expected = predicted(usual)
     assert len(expected) == len(number)
     pd.testing.assert_frame_equal(predicted(other), expected)
+
+
+def test_two_rows_of_a_scan_must_agree_in_the_columns_that_are_used(study, tmp_path):
+    root, run = study
+    table = pd.read_csv(root / "labels.csv", dtype=str).assign(lesion="first")
+    plain = covnet.predict(run, root / "labels.csv").scans
+
+    def with_second_row(first, second):
+        again = table[2:3].assign(marker=second, lesion="second")
+        both = pd.concat(
+            [table.assign(marker=table["marker"].mask(table.index == 2, first)), again]
+        )
+        both.to_csv(path := root / "two_rows.csv", index=False)
+        return path
+
+    value = table["marker"][2]
+    for cells in ((value, f"{value}.0"), (value, ""), ("", value)):
+        pd.testing.assert_frame_equal(covnet.predict(run, with_second_row(*cells)).scans, plain)
+    path = with_second_row(value, "7")
+    data = own_data(root, folds=3, labels=str(path))
+    for command in (
+        lambda: covnet.predict(run, path),
+        lambda: covnet.train(MARKER, data, overrides={"run_dir": tmp_path}),
+    ):
+        with pytest.raises(CovnetError, match=r"row 20 contradicts row 4 .* column 'marker'"):
+            command()
+
+
+def test_a_number_in_another_unit_gets_a_caution(tmp_path, caplog):
+    rows = {"label": ["normal", "covid"] * 9, "patient": list(map(str, range(18)))}
+    root = write_cohort(tmp_path / "scans", rows | {"Marker (mg/l)": MARKERS})
+    run = covnet.train(MARKER, own_data(root, folds=3), overrides={"run_dir": tmp_path / "run"})
+    table = pd.read_csv(root / "labels.csv").drop(columns="Marker (mg/l)")
+
+    def cautioned(heading, values):
+        table.assign(**{heading: values}).to_csv(root / "new.csv", index=False)
+        return covnet.predict(run, root / "new.csv").scans["caution"].str.contains("unit").sum()
+
+    assert cautioned("marker", MARKERS) == cautioned("MARKER [mg/L]", MARKERS) == 0
+    assert cautioned("marker", MARKERS * 1000) == cautioned("Marker (mg/dl)", MARKERS) == 18
+    assert cautioned("marker", [10**6, None, *MARKERS[2:]]) == 1
+    card = (covnet.export(run, tmp_path / "out", skip_onnx=True) / "README.md").read_text()
+    assert "path, Marker (mg/l)." in card
+
+    rows["patient"] = [f"MRN{70000 + n}" for n in range(18)]
+    other = write_cohort(tmp_path / "other", rows | {"marker": MARKERS * 1000}, first_image=50)
+    with caplog.at_level("INFO"):
+        covnet.evaluate(run, own_data(other))
+    assert "17 more: the value or the unit of 'marker'" in caplog.text
+
+
+def test_a_relative_table_is_not_reported_as_left_out(study, monkeypatch, caplog):
+    root, run = study
+    monkeypatch.chdir(root.parent)
+    with caplog.at_level("INFO"):
+        covnet.predict(run, f"{root.name}/labels.csv")
+    assert "labels.csv" not in caplog.text
+
+
+def test_predict_says_which_heading_the_files_need(study):
+    root, run = study
+    table = pd.read_csv(root / "labels.csv").rename(columns={"path": "Datei"})
+    table.to_csv(root / "datei.csv", index=False)
+    with pytest.raises(CovnetError, match=r"Give the column of files the heading 'path'\.$"):
+        covnet.predict(run, root / "datei.csv")
+
+
+def test_a_datasets_sections_may_be_dicts_as_in_yaml(study):
+    data = Folder(str(study[0]), canvas={"size": 64}, reading={"window": [-1000, 400]})
+    assert (data.intake.canvas, data.intake.hu_window) == (Canvas(64), (-1000, 400))

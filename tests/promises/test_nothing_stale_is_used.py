@@ -132,7 +132,7 @@ def test_what_was_learnt_from_other_sources_is_not_continued(command, edit, stud
     assert {path for path in contents(study) if path.suffix == ".ckpt"} <= checkpoints.keys()
 
 
-@pytest.mark.parametrize("edit", ["labels", "ids", "code"])
+@pytest.mark.parametrize("edit", ["labels", "ids", "column", "code"])
 @pytest.mark.parametrize("name", ["run", "crossval"])
 def test_a_test_set_that_is_no_longer_the_runs_own_is_not_scored(name, edit, study):
     EDITS[edit](study)
@@ -223,3 +223,35 @@ def test_an_ablation_has_one_copy_of_the_frozen_weights_and_no_page_for_a_fold(s
     folder = study / "ablation"
     assert [path.parent for path in folder.rglob("frozen")] == [folder]
     assert list(folder.glob("repeat-*/*/fold-*/*.html")) == []
+
+
+def test_new_rows_and_edited_notes_leave_the_test_set_as_it_was(study):
+    before = covnet.evaluate(study / "run")["slice"]
+    for name in ("3.png", "3_lungs.png"):
+        shutil.copy(study / "scans" / name, study / "scans" / name.replace("3", "99"))
+    table = pd.read_csv(study / "scans/labels.csv").assign(note="edited")
+    new_row = table[3:4].assign(path="99.png", patient="MRN99", marker=7)
+    pd.concat([table, new_row]).to_csv(study / "scans/labels.csv", index=False)
+    assert covnet.evaluate(study / "run")["slice"] == before
+
+
+def test_a_stopped_run_is_not_passed_off_as_tested(study):
+    (study / "run/metrics.json").unlink()
+    assert "--resume" in covnet.predict(study / "run", study / "scans/labels.csv").track_record
+    card = (covnet.export(study / "run", study / "out", skip_onnx=True) / "README.md").read_text()
+    assert "had not finished" in card
+    assert "and tested" not in card
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out_scans.csv"])
+def test_predictions_with_a_column_of_the_users_are_not_replaced(name, study):
+    predict = partial(
+        covnet.predict, study / "run", study / "scans/labels.csv", out=study / "out.csv"
+    )
+    predict()
+    predict()
+    pd.read_csv(study / name).assign(my_reading="covid").to_csv(study / name, index=False)
+    before = contents(study)
+    with pytest.raises(CovnetError, match="column of your own, 'my_reading'"):
+        predict()
+    assert contents(study) == before

@@ -12,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 from scipy import ndimage
+from scipy.special import softmax
 from torch import nn
 
 import covnet
@@ -21,7 +22,7 @@ from covnet.data.phantom import draw_patient
 from covnet.imaging import Canvas
 from covnet.inference import onnx_graph
 from covnet.models import BranchSpec, FusionNetwork, NetworkSpec
-from tests.cohorts import write_cohort
+from tests.cohorts import MARKER, write_cohort
 from tests.runs import QUICKEST, ROOT, TINY, contents, own_data, write_images
 
 PLANTED = "Winterbottom"
@@ -255,3 +256,34 @@ def test_an_attention_head_adds_the_weights_of_a_scans_slices(tmp_path):
     found, scores = session.run(["probabilities", "attention"], {"slices": slices})
     np.testing.assert_allclose(found[:, 1], expected["p_covid"], atol=1e-3)
     np.testing.assert_allclose(torch.tensor(scores).softmax(0), expected["attention"], atol=1e-3)
+
+
+def test_the_cards_steps_give_the_answers_for_whole_scans_of_three_classes(tmp_path):
+    grade = np.repeat([0] * 16 + [1] * 8 + [2] * 6, 2)
+    marker = (grade + np.random.default_rng(0).normal(size=60)).round(2)
+    rows = {"patient": [f"MRN{70000 + n // 2}" for n in range(60)], "visit": "june"}
+    root = write_cohort(
+        tmp_path / "scans", rows | {"label": np.array([*"abc"])[grade], "marker": marker}
+    )
+    settings = {"model.head.kind": "attention", "run_dir": tmp_path / "run"}
+    run = covnet.train(MARKER, own_data(root, folds=3), overrides=settings)
+    card = (covnet.export(run, tmp_path / "out", skip_onnx=True) / "README.md").read_text()
+    steps = re.search(
+        r"(?s)factors (.*?), raise.*1 / (.*?), and.*logarithms.*softmax.*"
+        r"power (.*?), multiply it by (.*?), and.*highest value in step 2",
+        card,
+    )
+    factors, slope, power, scan_factors = (np.array(s.split(", "), float) for s in steps.groups())
+    result, columns = (
+        covnet.predict(run, root / "labels.csv", folder_scans=True),
+        ["p_a", "p_b", "p_c"],
+    )
+    for _, scan in result.scans.iterrows():
+        slices = result.slices[result.slices["scan"] == scan["scan"]]
+        first = (slices[columns].to_numpy() / factors) ** (1 / slope)
+        second = softmax(
+            slices["attention"].to_numpy() @ np.log(first / first.sum(1, keepdims=True))
+        )
+        third = second**power * scan_factors
+        np.testing.assert_allclose(third / third.sum(), scan[columns].astype(float), atol=1e-4)
+        assert scan["predicted"] == "abc"[second.argmax()]

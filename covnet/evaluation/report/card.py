@@ -26,6 +26,7 @@ def model_card(
     licences: Sequence[str],
     *,
     onnx: bool,
+    is_unfinished: bool,
 ) -> str:
     """Return the card as Markdown.
 
@@ -36,6 +37,7 @@ def model_card(
         split: The slices that the run used.
         licences: A sentence on each set of weights in the model.
         onnx: Whether `model.onnx` lies beside the card.
+        is_unfinished: Whether the model comes from a run that was stopped.
     """
     source = Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8")
     environment = Environment(
@@ -67,6 +69,13 @@ def model_card(
         flags=[finding for finding in appendix.findings if finding["flagged"]],
         licences=licences,
         onnx=onnx,
+        is_unfinished=is_unfinished,
+        attends=decision.aggregation == "attention",
+        columns=[
+            encoding.get("heading", name)
+            for encoder in model.network.clinical.values()
+            for name, encoding in encoder.encodings.items()
+        ],
         size=model.canvas.size,
         pad=model.canvas.fit == "pad",
         low=low,
