@@ -63,6 +63,12 @@ def _screen_each_image_once():
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    """A test draws the same numbers, whichever tests ran before it."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _undo_trainer_globals():
     yield
     torch.use_deterministic_algorithms(False)

@@ -86,11 +86,12 @@ def test_the_control_cannot_see_the_lesions(tmp_path):
 
 @pytest.mark.parametrize("name", ["vgg11", "vgg11_bn"])
 def test_vgg_has_the_features_and_gradients_of_timms_own_order_of_layers(name):
-    branch = Branch("net", BranchSpec(name, pretrained=False), 64).eval()
-    reference = timm.create_model(name, features_only=True, out_indices=[-2]).eval()
+    # In float32, rounding can make a max pool choose another pixel, which then gets the gradient.
+    branch = Branch("net", BranchSpec(name, pretrained=False), 64).double().eval()
+    reference = timm.create_model(name, features_only=True, out_indices=[-2]).double().eval()
     reference.load_state_dict(branch.extractor.model.state_dict())
-    slices = torch.rand(2, 1, 64, 64, requires_grad=True)
+    slices = torch.rand(2, 1, 64, 64, dtype=torch.float64, requires_grad=True)
     (maps,) = reference((slices - branch.extractor.mean) / branch.extractor.std)
-    pair = branch(slices), torch.nn.functional.avg_pool2d(maps, 2).flatten(1)
+    pair = branch(slices), torch.nn.functional.avg_pool2d(maps, 2).flatten(1).float()
     torch.testing.assert_close(*pair)
     torch.testing.assert_close(*(torch.autograd.grad(one.sum(), slices) for one in pair))

@@ -187,7 +187,8 @@ def test_settings_that_were_edited_by_hand_are_noticed(file, study):
     ids=["crossval", "ablate"],
 )
 def test_a_task_of_an_array_names_the_setting_in_which_it_differs(first_task, tmp_path):
-    common = QUICKEST, {"model.branches.lbp": {}, "data.folds": 2, "run_dir": str(tmp_path / "run")}
+    data = {"name": "phantoms", "people": 15, "depth": 1, "folds": 2}
+    common = QUICKEST, {"model.branches.lbp": {}, "data": data, "run_dir": str(tmp_path / "run")}
     first_task(*common)
     with pytest.raises(CovnetError, match=r"data\.seed is 3, and was 0"):
         first_task(*common, {"data.seed": 3})
