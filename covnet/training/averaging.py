@@ -43,6 +43,12 @@ class KeepFixedTensors(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
         """Put the tensors into the averaged weights of a checkpoint."""
         checkpoint["state_dict"] = checkpoint["state_dict"] | self._tensors
+        # In torch 2.7, SWALR's state holds a method, which covnet would refuse to load.
+        of_callbacks = (
+            state.get("scheduler_state") for state in checkpoint.get("callbacks", {}).values()
+        )
+        for state in filter(None, (*checkpoint.get("lr_schedulers", ()), *of_callbacks)):
+            state.pop("anneal_func", None)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         """Free the copies."""

@@ -116,7 +116,7 @@ def _resample_rows(images: Tensor, places: Tensor, spacing: Tensor, max_spacing:
     reach = math.ceil(max(max_spacing * height / 2, 1))
     row_above = ((places + 1) * height / 2 - 0.5).floor().long()
     rows = row_above[..., None] + torch.arange(1 - reach, reach + 1, device=images.device)
-    distances = (places[..., None] - ((2 * rows + 1) / height - 1)).abs()
+    distances = (places[..., None] - ((2 * rows.to(places.dtype) + 1) / height - 1)).abs()
     weights = (spacing.clamp(min=2 / height)[..., None] - distances).clamp(min=0)
     weights = weights * ((rows >= 0) & (rows < height))
     weights = weights * ((places.abs() < 1) / weights.sum(2).clamp(min=_EPSILON))[..., None]
