@@ -51,6 +51,7 @@ _PRIVATE: dict[str, Any] = {
     "save_code": False,
     "disable_job_creation": True,
     "host": "covnet",
+    "x_stats_typed": False,  # Typed system metrics carry the machine's own name.
     # Online, the script's absolute path would be sent.
     **dict.fromkeys(("program", "program_relpath", "program_abspath"), "covnet"),
 }

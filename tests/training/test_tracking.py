@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -79,6 +80,7 @@ def test_wandb_gets_curves_and_settings_but_no_name(tmp_path):
         "staging",
     ):
         assert private.encode() not in uploaded
+    assert f'"{socket.gethostname()}"' not in "".join(map(str, records_in(sessions[0])))
 
 
 def test_patients_images_go_to_wandb_only_when_asked(trained, tmp_path):
