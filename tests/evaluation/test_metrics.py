@@ -124,11 +124,13 @@ def test_the_curves_match_the_auc():
     assert reference.auc(*charts(table, BINARY)["roc"].lines["ill"]) == pytest.approx(
         auc_within_folds(table), abs=1e-6
     )
-    one = simulated(np.random.default_rng(0), 40, depth=1)
-    recall, precision = charts(one, BINARY)["precision_recall"].lines["ill"]
-    expected = reference.precision_recall_curve(one["label"] == "ill", one["p_ill"])
-    points = set(zip(expected[1].round(5), expected[0].round(5), strict=True))
-    assert set(zip(recall.round(5), precision.round(5), strict=True)) <= points
+    for one in (simulated(np.random.default_rng(0), 40, depth=1), table):
+        recall, precision = charts(one, BINARY)["precision_recall"].lines["ill"]
+        ill = (one["label"] == "ill").to_numpy()
+        called = (one["p_ill"].to_numpy() >= risk for risk in one["p_ill"])
+        points = {(round(c[ill].mean(), 5), round(ill[c].mean(), 5)) for c in called} | {(0, 1)}
+        assert set(zip(recall.round(5), precision.round(5), strict=True)) <= points
+        assert (recall[0], recall[-1]) == (0, 1)
 
 
 def test_folds_of_one_class_have_no_auc():

@@ -41,12 +41,12 @@ def charts(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Chart]:
     precision_recall = Chart("Precision and recall", "recall", "precision")
     for name, ranking in rankings(table, classes).items():
         if metrics[name]["auc"]["value"] is not None:
-            rates.lines[name] = alarms, hits = _corners(ranking)
+            rates.lines[name] = _corners(ranking)
             rates.bands[name] = _band(ranking)
             rates.notes[name] = f", AUC {metric_text(metrics[name]['auc'])}"
-            true = hits[hits > 0] * ranking.positive.sum()
-            false = alarms[hits > 0] * (~ranking.positive).sum()
-            precision_recall.lines[name] = hits[hits > 0], true / (true + false)
+            precision_recall.lines[name] = _precision_by_recall(
+                ranking.positive, table[f"p_{name}"]
+            )
     line = binned(Predictions(table, classes))[1:]
     name = classes[-1] if len(classes) == 2 else "most probable class"
     curves = {
@@ -67,6 +67,14 @@ def _corners(ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:
     (hits,) = roc(ranking, sides, np.ones((1, ranking.patient.max() + 1)))
     turns = np.abs(np.diff(hits, prepend=-1)) + np.abs(np.diff(hits, append=2)) > 1e-6
     return steps.repeat(2)[turns], hits[turns]
+
+
+def _precision_by_recall(positive: np.ndarray, risks: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Return the recall and the precision at each threshold, over the risks of all folds."""
+    from sklearn.metrics import precision_recall_curve
+
+    precision, recall, _ = precision_recall_curve(positive, risks, drop_intermediate=True)
+    return recall[::-1], precision[::-1]
 
 
 def _band(ranking: Ranking) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
