@@ -19,6 +19,10 @@ def _image(number):
     return draw_patient([3000, number], diseased=False, slices=1, size=64).slices[0]
 
 
+def mediastinal(pixels):
+    return (((pixels / 255 * 1500 - 1190) / 400).clip(0, 1) * 255).round().astype("u1")
+
+
 def write_cohort(root, rows, first_image=0):
     """Write a table, and an image of its own for each row. Rows with a `visit` share a folder."""
     table = pd.DataFrame(rows)

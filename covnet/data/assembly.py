@@ -25,9 +25,10 @@ from covnet.errors import CovnetError
 from covnet.imaging import ReadOptions
 from covnet.imaging.identifiers import identifier
 from covnet.process import ranks
+from covnet.segmentation import Unsuitable
 
 # If this share of the scans is not in a lung window, the dataset is taken to use another window.
-_MIN_ODD_SHARE = 0.1
+MIN_ODD_SHARE = 0.1
 _COLUMNS = ["path", "slice", "label", "part", "fingerprint", "mark", "item", "open"]
 
 Identify = Callable[[Sequence[Item]], list[Item]]
@@ -91,6 +92,13 @@ def assemble(
     pairs = zip(items, decoded, strict=True)
     report("Read", [(item.source.path, note) for item, content in pairs for note in content.notes])
 
+    in_other_window = [
+        at for at, content in enumerate(decoded) if content.unsuitable == Unsuitable.OTHER_WINDOW
+    ]
+    if stored is None:
+        advice = "It is not in a lung window. A model can learn such a difference between scans."
+        report("Kept", [(items[at].source.path, advice) for at in in_other_window])
+
     identified = items
     if stored is None:
         identified = ranks.on_first(lambda: identify(items))
@@ -103,7 +111,7 @@ def assemble(
         patients="given" if all(map(has_patient, identified)) else "inferred",
         store=SliceStore(identified, needs, reading),
         excluded=(),
-        odd_window=any_window,
+        in_other_window=frozenset(in_other_window),
         _table=_slice_rows(identified, dict(enumerate(decoded)), root, needs.classes),
         has_hounsfield_units=any(content.has_hu for content in decoded),
     )
@@ -129,7 +137,7 @@ def outline(
         for index, item in enumerate(items)
     ]
     store, table = SliceStore(items, needs, reading), _with_patients(rows, items, names, root)
-    return Cohort(title, needs.classes or (), "given", store, (), False, table)
+    return Cohort(title, needs.classes or (), "given", store, (), frozenset(), table)
 
 
 def unlabelled_cohort(store: SliceStore, decoded: Mapping[int, Decoded], needs: Needs) -> Cohort:
@@ -140,7 +148,7 @@ def unlabelled_cohort(store: SliceStore, decoded: Mapping[int, Decoded], needs: 
         if not needs.refusal(content.unsuitable, content.open)
     }
     rows = _slice_rows(store.items, usable, Path(), None)
-    cohort = Cohort("", (), "given", store, (), False, rows)
+    cohort = Cohort("", (), "given", store, (), frozenset(), rows)
     return cohort if needs.open_lungs == "all" else cohort.select(rows["open"].astype(bool))
 
 
@@ -153,7 +161,7 @@ def _takes_any_window(decoded: Sequence[Decoded], needs: Needs) -> bool:
         for content in decoded
         if not needs.refusal(content.unsuitable, content.open)
     ]
-    return sum(in_other_window) / max(len(in_other_window), 1) >= _MIN_ODD_SHARE
+    return sum(in_other_window) / max(len(in_other_window), 1) >= MIN_ODD_SHARE
 
 
 def _check_masks(items: Sequence[Item], needs: Needs) -> None:

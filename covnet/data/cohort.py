@@ -31,7 +31,7 @@ class Cohort:
         patients: Whether the data says who every slice belongs to.
         store: The pixels, and the items that they come from.
         excluded: Every scan of the dataset that is not used, with its patient, label and reason.
-        odd_window: Whether it takes scans that are not in a lung window.
+        in_other_window: The places in `items` of the scans that are not in a lung window.
         has_hounsfield_units: Whether any scan was windowed from HU, and not stored as grey levels.
     """
 
@@ -40,7 +40,7 @@ class Cohort:
     patients: Literal["given", "inferred"]
     store: SliceStore
     excluded: tuple[Exclusion, ...]
-    odd_window: bool
+    in_other_window: frozenset[int]
     _table: pd.DataFrame = field(repr=False)
     has_hounsfield_units: bool = False
 

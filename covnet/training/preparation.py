@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from covnet.data.assembly import MIN_ODD_SHARE
 from covnet.data.cohort import Cohort
 from covnet.data.labelling import labelled_scans
 from covnet.data.module import SliceData
@@ -108,7 +109,9 @@ def familiar_range(cohort: Cohort, rows: Sequence[int]) -> Familiar:
     """Measure what some rows of a cohort look like, on an even sample of them."""
     sample = rows[:: -(-len(rows) // _MEASURED_SLICES)]
     slices = (cohort.layers(sample[at : at + _BATCH]) for at in range(0, len(sample), _BATCH))
-    return Familiar.of(slices, odd_window=cohort.odd_window)
+    items = set(cohort.table["item"].iloc[list(rows)])
+    share = len(items & cohort.in_other_window) / len(items)
+    return Familiar.of(slices, odd_window=share >= MIN_ODD_SHARE)
 
 
 def cached_features(

@@ -19,7 +19,7 @@ def cohort_of(labels, patients=None, origin="given", **columns):
     table = table.assign(patient=table["scan"] if patients is None else patients, part="train")
     items = [SimpleNamespace(columns={k: str(v[n]) for k, v in columns.items()}) for n in rows]
     classes, store = tuple(sorted(set(labels))), SimpleNamespace(items=items)
-    return Cohort("", classes, origin, store, (), False, table)
+    return Cohort("", classes, origin, store, (), frozenset(), table)
 
 
 def shown(labels, named=("x",), **columns):

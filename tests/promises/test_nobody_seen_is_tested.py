@@ -11,7 +11,7 @@ import covnet
 from covnet import CovnetError
 from covnet.data.phantom import draw_patient
 from covnet.data.sets import Folder
-from tests.cohorts import MARKER, write_cohort
+from tests.cohorts import MARKER, mediastinal, write_cohort
 from tests.runs import TINY, TINY_UNET, metrics_of, own_data
 
 QUICK = {"data": {"canvas.size": 32, "batch_size": 8}, "trainer.max_epochs": 1}
@@ -197,3 +197,18 @@ def test_other_columns_and_row_numbers_are_not_taken_for_ids(heading, values, tm
     rows = {"label": ["covid", "normal"] * PEOPLE, heading: values}
     data = Folder(str(write_cohort(tmp_path, rows)))
     assert [item.patient for item in data.identify(data.found.items)] == [None] * 24
+
+
+@pytest.mark.parametrize(("fold", "is_trained_on"), [(0, True), (2, False)])
+def test_only_a_training_hospitals_window_is_accepted_by_the_model(fold, is_trained_on, tmp_path):
+    number = np.arange(36)
+    rows = {"patient": [f"MRN{70000 + n}" for n in number], "marker": number % 7}
+    rows |= {"label": np.where(number % 2, "covid", "normal"), "site": np.repeat([*"ABC"], 12)}
+    root = write_cohort(tmp_path / "scans", rows)
+    for path in (root / f"{n}.png" for n in number[24:]):
+        Image.fromarray(mediastinal(np.array(Image.open(path)))).save(path)
+    data = own_data(root, group="site", fold=fold)
+    run = covnet.train(MARKER, data, overrides={"run_dir": tmp_path / "run"})
+    failures = covnet.predict(run, root / "labels.csv").failures
+    assert len(failures) == (0 if is_trained_on else 12)
+    assert all("lung window" in failure for failure in failures)

@@ -9,11 +9,8 @@ import covnet
 from covnet import CovnetError
 from covnet.data import assembly
 from covnet.data.phantom import draw_patient
+from tests.cohorts import mediastinal
 from tests.runs import QUICKEST, metrics_of, own_data
-
-
-def mediastinal(pixels):
-    return (((pixels / 255 * 1500 - 1190) / 400).clip(0, 1) * 255).round().astype("u1")
 
 
 def write_cohort(root, people, odd=(), **columns):
@@ -71,7 +68,7 @@ def test_a_users_masks_are_screened_and_a_published_set_stays_whole(tmp_path):
 def test_stored_runs_keep_their_rows(tmp_path, monkeypatch):
     data = own_data(write_cohort(tmp_path, range(20), odd=[0]), folds=3)
     with monkeypatch.context() as patch:
-        patch.setattr(assembly, "_MIN_ODD_SHARE", 0)
+        patch.setattr(assembly, "MIN_ODD_SHARE", 0)
         run = covnet.crossval(QUICKEST, data, {"run_dir": str(tmp_path / "run"), "data.fold": 0})
     assert metrics_of(covnet.resume(run))["counts"]["scans"] == 20
     assert covnet.evaluate(run)["counts"]["scans"] == 20
