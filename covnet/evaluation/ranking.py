@@ -20,6 +20,7 @@ from covnet.evaluation.intervals import (
     satterthwaite,
     t_limits,
 )
+from covnet.evaluation.levels import LOCAL_FOLD
 from covnet.inference.table import ranked_classes
 
 
@@ -48,9 +49,11 @@ def rankings(table: pd.DataFrame, classes: Sequence[str]) -> dict[str, Ranking]:
     """Return the ranking of the positive class or, with more than two, of every class."""
     patient = patient_numbers(table)
     fold = table["fold"].to_numpy() if "fold" in table else np.zeros(len(table))
+    # The folds of an adaptation are ranked together, where their thresholds would move the margins.
+    by_margin = "margin" in table and LOCAL_FOLD not in table
     return {
         name: Ranking(
-            table["margin" if "margin" in table else f"p_{name}"].to_numpy(),
+            table["margin" if by_margin else f"p_{name}"].to_numpy(),
             (table["label"] == name).to_numpy(),
             patient,
             fold,

@@ -122,6 +122,15 @@ def _too_few(metrics: dict[str, Any]) -> Iterator[str]:
         yield f"Too few {people(metrics)} were {used} to judge this model{counts}."
 
 
+def _one_answer(metrics: dict[str, Any]) -> Iterator[str]:
+    reached = metrics["adaptations"][-1]["reached"] if "gain" in metrics else {}
+    for name in (name for name, share in reached.items() if share == 0):
+        yield (
+            f"The saved model has a {name} of 0 on the local patients, so it is of no use. Ask for "
+            "a lower target."
+        )
+
+
 def _beaten(metrics: dict[str, Any]) -> Iterator[str]:
     areas = {level: metrics[level]["auc"]["value"] for level in levels(metrics)}
     if None in areas.values():
@@ -155,7 +164,7 @@ def caveats(metrics: dict[str, Any]) -> list[str]:
             "of those tested here, the results are optimistically biased."
         )
     if metrics["task"] == "classification":
-        sentences += [*_too_few(metrics), *_beaten(metrics)]
+        sentences += [*_one_answer(metrics), *_too_few(metrics), *_beaten(metrics)]
     return [*sentences, *accounting(metrics)]
 
 
@@ -202,7 +211,8 @@ def conclusion(metrics: dict[str, Any]) -> str:
             where = f" of one {_group_word(metrics)} that was left out of training"
     if "gain" in metrics:
         where = ", each scored after adapting on the other folds"
-    text = f"On {tested(metrics)}{where}, the model had {', '.join(results)}."
+    means = " Each rate is a mean over the classes." * (len(metrics.get("classes", ())) > 2)
+    text = f"On {tested(metrics)}{where}, the model had {', '.join(results)}.{means}"
     return " ".join([*caveats(metrics), text, *_worst_group(metrics), *gain(metrics)])
 
 

@@ -13,6 +13,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 import covnet
 from covnet import CovnetError
 from covnet.cli import main
+from covnet.evaluation.summary import conclusion
 from covnet.training import Classifier
 from tests.cohorts import MARKER, write_cohort
 from tests.runs import QUICKEST, TINY, contents, metrics_of, own_data, write_class_folders
@@ -256,3 +257,14 @@ def test_other_commands_say_what_an_adapted_model_cannot_do(world, trained_unet,
         with pytest.raises(CovnetError, match=message):
             command()
     assert contents(run) == before
+
+
+def test_a_target_that_calls_everyone_ill_is_named_first(world, tmp_path):
+    labels = np.arange(24) % 2
+    values = {"marker": np.r_[0, -9, labels[2:] + np.arange(22) / 20], "other": np.zeros(24)}
+    data = hospital(tmp_path / "scans", 400, labels, columns=values)
+    run = adapt(world[0] / "run", data, tmp_path / "out", sensitivity=0.9)
+    metrics, patients = metrics_of(run), pd.read_csv(run / "patients.csv")
+    assert conclusion(metrics).startswith("The saved model has a specificity of 0")
+    area = roc_auc_score(patients["label"] == "covid", patients["p_covid"])
+    assert metrics["patient"]["auc"]["value"] == pytest.approx(area)
