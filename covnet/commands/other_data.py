@@ -15,7 +15,7 @@ from covnet.data.cohort import Cohort
 from covnet.data.exclusions import Exclusion
 from covnet.data.intake import is_long
 from covnet.data.open_slices import keep_open_slices
-from covnet.data.tables.checks import check_subgroups, note_unusual_values, without_unknown_values
+from covnet.data.tables.checks import check_subgroups, note_doubtful_values, without_unknown_values
 from covnet.data.tables.classes import match_classes
 from covnet.errors import listing
 from covnet.evaluation.flow import FlowCounter, total_of
@@ -105,7 +105,7 @@ class OtherData:
         cohort = everyone.select(~is_seen)
         if isinstance(model, Predictor):
             cohort = without_unknown_values(cohort, [*model.encoders, *encoders])
-            note_unusual_values(cohort, model.encoders)
+            note_doubtful_values(cohort, model.encoders)
             check_subgroups(cohort, settings.reporting.subgroups)
         data = cls(run, settings, runtime, cohort, everyone.table[is_seen], exposure, is_verified)
         if data.refused:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median, pstdev
 from typing import Any
@@ -149,21 +149,36 @@ def unknown_values(encoders: Sequence[Clinical], columns: Columns) -> dict[int, 
 
 
 def value_cautions(encoders: Sequence[Clinical], row: Mapping[str, str]) -> list[str]:
-    """Return a caution for each number in a row that may have another unit than in training."""
-    is_unusual: dict[str, bool] = {}
+    """Say if a row's inputs are missing, and which numbers may have another unit than in training.
+
+    Args:
+        encoders: Those of all folds. A number that is usual for any fold is accepted.
+        row: The cells by heading.
+    """
+    encodings = defaultdict(list)
     for encoder in encoders:
         for name, encoding in encoder.encodings.items():
-            value = number(row[heading := find_column(name, row)])
-            if "usual" in encoding and value is not None and not math.isnan(value):
-                low, high = encoding["usual"]
-                units = {_unit(heading), _unit(encoding["heading"])} - {""}
-                is_odd = not low <= value <= high or len(units) > 1
-                is_unusual[heading] = is_odd and is_unusual.get(heading, True)
-    return [
+            encodings[find_column(name, row)].append(encoding)
+    cautions = [
         f"the value or the unit of {heading!r} is unlike those in training"
-        for heading, for_all_folds in is_unusual.items()
-        if for_all_folds
+        for heading, of_folds in encodings.items()
+        if all(_is_unusual(heading, row[heading], encoding) for encoding in of_folds)
     ]
+    if missing := sum(_is_filled_in(row[heading], each[0]) for heading, each in encodings.items()):
+        cautions.append(f"it lacks {missing} of the model's {len(encodings)} input columns")
+    return cautions
+
+
+def _is_filled_in(text: str, encoding: Mapping[str, Any]) -> bool:
+    value = category(text)
+    return not value or (is_doubtful(value) and value not in (encoding["categories"] or ()))
+
+
+def _is_unusual(heading: str, text: str, encoding: Mapping[str, Any]) -> bool:
+    if "usual" not in encoding or (value := number(text)) is None or math.isnan(value):
+        return False
+    low, high = encoding["usual"]
+    return not low <= value <= high or len({_unit(heading), _unit(encoding["heading"])} - {""}) > 1
 
 
 def _unit(heading: str) -> str:

@@ -353,7 +353,7 @@ def test_two_rows_of_a_scan_must_agree_in_the_columns_that_are_used(study, tmp_p
             command()
 
 
-def test_a_number_in_another_unit_gets_a_caution(tmp_path, caplog):
+def test_a_number_in_another_unit_or_a_missing_one_gets_a_caution(tmp_path, caplog):
     rows = {"label": ["normal", "covid"] * 9, "patient": list(map(str, range(18)))}
     root = write_cohort(tmp_path / "scans", rows | {"Marker (mg/l)": MARKERS})
     run = covnet.train(MARKER, own_data(root, folds=3), overrides={"run_dir": tmp_path / "run"})
@@ -366,6 +366,8 @@ def test_a_number_in_another_unit_gets_a_caution(tmp_path, caplog):
     assert cautioned("marker", MARKERS) == cautioned("MARKER [mg/L]", MARKERS) == 0
     assert cautioned("marker", MARKERS * 1000) == cautioned("Marker (mg/dl)", MARKERS) == 18
     assert cautioned("marker", [10**6, None, *MARKERS[2:]]) == 1
+    cautions = covnet.predict(run, root / "new.csv").scans["caution"]
+    assert np.flatnonzero(cautions.str.contains("lacks 1 of the model's 1 input")).tolist() == [1]
     card = (covnet.export(run, tmp_path / "out", skip_onnx=True) / "README.md").read_text()
     assert "path, Marker (mg/l)." in card
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from covnet.columns import MIN_PATIENTS, categories, find_column, is_numeric, number
+from covnet.columns import MIN_PATIENTS, categories, content, find_column, is_numeric, number
 from covnet.data.cohort import Cohort
 from covnet.data.exclusions import Exclusion, Reason
 from covnet.data.items import Item, check_unambiguous, report
@@ -72,6 +72,14 @@ def check_subgroups(cohort: Cohort, names: Sequence[str]) -> None:
 def check_inputs(cohort: Cohort, names: Sequence[str]) -> None:
     """Refuse a column that gives away the label of the training patients."""
     _check_numbers(cohort, names)
+    headings = [find_column(name, cohort.headings) for name in names]
+    advice = "It has no value in any input column, so it gets the usual ones of the training set."
+    empty = (
+        item
+        for item in (cohort.items if names else ())
+        if all(content(item.columns.get(heading, "")) == "" for heading in headings)
+    )
+    report("Check", [(item.source.path, advice) for item in empty])
     table = cohort.table.loc[cohort.rows("train")].drop_duplicates(["patient", "label"])
     leaks = [
         name
@@ -133,8 +141,8 @@ def without_unknown_values(cohort: Cohort, encoders: Sequence[Clinical]) -> Coho
     return replace(cohort.select(kept), excluded=(*cohort.excluded, *excluded))
 
 
-def note_unusual_values(cohort: Cohort, encoders: Sequence[Clinical]) -> None:
-    """Name the scans with a number that may have another unit than in training."""
+def note_doubtful_values(cohort: Cohort, encoders: Sequence[Clinical]) -> None:
+    """Name the scans whose inputs are missing, or may have another unit than in training."""
     described = (item for item in cohort.items if item.columns)
     cautions = [
         (item.source.path, caution)

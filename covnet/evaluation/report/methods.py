@@ -42,7 +42,7 @@ def _of_branch(branch: Branch) -> str:
     if spec.columns:
         many = len(spec.columns) > _MAX_NAMED
         names = f"{len(spec.columns):,} columns" if many else f"columns {', '.join(spec.columns)}"
-        return f"the {names} (missing values from the training set)"
+        return f"the {names} (a missing value became the training set's median or mode)"
     text = f"{branch.kept:,} {state}{branch.name} features{_REGIONS[spec.region]}"
     stages = f"the network's stages {', '.join(map(str, spec.stages))}"
     if spec.pooling == "stages":

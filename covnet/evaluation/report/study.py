@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 
+import numpy as np
 import pandas as pd
 
 from covnet.columns import MIN_PATIENTS, heading_key, is_numeric, words_of
@@ -86,6 +87,15 @@ def _counts(heading: str, group: Group, classes: list[pd.Series]) -> list[str]:
     return [f"{heading}: {group.name}", share(group.members), *by_class]
 
 
+def _three_digits(number: float) -> str:
+    """Round a number to three significant digits, and write it without an exponent.
+
+    >>> _three_digits(1023.4), _three_digits(0.012345)
+    ('1020', '0.0123')
+    """
+    return np.format_float_positional(number, precision=3, fractional=False, trim="-")
+
+
 def _of_numbers(
     heading: str,
     numbers: pd.Series,
@@ -102,7 +112,7 @@ def _of_numbers(
         if patients[unusual.index].nunique() < MIN_PATIENTS:
             return UNNAMED
         if not sizes_are_hidden:
-            return f"{values.mean():.3g} ({values.std():.3g})"
+            return f"{_three_digits(values.mean())} ({_three_digits(values.std())})"
         # The last digits of a mean of whole numbers tell how many there were.
         digits = max(1 - math.floor(math.log10(values.std())), 0)
         return f"{values.mean():.{digits}f} ({values.std():.{digits}f})"

@@ -126,7 +126,7 @@ class Logistic(FittedHead):
         if len(self.branch_factors) > 1:
             factors = " or ".join(map(str, _SHRINKING))
             search += f", which could also scale a branch's features down by a factor of {factors}"
-        rule = f" A change had to gain more than {self.spec.tolerance:g} standard error(s)."
+        rule = f" A change had to gain over {self.spec.tolerance:g} times its standard error."
         return f"{search}.{rule * bool(self.spec.tolerance)}"
 
     def scores(self, features: Tensor) -> Tensor:
