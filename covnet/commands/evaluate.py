@@ -14,6 +14,7 @@ from covnet.commands.origin import origin_of
 from covnet.commands.other_data import OtherData, names_data, scoring_settings, write_refused
 from covnet.config.merging import Config, Overrides, Source, layers, leaves
 from covnet.config.settings import Settings
+from covnet.config.stored import places_data
 from covnet.data.cohort import Cohort
 from covnet.data.exclusions import Exclusion
 from covnet.data.splits import HELD_OUT
@@ -37,7 +38,7 @@ from covnet.training.launch import start
 
 log = logging.getLogger(__name__)
 
-_WHERE_AND_HOW = ("data.root", "data.labels", "data.batch_size", "data.num_workers")
+_HOW_TO_READ = ("data.batch_size", "data.num_workers")
 
 
 def evaluate(
@@ -64,8 +65,8 @@ def evaluate(
     is_other = names_data(changes)
     # A whole recipe may serve to name the other data.
     keys = [key for layer in (overridden if is_other else changes) for key, _ in leaves(layer)]
-    allowed = ("trainer", "report", *(["data."] if is_other else _WHERE_AND_HOW))
-    if fixed := [key for key in keys if not key.startswith(allowed)]:
+    allowed = ("trainer", "report", *(["data."] if is_other else _HOW_TO_READ))
+    if fixed := [key for key in keys if not (key.startswith(allowed) or places_data(key))]:
         raise CovnetError(
             f"A trained run's {', '.join(fixed)} cannot change. To score it on other data, add an "
             "overlay such as --config data/folder.yaml."

@@ -53,6 +53,15 @@ def stored_config(
     return config | {"trainer": trainer}
 
 
+def places_data(key: str) -> bool:
+    """Say whether a setting tells only where a run's data lies.
+
+    >>> places_data("data.root"), places_data("data.sets.a.table"), places_data("data.sets.a.name")
+    (True, True, False)
+    """
+    return bool(re.fullmatch(r"data\.(root|labels|sets\.[^.]+\.(root|table))", key))
+
+
 def has_settings(path: Path, config: Config) -> bool:
     """Say whether a run's `config.yaml` exists and holds these settings."""
     return path.exists() and not _differences(path, config)

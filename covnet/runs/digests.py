@@ -1,6 +1,7 @@
 """A run's `Sources` as they are now: digests of its data and weights, and probes of its code."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -28,8 +29,10 @@ from covnet.training import Classifier
 from covnet.training.classifier import is_recipe
 from covnet.training.task import Task
 
+log = logging.getLogger(__name__)
+
 _FREE_TO_MOVE = (".root", "data.labels", ".table", ".weights", ".segmenter", ".num_workers")
-_IDS = "the patients' ids"
+_IDS, _LABELS = "the patients' ids", "the labels"
 
 
 def current_sources(settings: Settings, task: Task | None, cohort: Cohort) -> Sources:
@@ -43,7 +46,7 @@ def current_sources(settings: Settings, task: Task | None, cohort: Cohort) -> So
         "the files or their pixels": digest(
             sorted((p, d.fingerprints) for p, d in decoded.items())
         ),
-        "the labels": digest([(path, item.labels) for path, item in items.items()]),
+        _LABELS: _labels(items),
         _IDS: _ids(used),
         "the data's own split": digest([(path, item.part) for path, item in items.items()]),
     }
@@ -82,6 +85,11 @@ def check_table(run: RunFolder, data: SliceData) -> None:
         used = {path: items[path] for path in sorted(paths)}
         now = Sources({_IDS: _ids(used)}, columns=_columns(used))
         refuse_changes(now.changes_since(sources), run)
+        if sources.learnt_from[_LABELS] != _labels(items) and not run.number:
+            log.info(
+                "The data lists other scans or labels than in training. Only the run's own test "
+                "set is scored. For new patients, name the data with --config data/folder.yaml."
+            )
 
 
 def starting_weights(settings: Settings) -> list[str]:
@@ -96,6 +104,10 @@ def starting_weights(settings: Settings) -> list[str]:
 def _by_path(items: Sequence[Item], root: Path) -> dict[str, Item]:
     by_path = {relative_path(item, root): item for item in items}
     return {path: by_path[path] for path in sorted(by_path)}
+
+
+def _labels(items: dict[str, Item]) -> str:
+    return digest([(path, item.labels) for path, item in items.items()])
 
 
 def _ids(items: dict[str, Item]) -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from covnet.config.merging import Config, Overrides, layers, leaves, stack
 from covnet.config.settings import Settings
-from covnet.config.stored import stored_config
+from covnet.config.stored import places_data, stored_config
 from covnet.errors import CovnetError
 from covnet.runs.ablation import run_variants
 from covnet.runs.crossvalidation import run_folds, with_fold
@@ -12,15 +12,7 @@ from covnet.runs.run import run as run_to_end
 from covnet.storage.run_folder import RunFolder
 from covnet.training.launch import check_allocation
 
-_MAY_CHANGE = (
-    "trainer.",
-    "wandb.",
-    "report.",
-    "data.root",
-    "data.labels",
-    "data.num_workers",
-    "test",
-)
+_MAY_CHANGE = ("trainer.", "wandb.", "report.", "data.num_workers", "test")
 
 
 def resume(run: str | Path, overrides: Overrides = ()) -> Path:
@@ -35,7 +27,7 @@ def resume(run: str | Path, overrides: Overrides = ()) -> Path:
     """
     changes = layers([], overrides)
     keys = [key for layer in changes for key, _ in leaves(layer)]
-    if fixed := [key for key in keys if not key.startswith(_MAY_CHANGE)]:
+    if fixed := [key for key in keys if not (key.startswith(_MAY_CHANGE) or places_data(key))]:
         raise CovnetError(
             f"A resumed run keeps its settings, so {', '.join(fixed)} cannot change. Start a new "
             f"run from them with --config {Path(run) / 'config.yaml'}."

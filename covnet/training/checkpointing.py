@@ -1,5 +1,6 @@
 """A run's two checkpoints: when they are written, and how."""
 
+import logging
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import Enum
@@ -17,6 +18,8 @@ from covnet.storage.run_folder import RunFolder
 from covnet.training.averaging import final_averaging
 from covnet.training.history import has_stalled
 from covnet.training.task import Task
+
+log = logging.getLogger(__name__)
 
 _TRAINING_STATE = (
     *("optimizer_states", "lr_schedulers", "callbacks"),
@@ -118,6 +121,8 @@ class KeepBest(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Stop a resumed run that had already stopped."""
         self._stop_if_stalled(trainer, cast("Task", pl_module))
+        if trainer.should_stop:
+            log.info("The run had stopped early, so it trains no further epoch.")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Save the best. If the job dies before `last.ckpt` follows, a resume repeats the epoch."""

@@ -146,8 +146,14 @@ def _batches(task: Task, trainer: Options, batch_size: int) -> str:
 
 def _length(task: Task, trainer: Options) -> Iterator[str]:
     settings, limits = task.optimization, []
-    if (trainer["max_epochs"] or 0) > 0:
-        limits.append(f"{trainer['max_epochs']} epochs")
+    plans = dict.fromkeys(int(r["planned_epochs"]) for r in task.history if "planned_epochs" in r)
+    if AVERAGED in task.best:  # Averaging adds an epoch to the Trainer's limit.
+        plans = {}
+    if len(plans) > 1:
+        lengths = ", and later to ".join(map(str, plans))
+        yield f"The length of the cosine schedule was set to {lengths} epochs."
+    if (most := next(reversed(plans), trainer["max_epochs"] or 0)) > 0:
+        limits.append(f"{most} epochs")
     if trainer["max_steps"] > 0:
         limits.append(f"{trainer['max_steps']} steps")
     if trainer["max_time"]:

@@ -318,6 +318,8 @@ class Task(LightningModule):
             "batch_size": self._step_size,
             "accumulated_batches": self.trainer.accumulate_grad_batches,
         }
+        if self.optimization.schedule == "cosine":  # A resume can change its length.
+            self._epoch_record["planned_epochs"] = self.trainer.max_epochs or 0
 
     def _training_loss(self) -> float:
         loss = ranks.total(torch.stack(self._step_losses).mean()) / ranks.world()

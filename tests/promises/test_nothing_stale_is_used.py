@@ -13,8 +13,8 @@ from torch import nn
 import covnet
 from covnet import CovnetError, registry
 from covnet.config.merging import read_config, write_config
-from tests.cohorts import write_cohort
-from tests.runs import QUICKEST, contents, own_data
+from tests.cohorts import MARKER, write_cohort
+from tests.runs import QUICKEST, contents, metrics_of, own_data
 
 VARIANTS = {"marker": {"model.branches.mine": None}, "both": {}}
 
@@ -226,14 +226,16 @@ def test_an_ablation_has_one_copy_of_the_frozen_weights_and_no_page_for_a_fold(s
     assert list(folder.glob("repeat-*/*/fold-*/*.html")) == []
 
 
-def test_new_rows_and_edited_notes_leave_the_test_set_as_it_was(study):
+def test_new_rows_and_edited_notes_leave_the_test_set_as_it_was(study, caplog):
     before = covnet.evaluate(study / "run")["slice"]
     for name in ("3.png", "3_lungs.png"):
         shutil.copy(study / "scans" / name, study / "scans" / name.replace("3", "99"))
     table = pd.read_csv(study / "scans/labels.csv").assign(note="edited")
     new_row = table[3:4].assign(path="99.png", patient="MRN99", marker=7)
     pd.concat([table, new_row]).to_csv(study / "scans/labels.csv", index=False)
-    assert covnet.evaluate(study / "run")["slice"] == before
+    with caplog.at_level("INFO"):
+        assert covnet.evaluate(study / "run")["slice"] == before
+    assert "Only the run's own test set is scored" in caplog.text
 
 
 def test_a_stopped_run_is_not_passed_off_as_tested(study):
@@ -256,3 +258,34 @@ def test_predictions_with_a_column_of_the_users_are_not_replaced(name, study):
     with pytest.raises(CovnetError, match="column of your own, 'my_reading'"):
         predict()
     assert contents(study) == before
+
+
+def test_merged_data_may_move(tmp_path):
+    rows = {"label": ["normal", "covid"] * 6, "marker": np.arange(12) % 5}
+    for first, name in ((0, "north"), (50, "south")):
+        patients = {"patient": [f"MRN{70000 + first + n}" for n in range(12)]}
+        write_cohort(tmp_path / "here" / name, rows | patients, first)
+    sets = {
+        name: {"name": "folder", "root": f"{tmp_path}/here/{name}"} for name in ("north", "south")
+    }
+    data = {"data": {"name": "merged", "sets": sets}}
+    run = covnet.train(MARKER, data, overrides={"run_dir": tmp_path / "run"})
+    before = covnet.evaluate(run)["slice"]
+    (tmp_path / "here").rename(tmp_path / "there")
+    (run / "metrics.json").unlink()
+    moved = {f"data.sets.{name}.root": tmp_path / "there" / name for name in sets}
+    assert covnet.evaluate(run, overrides=moved)["slice"] == before
+    assert metrics_of(covnet.resume(run, moved))["slice"] == before
+
+
+@pytest.mark.parametrize(
+    ("patience", "said"),
+    [(None, "was set to 3, and later to 5 epochs"), (1, "stopped after 3 epochs or")],
+)
+def test_the_methods_give_the_cosine_schedule_that_ran(patience, said, study, tmp_path):
+    # At a rate of 0, validation never improves.
+    optimizer = {"schedule": "cosine", "patience": patience, "lr": 0}
+    model = {"model": {"head.kind": "fc", "optimizer": optimizer}, "trainer.max_epochs": 3}
+    run = covnet.train(MARKER, own_data(study / "scans"), model, {"run_dir": str(tmp_path / "run")})
+    covnet.resume(run, {"trainer.max_epochs": 5})
+    assert said in (run / "paper/methods.txt").read_text(encoding="utf-8")

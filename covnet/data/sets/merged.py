@@ -36,7 +36,10 @@ class Merged(SliceData):
     @cached_property
     def _members(self) -> dict[str, SliceData]:
         if not self.sets or self.root is not None:
-            raise CovnetError("Merged data takes its members, and their roots, from data.sets.")
+            raise CovnetError(
+                "Merged data takes its members from data.sets, and their folders from "
+                "--data.sets.NAME.root."
+            )
         return {key: self._member(key, dict(settings)) for key, settings in self.sets.items()}
 
     def _member(self, key: str, settings: dict[str, Any]) -> SliceData:
