@@ -174,12 +174,13 @@ def test_following_the_gradient_brings_exact_values_nearer(describe):
 
 
 @pytest.mark.parametrize("name", DESCRIPTORS)
-def test_compiles_as_one_graph(name, monkeypatch):
-    # SURF needs this. In torch 2.7, `fullgraph` does not yet imply it.
-    monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
+def test_compiles_as_one_graph(name):
     module = DESCRIPTORS[name](**SHORT_GRAPHS.get(name, {}))
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
-    assert_alike(values_and_gradient(compiled, textures()), values_and_gradient(module, textures()))
+    # SURF's shapes depend on the data. In torch 2.7, `fullgraph` does not yet allow that by itself.
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=name == "surf"):
+        found = values_and_gradient(compiled, textures())
+    assert_alike(found, values_and_gradient(module, textures()))
 
 
 class Recorder(TorchDispatchMode):
