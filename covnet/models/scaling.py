@@ -60,8 +60,10 @@ class Scaler(nn.Module):
                 self.mean.lerp_(mean, weight)
                 self.variance.lerp_(variance, weight)
         spread = variance.mean() if self.shared else variance
-        # A constant feature is divided by infinity, and so becomes 0.
-        scaled = (features - mean) * nn.functional.threshold(spread, _CONSTANT, torch.inf).rsqrt()
+        # A constant feature is divided by infinity, and so becomes 0. `rsqrt` would export to
+        # a square root, which onnxruntime 1.20 takes to be NaN for infinity.
+        factor = nn.functional.threshold(spread, _CONSTANT, torch.inf).pow(-0.5)
+        scaled = (features - mean) * factor
         return scaled if self.shared else nn.functional.hardtanh(scaled, -_MAX_SCALED, _MAX_SCALED)
 
     def _batch_statistics(self, features: Tensor) -> tuple[Tensor, Tensor]:
