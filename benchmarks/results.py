@@ -80,7 +80,8 @@ def measure(table: Table, measured: Measured, only: str) -> Iterator[None]:
 def results_in(folder: Path) -> Measured:
     """Return what the page shows of a finished run or ablation."""
     if (table := folder / "ablation.csv").exists():
-        return {"tables": [Ablation(pd.read_csv(table), "").cells(name) for name in METRICS]}
+        ablation = Ablation(pd.read_csv(table), legend="", accounting=[], notes=[])
+        return {"tables": [ablation.cells(name) for name in METRICS]}
     metrics = json.loads(RunFolder(folder).results.metrics.read_text(encoding="utf-8"))
     return {name: metrics["slice"][name] for name in METRICS}
 
