@@ -43,6 +43,7 @@ class Item:
         ambiguous: The columns in which it has a number that can be read in two ways, or two rows
             that disagree. Each has the message that refuses the column.
         duplicate_masks: Further files with the name of one of its masks, in other formats.
+        has_empty_id: Whether its table gives ids, and leaves this one empty.
     """
 
     source: Source
@@ -61,6 +62,7 @@ class Item:
     cells: Mapping[str, str] = field(default_factory=dict)
     ambiguous: Mapping[str, str] = field(default_factory=dict)
     duplicate_masks: tuple[Path, ...] = ()
+    has_empty_id: bool = False
 
     @property
     def masks(self) -> list[Path]:

@@ -168,7 +168,7 @@ def visits(tmp_path):
 
 
 def test_ids_that_stand_only_on_a_patients_first_row_are_refused(visits):
-    with pytest.raises(CovnetError, match=r"(?s)row 3: the patient is empty.*row 25: the patient"):
+    with pytest.raises(CovnetError, match=r"(?s)patient is empty in 12 row.*row 3\n.*row 5\n"):
         visits(lambda t: t.assign(patient=t["patient"].mask(t["patient"].duplicated())))
 
 

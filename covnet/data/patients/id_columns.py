@@ -1,4 +1,4 @@
-"""Patient ids that stand under a heading which covnet does not read by itself."""
+"""Tables whose patient ids would be overlooked, so that one person could be in two sets."""
 
 import re
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from covnet.columns import MIN_PATIENTS, category, plain
 from covnet.data.items import Item
-from covnet.errors import CovnetError
+from covnet.errors import CovnetError, listing
 
 _PERSON = r"pa[tcz]ient(en|e|s)?|subject|participant|proband(en)?|person|患者"
 # These name a person only together with a word for a number.
@@ -19,8 +19,23 @@ _ID_HEADING = re.compile(
 
 
 def check_no_ids_are_ignored(items: Sequence[Item]) -> None:
-    """Refuse a column of ids that joins scans which would otherwise count as different people."""
+    """Refuse a table that joins scans which would otherwise count as different people."""
     unnamed = [item for item in items if not item.patient]
+    _check_filled_in(unnamed)
+    _check_headings(unnamed)
+
+
+def _check_filled_in(unnamed: Sequence[Item]) -> None:
+    """People often write an id only on a patient's first row."""
+    empty = [item for item in unnamed if item.has_empty_id]
+    if rows := dict.fromkeys(str(i.row) for i in empty if not (i.source.patient or i.folder)):
+        raise CovnetError(
+            f"The patient is empty in {len(rows):,} row(s). Write the id, or `unknown` if there is "
+            f"none.{listing(rows)}"
+        )
+
+
+def _check_headings(unnamed: Sequence[Item]) -> None:
     for heading in dict.fromkeys(heading for item in unnamed for heading in item.columns):
         if not _ID_HEADING.fullmatch(plain(heading)):
             continue

@@ -156,7 +156,7 @@ class _Rows:
             name: heading for name, heading in self._cell_headings.items() if name not in _HEADINGS
         }
         self._missing_labels = _missing_labels(self.table.get("label", pd.Series()))
-        self._needs_ids = settings.labelled and any(self.table.get("patient", ()))
+        self._has_ids = any(self.table.get("patient", ()))
         self._first_spelling = Spellings()
 
     def lacks_label(self, row: Row) -> bool:
@@ -185,9 +185,6 @@ class _Rows:
             raise CovnetError(f"the part {row['part']!r} is not train, val or test")
         if (sources := self._sources(row, self._find)) is None:
             return []
-        if self._needs_ids and not row["patient"] and not all(scan.patient for scan in sources):
-            # People often write an id only on a patient's first row.
-            raise CovnetError("the patient is empty. Write the id, or `unknown` if there is none")
         if sources:
             label = self._first_spelling(row.get("label", ""))
             items = (self._item(source, row, label, where) for source in sources)
@@ -232,6 +229,7 @@ class _Rows:
             cells={heading: row[name] for name, heading in self._cell_headings.items()},
             in_scan_folder=bool(source.files) and _is_in_scan(source, row.get("path", ""), label),
             row=where,
+            has_empty_id=self._has_ids and not patient,
         )
 
 
