@@ -41,7 +41,8 @@ def paths_in(run):
 
 @pytest.mark.parametrize(("odd", "accepted"), [([0], False), ([0, 1], True)])
 def test_every_command_has_one_rule_for_other_windows(odd, accepted, tmp_path):
-    run = train(write_cohort(tmp_path / "own", range(20), odd))
+    parts = ["train"] * 12 + ["val"] * 4 + ["test"] * 4
+    run = train(write_cohort(tmp_path / "own", range(20), odd, part=parts))
     assert ("0.png" in paths_in(run), len(paths_in(run))) == (accepted, 19 + accepted)
 
     other = write_cohort(tmp_path / "other", range(100, 108), odd=[100, 101, 102])
