@@ -11,7 +11,7 @@ introduction: |
   1. **The papers' high accuracies come from their splits.** They split by slice, so the same patients
      are in the training and the test set. With such a split, VGG16 + HOG has an accuracy of 98 % on
      SARS-CoV-2. On new patients it has 83 %.
-  2. **Hu moments, HOG and LBP add nothing measurable to a CNN.** Texture inside the lungs adds three points
+  2. **Hu moments, HOG and LBP add nothing measurable to a CNN.** Texture inside the lungs adds 2.5 points
      of accuracy to VGG16, which this set is too small to confirm. It has [clear gains](fusion.md) on
      other data.
   3. **Some published results were not reached.** The tree ensembles on COVID-CT stay far below the
