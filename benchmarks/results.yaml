@@ -117,9 +117,9 @@ tables:
   - title: Why the tree ensembles stay under their paper
     note: >
       These validation results try the likely causes, in five folds by slice. They are scored by patient, and use
-      the built-in segmenter. No change of the head, the selection or the region comes near the paper's accuracy. The data
-      differs too: the paper has 700 negative slices, the public set has 397, and the paper does not say where the
-      others came from.
+      the built-in segmenter. An SVM does better than the trees, but no change of the head, the selection or the region
+      comes near the paper's accuracy. The data differs too: the paper has 700 negative slices, the public set has 397,
+      and the paper does not say where the others came from.
     ablate: >-
       ablate --config entropy_ensemble.yaml --model.segmenter=builtin --model.backbone.name=resnet50
       --data.protocol=published --test=false --variants=benchmarks/variants/trees.yaml
